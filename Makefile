@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+
+.PHONY: demo test check bench
+
+demo: .venv/all.installed
+	$(BIN)/python examples/atari.py
+
+test: .venv/dev.installed
+	$(BIN)/python -m pytest -q
+
+check: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/bench.installed
+	$(BIN)/python -m benchmarks $(ONLY)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[$*]'
+	touch $@

@@ -1,0 +1,67 @@
+"""Array types that cross layers, and the few operations on indices that NumPy lacks."""
+
+from collections.abc import Iterator, Set
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trajstore._errors import ArgumentTypeError
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+
+
+def as_array(values: Any) -> Array:
+    """A sequence, set, iterator, array or tensor (on any device) as a NumPy array."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        return np.asarray(values.double() if values.is_floating_point() else values)
+    return np.asarray(list(values) if isinstance(values, Set | Iterator) else values)
+
+
+def integers(name: str, values: Any) -> Ints:
+    """The argument `name` as int64 `[N]`."""
+    array = np.atleast_1d(as_array(values))
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ArgumentTypeError(
+            f"{name} must be a flat list of integers, not {array.dtype} of shape {array.shape}"
+        )
+    return array.astype(np.int64, copy=False)
+
+
+def run_starts(*keys: Array) -> Ints:
+    """The positions at which any of `keys`, each `[N]`, differs from the position before."""
+    differs = np.ones(len(keys[0]), dtype=bool)
+    np.not_equal(keys[0][1:], keys[0][:-1], out=differs[1:])
+    for key in keys[1:]:
+        differs[1:] |= key[1:] != key[:-1]
+    return differs.nonzero()[0]
+
+
+def run_lengths(starts: Ints, total: int) -> Ints:
+    """The lengths of the runs that begin at `starts` and together hold `total` positions."""
+    lengths = np.empty_like(starts)
+    lengths[:-1], lengths[-1:] = starts[1:], total
+    return lengths - starts
+
+
+def find(keys: Ints, wanted: Ints) -> tuple[Ints, Bools]:
+    """Where each of `wanted` stands in the sorted `keys`, and whether it is there at all."""
+    at = keys.searchsorted(wanted)
+    found = keys.take(at, mode="clip") == wanted if len(keys) else np.zeros(at.shape, dtype=bool)
+    return at, found
+
+
+def hashed(values: Array, key: int) -> NDArray[np.uint64]:
+    """Random bits for each of `values`: SplitMix64, the same on every machine and in every year."""
+    bits = values.astype(np.uint64)
+    for addend in (np.uint64(0), np.uint64(key % 2**64)):
+        bits += addend
+        bits += np.uint64(0x9E3779B97F4A7C15)
+        bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+        bits ^= bits >> 31
+    return bits

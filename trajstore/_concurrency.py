@@ -1,0 +1,65 @@
+"""Locks and threads that are safe in a process that forks, as `DataLoader` does."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+THREADS = min(_cores or 1, 8)
+
+
+class Lock:
+    """A reentrant lock that is free in a forked child, where the thread that held it is gone.
+
+    Whatever it guards must therefore be usable at every moment: build first, publish last.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _locks.add(self)
+
+    def __reduce__(self) -> tuple[type["Lock"], tuple[()]]:
+        return Lock, ()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        lock._lock = threading.RLock()
+
+
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_free_locks)
+
+
+def in_parallel(
+    work: Callable[[Task], Result], tasks: Sequence[Task], threads: int = THREADS
+) -> list[Result]:
+    """`[work(task) for task in tasks]`, on the calling thread and some that end with the call."""
+    others = min(threads, len(tasks) // 2) - 1  # A thread is worth starting for two tasks.
+    if others < 1:
+        return [work(task) for task in tasks]
+    waiting = enumerate(tasks)
+    results: dict[int, Result] = {}
+
+    def drain() -> None:
+        for position, task in waiting:
+            results[position] = work(task)
+
+    with ThreadPoolExecutor(others, "trajstore-codec") as pool:
+        futures = [pool.submit(drain) for _ in range(others)]
+        drain()
+    for future in futures:
+        future.result()
+    return [results[position] for position in range(len(tasks))]

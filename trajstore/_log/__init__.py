@@ -1,0 +1,1 @@
+"""Pieces and commits: which rows of which segment belong to which episode."""

@@ -1,0 +1,44 @@
+"""Episodes' attributes, kept as JSON text in Arrow arrays and parsed only when asked for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trajstore._arrays import Ints, find
+
+
+@dataclass(frozen=True)
+class Attributes:
+    runs: tuple[tuple[Ints, Any], ...] = ()
+    """Rising episode ids with their texts. Each run is under half the size of the one before."""
+
+    def extended(self, ids: Ints, texts: Any, live: Ints) -> "Attributes":
+        """Add new episodes' `texts`. Merging runs drops the episodes that are not `live`."""
+        runs = [*self.runs, (ids, texts)]
+        while len(runs) > 1 and 2 * len(runs[-1][0]) >= len(runs[-2][0]):
+            ids, texts = _joined([runs.pop(-2), runs.pop()])
+            is_live = find(live, ids)[1]
+            runs.append((ids[is_live], texts.filter(is_live)))
+        return Attributes(tuple(runs))
+
+    def text(self, episode: int) -> str:
+        for ids, texts in self.runs:
+            at = ids.searchsorted(episode)
+            if at < len(ids) and ids[at] == episode:
+                return str(texts[at].as_py())
+        return "{}"
+
+    def texts(self, episodes: Ints) -> Any:
+        """An Arrow array, null for an episode without attributes."""
+        if not self.runs:
+            return pa.nulls(len(episodes), pa.large_string())
+        ids, texts = _joined(list(self.runs))
+        at, found = find(ids, episodes)
+        return texts.take(pa.array(at, mask=~found))
+
+
+def _joined(runs: list[tuple[Ints, Any]]) -> tuple[Ints, Any]:
+    ids, texts = zip(*runs, strict=True)
+    return np.concatenate(ids), pa.concat_arrays(texts)

@@ -1,0 +1,134 @@
+"""One file of the log: an Arrow IPC file of pieces, with a JSON header and a checksum."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from operator import itemgetter
+from typing import Any
+
+import google_crc32c
+import numpy as np
+import pyarrow as pa
+
+from trajstore._errors import SchemaError, UnsupportedError
+from trajstore._log.index import NO_PIECES, PIECE_COLUMNS
+from trajstore._log.table import Table
+from trajstore._segment.schema import Column, Schema, check_names
+from trajstore._segment.segment import Segment
+
+FORMAT = 1
+FEATURES: frozenset[str] = frozenset()
+MAX_STEP = 1 << 48
+
+ARROW_SCHEMA = pa.schema(
+    [pa.field(name, pa.from_numpy_dtype(dtype), False) for name, dtype in PIECE_COLUMNS.items()]
+    + [pa.field("attrs", pa.large_string())]
+)
+
+Header = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A change to a store or, as a checkpoint, the change that builds it from nothing.
+
+    `docs/format.md` gives the keys of the header. What arrays refer to is held apart from it.
+    """
+
+    header: Header = field(default_factory=dict)
+    schema: Schema | None = None
+    segments: tuple[Segment, ...] = ()
+    pieces: Table = NO_PIECES
+    """Their `segment` is the id of one of `segments`; in the file, its position among them."""
+    attrs: Any = None
+    """An Arrow array of JSON texts: null but on the first piece of a new episode."""
+
+
+def encode(entry: Entry) -> bytes:
+    header = {"format": FORMAT, "features": [], **entry.header}
+    if entry.schema:
+        header["schema"] = [{"name": name, **asdict(one)} for name, one in entry.schema.items()]
+    if entry.segments:
+        header["segments"] = [asdict(segment) for segment in entry.segments]
+    ids = np.array([segment.id for segment in entry.segments], dtype=np.int64)
+    order = ids.argsort()
+    pieces = entry.pieces.replace(segment=order[ids[order].searchsorted(entry.pieces.segment)])
+    attrs = pa.nulls(len(pieces), pa.large_string()) if entry.attrs is None else entry.attrs
+    schema = ARROW_SCHEMA.with_metadata({"trajstore": json.dumps(header, separators=(",", ":"))})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, schema) as file:
+        columns = [pieces.columns[name] for name in PIECE_COLUMNS]
+        file.write_batch(pa.record_batch([*columns, attrs], schema))
+    return seal(memoryview(sink.getvalue()).cast("B"))
+
+
+def seal(file: memoryview) -> bytes:
+    """Put a checksum before an Arrow file's footer, where Arrow's own readers never look."""
+    head, tail = file[: (at := _footer(file))], file[at:]
+    return b"".join([head, _checksum(head, tail), tail])
+
+
+def check(data: bytes) -> None:
+    file, at = memoryview(data), _footer(data) - 8
+    if at < 0 or _checksum(file[:at], file[at + 8 :]) != file[at : at + 8]:
+        raise ValueError("its checksum does not match")
+
+
+def _footer(file: bytes | memoryview) -> int:
+    """An Arrow file ends with its footer, the footer's size in 4 bytes, and 6 bytes of magic."""
+    return len(file) - 10 - int.from_bytes(file[-10:-6], "little")
+
+
+def _checksum(head: memoryview, tail: memoryview) -> bytes:
+    return int(google_crc32c.extend(google_crc32c.value(head), tail)).to_bytes(8, "little")
+
+
+def decode(data: bytes) -> Entry:
+    """Raises unless the file is intact and all that it says lies within the limits."""
+    check(data)
+    file = pa.ipc.open_file(pa.py_buffer(data), options=pa.ipc.IpcReadOptions(use_threads=False))
+    header = json.loads(file.schema.metadata[b"trajstore"])
+    if header["format"] > FORMAT:
+        raise UnsupportedError(
+            f"the store has format version {header['format']}, and this trajstore reads up to "
+            f"version {FORMAT}: upgrade it"
+        )
+    if unknown := sorted(set(header["features"]) - FEATURES):
+        raise UnsupportedError(f"the store needs the features {unknown}: upgrade trajstore")
+    if file.num_record_batches != 1:
+        raise ValueError("it does not hold one record batch")
+    batch = file.get_batch(0).select(ARROW_SCHEMA.names)
+    batch.validate(full=True)
+    if not batch.schema.equals(ARROW_SCHEMA) or any(x.null_count for x in batch.columns[:-1]):
+        raise ValueError("its columns are not those of a table of pieces")
+    segments = tuple(Segment(**record) for record in header.pop("segments", ()))
+    pieces = Table(**{name: batch[name].to_numpy(zero_copy_only=False) for name in PIECE_COLUMNS})
+    schema = _schema(header.pop("schema")) if "schema" in header else None
+    return Entry(header, schema, segments, _placed(pieces, segments), batch["attrs"])
+
+
+def _schema(records: list[dict[str, Any]]) -> Schema:
+    schema = {
+        record["name"]: Column._checked(*itemgetter("kind", "dtype", "shape", "final")(record))
+        for record in records
+    }
+    try:
+        check_names(schema)
+    except SchemaError as error:
+        raise ValueError(str(error)) from None
+    return schema
+
+
+def _placed(pieces: Table, segments: tuple[Segment, ...]) -> Table:
+    """Check that the pieces lie inside their segments, and refer to those by id."""
+    if not len(pieces):
+        return pieces
+    numbers = [pieces.episode, pieces.step, pieces.length, pieces.segment, pieces.row, pieces.slot]
+    if max(column.view(np.uint64).max() for column in numbers) >= MAX_STEP:
+        raise ValueError("a piece has a number that is negative or too large")
+    records = np.array([(one.id, one.rows, one.pieces) for one in segments], dtype=np.int64)
+    ids, rows, slots = (column[pieces.segment] for column in records.T)
+    if not (
+        (pieces.length > 0) & (pieces.row + pieces.length <= rows) & (pieces.slot < slots)
+    ).all():
+        raise ValueError("a piece lies outside its segment")
+    return pieces.replace(segment=ids)

@@ -1,0 +1,74 @@
+"""The files of the `log` folder: their names, and reading them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from google_crc32c import value as crc32c
+
+from trajstore._errors import CorruptionError, Error
+from trajstore._storage import Storage
+
+FOLDER = "log"
+HINT = "log/latest"
+
+NAME = re.compile(r"([0-9]{20})(\.checkpoint)?\.arrow")
+
+
+def entry_file(number: int) -> str:
+    return f"{FOLDER}/{number:020}.arrow"
+
+
+def checkpoint_file(number: int) -> str:
+    return f"{FOLDER}/{number:020}.checkpoint.arrow"
+
+
+@dataclass(frozen=True)
+class LogFiles:
+    storage: Storage
+
+    def listing(self) -> tuple[list[int], list[int]]:
+        """The numbers of the entries and of the checkpoints, rising."""
+        matches = [match for match in map(NAME.fullmatch, self.storage.files(FOLDER)) if match]
+        return (
+            sorted(int(match[1]) for match in matches if not match[2]),
+            sorted(int(match[1]) for match in matches if match[2]),
+        )
+
+    def read(self, file: str) -> bytes | None:
+        try:
+            return self.storage.read(file)
+        except FileNotFoundError:
+            return None
+
+    def hinted(self) -> int:
+        """An entry that is known to have been committed, or -1. A torn hint is no hint."""
+        data = self.read(HINT) or b""
+        numbers = data.split()[:2]
+        is_whole = len(numbers) == 2 and all(map(bytes.isdigit, numbers))
+        return int(numbers[0]) if is_whole and data == _hint(*map(int, numbers)) else -1
+
+    def hint(self, entry: int, checkpoint: int) -> None:
+        self.storage.replace(HINT, _hint(entry, checkpoint))
+
+    def missing(self, number: int) -> CorruptionError:
+        return CorruptionError(
+            f"{self.storage.url}/{entry_file(number)} is missing. If the store is a copy, "
+            "finish copying it"
+        )
+
+    @contextmanager
+    def blaming(self, file: str) -> Iterator[None]:
+        """Whatever goes wrong while bytes are interpreted, the file that held them is at fault."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            raise CorruptionError(f"{self.storage.url}/{file} is damaged ({error})") from error
+
+
+def _hint(entry: int, checkpoint: int) -> bytes:
+    numbers = b"%d %d" % (entry, checkpoint)
+    return b"%s %d\n" % (numbers, crc32c(numbers))

@@ -1,0 +1,212 @@
+"""Following the log, and committing to it.
+
+Entry N + 1 is only ever created if absent, so any number of writers agree on one history. Old
+entries are pruned, oldest first, which frees their numbers for a process that slept through it.
+So whatever we learn about entry N + 1 counts only if entry N still stands afterwards.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from uuid import uuid4
+
+from trajstore._concurrency import Lock
+from trajstore._errors import CorruptionError, StorageError, StoreNotFoundError, storage_errors
+from trajstore._log import entry as entries
+from trajstore._log.entry import Entry
+from trajstore._log.files import FOLDER, LogFiles, checkpoint_file, entry_file
+from trajstore._log.state import MAX_WRITERS, State
+from trajstore._storage import Storage
+
+HISTORY = 4096
+"""Entries kept behind the older checkpoint by a store without a capacity."""
+
+_CREATE_ATTEMPTS = 3
+
+Proposal = Callable[[State], Entry | None]
+"""Gives the entry that should follow a state, or None to give up. It may be asked many times."""
+
+
+class UncertainCommitError(StorageError):
+    """The storage failed at a moment when the commit may have taken effect."""
+
+
+class Log:
+    """Thread-safe. Readers never wait for a commit."""
+
+    def __init__(self, storage: Storage, state: State | None = None) -> None:
+        self.files = LogFiles(storage)
+        self._storage = storage
+        self._id = uuid4().hex
+        self._committing, self._following = Lock(), Lock()
+        self._checkpoint = 0
+        self.state = state or self._load()
+        """The newest state that this process has seen."""
+        self.committed = State()
+        """The state after its latest commit."""
+
+    @staticmethod
+    def create(storage: Storage) -> str:
+        """Try to write the first entry. Returns the store id that tells whether it was ours."""
+        store = uuid4().hex
+        first = _stamped(Entry(), State(store=store), uuid4().hex)
+        _create(LogFiles(storage), entry_file(0), entries.encode(first))
+        return store
+
+    def refresh(self) -> State:
+        with self._following, storage_errors(f"read the log of {self._storage.url}"):
+            known = self.state
+            state = self._follow(known) or self._load()
+            if state.store != known.store or state.number < known.number:
+                raise CorruptionError(
+                    f"{self._storage.url} was replaced, or lost entries, since it was opened"
+                )
+            self.state = state
+            return state
+
+    def commit(self, propose: Proposal, writer: str | None = None, uuid: str | None = None) -> bool:
+        """Durably commit what `propose` gives for the newest state. False if it gave up.
+
+        Calling again with the same `writer` and `uuid` after an error never commits twice.
+        """
+        writer, uuid = writer or f"{self._id}-{os.getpid()}", uuid or uuid4().hex
+        with self._committing:
+            state = self.refresh()
+            while not _holds(state, writer, uuid):
+                if (entry := propose(state)) is None:
+                    return False
+                entry = _stamped(entry, state, uuid, writer=writer)
+                following = state.after(entry)
+                if self._append(state, following, entries.encode(entry)):
+                    return True
+                with _uncertain():
+                    state = self.refresh()
+                oldest = next(iter(state.writers.values())).number
+                if len(state.writers) == MAX_WRITERS and oldest > following.number:
+                    raise UncertainCommitError("too many others wrote to tell if a commit was made")
+            with _uncertain():
+                self._storage.sync(FOLDER)
+            self.committed = state
+            return True
+
+    def _append(self, state: State, following: State, data: bytes) -> bool:
+        if not _create(self.files, entry_file(following.number), data):
+            return False
+        with _uncertain():
+            if not self._stands(state):
+                return False
+        with self._following:
+            self.state = max(self.state, following, key=lambda one: one.number)
+        self.committed = following
+        with suppress(OSError):  # The commit stands without these, and the next will try again.
+            if not following.backlog:
+                self.write_checkpoint(following)
+            self.files.hint(following.number, self._checkpoint)
+        return True
+
+    def write_checkpoint(self, state: State) -> None:
+        """Save `state`, then prune what two sound checkpoints have made redundant."""
+        _create(self.files, checkpoint_file(state.number), entries.encode(state.checkpoint()))
+        self._checkpoint = state.number
+        numbers, checkpoints = self.files.listing()
+        sound = (number for number in reversed(checkpoints) if self._is_sound(number))
+        _, older = next(sound, 0), next(sound, 0)
+        for number in checkpoints:
+            if number < older:
+                self._storage.delete(checkpoint_file(number))
+        for number in numbers:
+            if number < older - (0 if state.capacity else HISTORY):
+                self._storage.delete(entry_file(number))
+
+    def _is_sound(self, checkpoint: int) -> bool:
+        try:
+            entries.check(self.files.read(checkpoint_file(checkpoint)) or b"")
+        except ValueError:
+            return False
+        return True
+
+    def _stands(self, state: State) -> bool:
+        # Only the entry that has our UUID, and the one after it, hold that text.
+        return str(state.uuid).encode() in (self.files.read(entry_file(state.number)) or b"")
+
+    def _follow(self, start: State) -> State | None:
+        """The newest state, or None if the log no longer reaches back to `start`."""
+        state = start
+        while (data := self.files.read(file := entry_file(state.number + 1))) is not None:
+            try:
+                with self.files.blaming(file):
+                    state = state.after(entries.decode(data))
+            except CorruptionError:
+                if self._stands(start):
+                    raise
+                return None
+        return state if self._stands(start) else None
+
+    def _load(self) -> State:
+        """Load the newest checkpoint that leads to the end of the log, or else replay it all."""
+        while True:
+            hinted = self.files.hinted()
+            numbers, checkpoints = self.files.listing()
+            last = max([hinted, *numbers[-1:], *checkpoints[-1:]])
+            if last < 0:
+                raise StoreNotFoundError(f"there is no store at {self._storage.url}")
+            problems = []
+            for number in [*reversed(checkpoints), 0]:
+                try:
+                    return self._load_from(number, last)
+                except CorruptionError as problem:
+                    problems.append(problem)
+            if self.files.listing()[1] == checkpoints:  # Else it was pruned under us.
+                raise problems[0]
+
+    def _load_from(self, number: int, last: int) -> State:
+        file = checkpoint_file(number) if number else entry_file(0)
+        if (data := self.files.read(file)) is None:
+            raise self.files.missing(number)
+        with self.files.blaming(file):
+            start = State().after(entries.decode(data))
+            if start.number != number:
+                raise ValueError(f"it holds entry {start.number}")
+        state = self._follow(start)
+        if state is None or state.number < last:
+            raise self.files.missing(state.number + 1 if state else number)
+        self._checkpoint = number
+        return state
+
+
+def _stamped(entry: Entry, state: State, uuid: str, **more: str) -> Entry:
+    header = {"store": state.store, "number": state.number + 1, "uuid": uuid, "parent": state.uuid}
+    return replace(entry, header={**header, "time": time.time(), **more, **entry.header})
+
+
+def _holds(state: State, writer: str, uuid: str) -> bool:
+    return writer in state.writers and state.writers[writer].uuid == uuid
+
+
+def _create(files: LogFiles, file: str, data: bytes) -> bool:
+    """Create `file`; False if another did. An error proves nothing, so look at what is there."""
+    for _ in range(_CREATE_ATTEMPTS):
+        try:
+            files.storage.create(file, data)
+        except OSError as error:
+            failure = error
+        else:
+            return True
+        with _uncertain():
+            if (found := files.read(file)) == data:
+                files.storage.sync(FOLDER)
+        if found is not None:
+            return found == data
+    raise failure
+
+
+@contextmanager
+def _uncertain() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UncertainCommitError(
+            f"the storage failed during a commit, which may or may not have been made: {error}"
+        ) from error

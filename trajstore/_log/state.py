@@ -1,0 +1,172 @@
+"""A store as of one entry of its log. States are immutable, so each is a snapshot."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trajstore._arrays import Ints, find, run_starts
+from trajstore._log.attributes import Attributes
+from trajstore._log.entry import Entry, Header
+from trajstore._log.index import NO_PIECES, Index
+from trajstore._segment.schema import Schema
+from trajstore._segment.segment import FILE_NAME, Segment
+
+MAX_WRITERS = 1024
+CHECKPOINT_EVERY = 64
+
+
+class WriterRecord(NamedTuple):
+    """A writer's last commit."""
+
+    uuid: str
+    number: int
+    next_episode: int
+    running: list[int]
+    """Episodes that it will go on with. One listed here and not in the index was deleted."""
+
+
+class Retired(NamedTuple):
+    time: float
+    size: int
+
+
+@dataclass(frozen=True)
+class State:
+    store: str = ""
+    number: int = -1
+    uuid: str | None = None
+    schema: Schema = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    next_episode: int = 0
+    index: Index = field(default_factory=lambda: Index.of(NO_PIECES))
+    attrs: Attributes = field(default_factory=Attributes)
+    segments: Mapping[int, Segment] = field(default_factory=dict)
+    """By id: the segments that hold at least one piece."""
+    retired: Mapping[str, Retired] = field(default_factory=dict)
+    """By name, oldest first: segments that hold none, kept a while for older snapshots."""
+    writers: Mapping[str, WriterRecord] = field(default_factory=dict)
+    vacuumed: int = -1
+    """The last entry that condemned the files which no entry had added by then."""
+    backlog: float = 0
+    """The cost of replaying the log from the last due checkpoint, in entries. 0 when one is due."""
+
+    @property
+    def capacity(self) -> int | None:
+        capacity: int | None = self.settings.get("capacity")
+        return capacity
+
+    @cached_property
+    def segment_rows(self) -> int:
+        return sum(segment.rows + segment.pieces for segment in self.segments.values())
+
+    def after(self, entry: Entry) -> "State":
+        """The next state. Raises if the entry cannot follow this one."""
+        header = entry.header
+        if (saved := header.get("checkpoint")) is not None:
+            return replace(_restored(saved)._changed(entry), backlog=0)
+        if (header["number"], header["parent"]) != (self.number + 1, self.uuid):
+            raise ValueError("it does not follow the entry before it")
+        return self._changed(entry)
+
+    def _changed(self, entry: Entry) -> "State":
+        header, pieces = entry.header, entry.pieces
+        if (self.schema and entry.schema) or (len(pieces) and not (self.schema or entry.schema)):
+            raise ValueError("it changes the schema, or has data before there is one")
+        is_new = pieces.episode >= (0 if "checkpoint" in header else self.next_episode)
+        if not is_new.all() and not find(self.index.episodes.id, pieces.episode[~is_new])[1].all():
+            raise ValueError("it adds to an episode that was removed")
+        next_episode = max(self.next_episode, int(pieces.episode.max(initial=-1)) + 1)
+
+        leaving = [int(name[-15:], 16) for name in header.get("retired", ())]
+        removed = np.array(header.get("removed", ()), dtype=np.int64)
+        trimmed = np.array(sorted(header.get("trimmed", ())), dtype=np.int64).reshape(-1, 2)
+        index, thinned = self.index.changed(np.array(leaving, np.int64), pieces, removed, trimmed)
+        leaving += thinned[~np.isin(thinned, index.pieces.segment)].tolist() if len(thinned) else []
+        segments = {**self.segments, **{segment.id: segment for segment in entry.segments}}
+        released = set(header.get("released", ()))
+        retired = {name: since for name, since in self.retired.items() if name not in released}
+        for segment in map(segments.pop, leaving):
+            retired[segment.name] = Retired(float(header["time"]), segment.size)
+
+        attrs = self.attrs
+        if entry.attrs is not None and entry.attrs.null_count < len(entry.attrs):
+            given = np.flatnonzero(entry.attrs.is_valid().to_numpy(zero_copy_only=False) & is_new)
+            given = given[pieces.episode[given].argsort(kind="stable")]
+            attrs = attrs.extended(
+                pieces.episode[given], entry.attrs.take(given), index.episodes.id
+            )
+
+        # Every process computes the same backlog, so exactly one of them writes each checkpoint.
+        backlog = self.backlog + 1 + len(pieces) / 1000
+        is_due = backlog >= max(CHECKPOINT_EVERY, len(index.pieces) / 2000 + len(segments) / 50)
+        return State(
+            store=header["store"],
+            number=int(header["number"]),
+            uuid=str(header["uuid"]),
+            schema=entry.schema or self.schema,
+            settings=_settings(header["settings"]) if "settings" in header else self.settings,
+            next_episode=next_episode,
+            index=index,
+            attrs=attrs,
+            segments=segments,
+            retired=retired,
+            writers=self._writers(header, next_episode, trimmed[:, 0], index),
+            vacuumed=header["number"] if header.get("vacuum") else self.vacuumed,
+            backlog=0 if is_due else backlog,
+        )
+
+    def _writers(
+        self, header: Header, next_episode: int, trimmed: Ints, index: Index
+    ) -> dict[str, WriterRecord]:
+        writers = dict(self.writers)
+        if (writer := header.get("writer")) is not None:
+            writers.pop(writer, None)
+            running = list(map(int, header.get("running", ())))
+            writers[writer] = WriterRecord(header["uuid"], header["number"], next_episode, running)
+        if len(writers) > MAX_WRITERS:
+            del writers[next(iter(writers))]
+        if len(trimmed) and (
+            evicted := set(trimmed[~find(index.episodes.id, trimmed)[1]].tolist())
+        ):
+            for name, record in writers.items():
+                running = [episode for episode in record.running if episode not in evicted]
+                writers[name] = record._replace(running=running)
+        return writers
+
+    def checkpoint(self) -> Entry:
+        """The entry from which this state can be loaded without its history."""
+        saved = {
+            "next_episode": self.next_episode,
+            "retired": {name: since._asdict() for name, since in self.retired.items()},
+            "writers": {name: record._asdict() for name, record in self.writers.items()},
+            "vacuumed": self.vacuumed,
+        }
+        header = {"store": self.store, "number": self.number, "uuid": self.uuid}
+        header |= {"settings": self.settings, "checkpoint": saved}
+        pieces = self.index.pieces
+        firsts = np.full(len(pieces), -1)
+        firsts[run_starts(pieces.episode)] = self.index.episodes.id
+        attrs = self.attrs.texts(firsts)
+        return Entry(header, self.schema, tuple(self.segments.values()), pieces, attrs)
+
+
+def _restored(saved: dict[str, Any]) -> State:
+    if not all(FILE_NAME.fullmatch(f"{name}.zarr.zip") for name in saved["retired"]):
+        raise ValueError("it names a retired segment that cannot be one")
+    return State(
+        next_episode=int(saved["next_episode"]),
+        retired={name: Retired(**since) for name, since in saved["retired"].items()},
+        writers={name: WriterRecord(**record) for name, record in saved["writers"].items()},
+        vacuumed=int(saved["vacuumed"]),
+    )
+
+
+def _settings(settings: dict[str, Any]) -> dict[str, Any]:
+    capacity = settings.get("capacity", 1)
+    configs = settings.get("encodings", {}).values()
+    if type(capacity) is not int or capacity < 1 or not all(not x or "id" in x for x in configs):
+        raise ValueError("its settings are malformed")
+    return settings

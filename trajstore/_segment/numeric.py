@@ -1,0 +1,121 @@
+"""Turns whatever holds numbers into NumPy arrays, and between dtypes, never changing a value."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trajstore._arrays import Array
+from trajstore._segment.schema import DTYPES, element_dtype
+
+_MAX_NESTING = 32
+_PYTHON_NUMBERS = {bool, int, float, complex}
+_RANK = {"b": 0, "i": 0, "u": 0, "f": 1, "c": 2}
+_NAMES = {np.dtype(name): name for name in DTYPES - {"bfloat16"}}  # `dtype.name` is slow.
+
+
+class Numbers(NamedTuple):
+    array: Array
+    dtype: str
+    """The array's dtype, or "bfloat16" for an array of those bits."""
+
+
+def as_numbers(value: Any, depth: int = 0) -> Numbers | None:
+    """`value` as an array, if it is a rectangular block of numbers."""
+    if type(value) is np.ndarray and (name := _NAMES.get(value.dtype)):
+        return Numbers(value, name)
+    # Whoever hands us a tensor has imported torch; nobody else should have to.
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        if value.is_nested:
+            return None
+        dtype = str(value.dtype).removeprefix("torch.")
+        if dtype not in DTYPES or value.layout != torch.strided or value.is_meta:
+            raise ValueError(f"is a {value.layout} {dtype} tensor, which cannot be stored")
+        if dtype == "bfloat16":
+            return Numbers(value.detach().view(torch.int16).numpy(force=True).view("u2"), dtype)
+        return Numbers(value.numpy(force=True), dtype)
+    if isinstance(value, list | tuple | range):
+        return _from_sequence(value, depth) if depth < _MAX_NESTING else None
+    if type(value) in _PYTHON_NUMBERS or hasattr(value, "__array__"):
+        return _from_array_like(value, depth)
+    return None
+
+
+def _from_array_like(value: Any, depth: int) -> Numbers | None:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("is a masked array: fill it, and store the mask as a column of its own")
+    array = np.asarray(value)
+    if array.dtype.kind in "OUST":
+        is_boxed = array.dtype.kind == "O" and array.ndim > 0
+        return as_numbers(array.tolist(), depth + 1) if is_boxed else None
+    name = array.dtype.name
+    if name not in DTYPES:
+        raise ValueError(f"has the dtype {array.dtype}, which cannot be stored: convert it first")
+    return Numbers(array.view("u2") if name == "bfloat16" else array.astype(name, copy=False), name)
+
+
+def _from_sequence(items: list[Any] | tuple[Any, ...] | range, depth: int) -> Numbers | None:
+    types = set(map(type, items))
+    if types <= _PYTHON_NUMBERS:
+        array = np.array(items)
+        if int in types and array.dtype.kind not in "iu":  # NumPy may have rounded a large int.
+            if types == {int} and min(items) >= 0 and max(items) < 2**64:
+                array = np.array(items, dtype=np.uint64)
+            elif any(type(a) is int and a != b for a, b in zip(items, array.tolist(), strict=True)):
+                return None
+        return Numbers(array, _NAMES[array.dtype]) if array.dtype in _NAMES else None
+    parts: list[Numbers] = []
+    for item in items:
+        part = as_numbers(item, depth + 1)
+        if part is None or (parts and part.array.shape != parts[0].array.shape):
+            return None
+        parts.append(part)
+    dtype = common_dtype(parts)
+    return Numbers(np.stack([cast(part, dtype) for part in parts]), dtype)
+
+
+def common_dtype(parts: list[Numbers]) -> str:
+    names = {part.dtype for part in parts}
+    if len(names) == 1:
+        return names.pop()
+    return np.result_type(*("float32" if name == "bfloat16" else name for name in names)).name
+
+
+def cast(numbers: Numbers, dtype: str) -> Array:
+    """The same values as `dtype`, or a ValueError that shows one that would change."""
+    if numbers.dtype == dtype:
+        return numbers.array
+    source = widen(numbers.array) if numbers.dtype == "bfloat16" else numbers.array
+    if not source.size:
+        return np.empty(source.shape, element_dtype(dtype))
+    target = np.dtype("float32" if dtype == "bfloat16" else dtype)
+    if _RANK[source.dtype.kind] > _RANK[target.kind]:
+        raise ValueError(f"holds {dtype}, but was given {numbers.dtype}: cast it yourself")
+    with np.errstate(all="ignore"):
+        result = source.astype(target)
+        if dtype == "bfloat16":
+            bits = np.asarray(result.view("u4") >> 16).astype("u2")
+            result = widen(bits)
+        returned = (result if source.dtype.kind == "c" else result.real).astype(source.dtype)
+    changed = (returned != source) & ~((result != result) & (source != source))  # NaN stays NaN.
+    changed |= (result.real < 0) != (source.real < 0)  # -1 would survive a trip through uint64.
+    if changed.any():
+        raise ValueError(
+            f"holds {dtype}, which would change the {numbers.dtype} value "
+            f"{source[changed][0].item()!r}: cast it yourself"
+        )
+    return bits if dtype == "bfloat16" else result
+
+
+def widen(bits: Array) -> Array:
+    """bfloat16 bits as float32, which holds them exactly."""
+    return np.asarray(bits.astype("u4") << 16).view("f4")
+
+
+def to_user(array: Array, dtype: str | None) -> Any:
+    """A NumPy array, except that bfloat16 needs a torch tensor."""
+    if dtype != "bfloat16":
+        return array
+    import torch
+
+    return torch.from_numpy(array.view("i2")).view(torch.bfloat16)

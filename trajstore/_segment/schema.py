@@ -1,0 +1,156 @@
+"""What a column is, and how columns are named."""
+
+import math
+from collections.abc import Collection, Container, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from trajstore._errors import ArgumentTypeError, MissingColumnError, SchemaError
+
+MAX_COLUMNS = 10_000
+MAX_DEPTH = 32
+MAX_NAME_LENGTH = 1024
+MAX_AXES = 16
+MAX_ROW_BYTES = 1 << 30
+
+TABLE_KINDS = ("text", "bytes", "list", "json", "object")
+DTYPES = frozenset(
+    {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
+
+
+@dataclass(frozen=True)
+class Column:
+    """What one step of a column holds."""
+
+    kind: str
+    """One of "tensor", "list", "text", "bytes", "json" and "object"."""
+    dtype: str | None = None
+    """The element type of a tensor or a list."""
+    shape: tuple[int, ...] = ()
+    """The shape of a tensor, or of one item of a list."""
+    final: bool = False
+    """Whether each episode also has the value that follows its last step."""
+
+    def __str__(self) -> str:
+        sizes = ["*"] * (self.kind == "list") + [str(size) for size in self.shape]
+        return (self.dtype or self.kind) + (f"[{', '.join(sizes)}]" if sizes else "")
+
+    @cached_property
+    def _stored_dtype(self) -> np.dtype[Any]:
+        """The dtype of the stored form. A table column's is an object array of str or bytes."""
+        return element_dtype(self.dtype) if self.kind == "tensor" else np.dtype(object)
+
+    @cached_property
+    def _stored_shape(self) -> tuple[int, ...]:
+        return self.shape if self.kind == "tensor" else ()
+
+    @cached_property
+    def _row_bytes(self) -> int:
+        return self._stored_dtype.itemsize * math.prod(self._stored_shape)
+
+    @classmethod
+    def _checked(cls, kind: str, dtype: str | None, shape: Iterable[int], final: bool) -> Self:
+        column = cls(kind, dtype, tuple(shape), final)
+        if kind in ("tensor", "list") and dtype not in DTYPES:
+            raise ValueError(f"has the dtype {dtype}, which cannot be stored")
+        if len(column.shape) > MAX_AXES or not all(type(n) is int and n >= 0 for n in column.shape):
+            raise ValueError(f"has the shape {column.shape}; the limit is {MAX_AXES} axes")
+        if column._row_bytes > MAX_ROW_BYTES:
+            raise ValueError(f"has {column._row_bytes:,} bytes a step; the limit is 1 GiB")
+        return column
+
+
+Schema = Mapping[str, Column]
+
+
+def element_dtype(name: str | None) -> np.dtype[Any]:
+    """NumPy has no bfloat16, so its bits are kept as uint16."""
+    return np.dtype("uint16" if name == "bfloat16" else name)
+
+
+def flatten(tree: Any, whole: Container[str] = (), prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested mappings by path. A path in `whole` is a leaf even if a mapping."""
+    if not isinstance(tree, Mapping):
+        raise ArgumentTypeError(f"expected a mapping of columns, not {type(tree).__name__}")
+    if prefix.count("/") >= MAX_DEPTH:
+        raise SchemaError(f"column {prefix[:80]!r} is nested more than {MAX_DEPTH} deep")
+    leaves: dict[str, Any] = {}
+    for key, value in tree.items():
+        if not isinstance(key, str):
+            raise SchemaError(f"the key {key!r} under {prefix or '/'!r} is not a str")
+        path = prefix + key
+        if getattr(value, "_is_non_tensor", False):  # How a TensorDict holds text and objects.
+            value = value.tolist()
+        is_group = isinstance(value, Mapping) and path not in whole
+        for name, leaf in (
+            flatten(value, whole, f"{path}/") if is_group else {path: value}
+        ).items():
+            if name in leaves:
+                raise SchemaError(f"column {name!r} is given twice")
+            leaves[name] = leaf
+    return leaves
+
+
+def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    tree: dict[str, Any] = {}
+    for name, leaf in leaves.items():
+        *groups, key = name.split("/")
+        branch = tree
+        for group in groups:
+            branch = branch.setdefault(group, {})
+        branch[key] = leaf
+    return tree
+
+
+def ancestors(name: str) -> list[str]:
+    """The paths that hold a column: "a" and "a/b" for "a/b/c"."""
+    return [name[:end] for end, character in enumerate(name) if character == "/"]
+
+
+def check_names(names: Collection[str]) -> None:
+    if not 0 < len(names) <= MAX_COLUMNS:
+        raise SchemaError(f"a store has 1 to {MAX_COLUMNS:,} columns, not {len(names):,}")
+    for name in names:
+        keys = name.split("/")
+        if len(name) > MAX_NAME_LENGTH or len(keys) > MAX_DEPTH:
+            raise SchemaError(
+                f"column {name[:80]!r} is past the limit of {MAX_NAME_LENGTH} characters "
+                f"or {MAX_DEPTH} levels"
+            )
+        if not all(keys) or name.encode(errors="replace").decode() != name:
+            raise SchemaError(f"column {name!r} has a key that is empty or not valid Unicode")
+        if any(key.startswith("_") for key in keys):
+            raise SchemaError(f"column {name!r} has a reserved name: no key may start with '_'")
+        for group in ancestors(name):
+            if group in names:
+                raise SchemaError(f"{group!r} cannot both be a column and hold column {name!r}")
+
+
+def is_under(name: str, path: str) -> bool:
+    return name == path or name.startswith(f"{path}/")
+
+
+def expand(paths: str | Iterable[str], names: Collection[str]) -> list[str]:
+    """Those of `names` that `paths` select, in the order asked. A path selects all under it."""
+    selected: dict[str, None] = {}
+    for path in [paths] if isinstance(paths, str) else paths:
+        if not isinstance(path, str):
+            raise ArgumentTypeError(f"a column is named by a str such as 'a/b', not {path!r}")
+        found = [path] if path in names else [name for name in names if is_under(name, path)]
+        if not found:
+            raise MissingColumnError(f"no column {path!r}; the columns are {listing(names)}")
+        selected |= dict.fromkeys(found)
+    return list(selected)
+
+
+def listing(names: Iterable[object], most: int = 20) -> str:
+    """Names or ids for an error message."""
+    shown = [repr(name) for name in names]
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more or "none"

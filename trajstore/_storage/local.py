@@ -1,0 +1,137 @@
+"""A store in a folder of a POSIX file system."""
+
+import errno
+import fcntl
+import os
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
+
+
+@dataclass(frozen=True)
+class LocalStorage:
+    """Keeps no file open between calls, so it forks and pickles freely and pins no disk space."""
+
+    url: str
+
+    def read(self, name: str) -> bytes:
+        with open(self._path(name), "rb", buffering=0) as file:
+            return file.read()
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        data = [b""] * len(ranges)
+        by_file: dict[str, list[int]] = defaultdict(list)
+        for position, (name, _, _) in enumerate(ranges):
+            by_file[name].append(position)
+        for name, positions in by_file.items():
+            descriptor = os.open(self._path(name), os.O_RDONLY)
+            try:
+                for position in positions:
+                    _, offset, size = ranges[position]
+                    data[position] = os.pread(descriptor, size, offset)
+            finally:
+                os.close(descriptor)
+        return data
+
+    def put(self, name: str, data: bytes) -> None:
+        _write(self._path(name), data, durable=True)
+        self.sync(os.path.dirname(name))
+
+    def create(self, name: str, data: bytes) -> None:
+        path = self._path(name)
+        with _temporary(path, data, durable=True) as temporary:
+            try:
+                os.link(temporary, path)
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                _rename_if_absent(temporary, path)
+        self.sync(os.path.dirname(name))
+
+    def replace(self, name: str, data: bytes) -> None:
+        with _temporary(self._path(name), data, durable=False) as temporary:
+            os.replace(temporary, self._path(name))
+
+    def sync(self, folder: str) -> None:
+        _sync_folder(self._path(folder))
+
+    def files(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self._path(folder))
+        except FileNotFoundError:
+            return []
+
+    def modified(self, name: str) -> float:
+        return os.stat(self._path(name)).st_mtime
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self.url}/{name}"
+
+
+@contextmanager
+def _temporary(path: str, data: bytes, *, durable: bool) -> Iterator[str]:
+    temporary = f"{os.path.dirname(path)}/{uuid.uuid4().hex}.tmp"
+    _write(temporary, data, durable=durable)
+    try:
+        yield temporary
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(temporary)
+
+
+def _write(path: str, data: bytes, *, durable: bool) -> None:
+    _make_folder(os.path.dirname(path))
+    try:
+        with open(path, "wb") as file:
+            file.write(data)
+            file.flush()
+            if durable:
+                _sync(file.fileno())
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(path)
+        raise
+
+
+def _rename_if_absent(temporary: str, path: str) -> None:
+    """Stands in for a hard link on exFAT and the like. The kernel unlocks if we are killed."""
+    with open(f"{os.path.dirname(path)}/lock", "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            if os.path.exists(path):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+            os.rename(temporary, path)
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would not do: a fork may share the file.
+
+
+def _make_folder(path: str) -> None:
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        _make_folder(parent)
+        with suppress(FileExistsError):
+            os.mkdir(path)
+        _sync_folder(parent)
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's own cache.
+        with suppress(OSError):  # Network volumes have no such cache to flush.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
