@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import trajstore
+from trajstore._storage.local import LocalStorage
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "test.traj"
+
+
+@pytest.fixture
+def store(path):
+    return trajstore.open(path, "x")
+
+
+@pytest.fixture
+def ranges_read(monkeypatch):
+    """Every (file, offset, size) that is read from a segment."""
+    seen, read_ranges = [], LocalStorage.read_ranges
+
+    def spy(self, ranges):
+        seen.extend(ranges)
+        return read_ranges(self, ranges)
+
+    monkeypatch.setattr(LocalStorage, "read_ranges", spy)
+    return seen

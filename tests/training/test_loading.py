@@ -1,0 +1,114 @@
+import os
+import pickle
+import tracemalloc
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+import trajstore
+from tests.episodes import assert_same, filled
+from trajstore._segment import segment
+from trajstore.torch import SliceDataset, SliceLoader, SliceSampler
+
+
+@pytest.fixture
+def mixed(store):
+    for tag in range(3):
+        steps = np.arange(8) + 100 * tag
+        columns = {"obs": {"x": steps}, "half": torch.tensor(steps).bfloat16()}
+        columns |= {"text": list(map(str, steps)), "info": [None, {"k": [tag]}] * 4}
+        store.append(columns | {"items": [[1.0] * (t % 3) for t in steps]}, {"obs": {"x": 8}})
+    return SliceDataset(store.filter(lambda episodes: episodes.length > 0), 3, next="obs")
+
+
+def test_every_way_of_loading_gives_the_same_plain_dict(mixed):
+    sampler = SliceSampler(mixed, 4, seed=1)
+    batches = [
+        next(iter(DataLoader(mixed, 4, shuffle=True))),
+        next(iter(DataLoader(Subset(mixed, [1, 7, 9, 2]), 4))),
+        next(iter(DataLoader(ConcatDataset([mixed, mixed]), 4, shuffle=True))),
+        next(iter(DataLoader(mixed, sampler=sampler, batch_size=None))),
+        next(iter(SliceLoader(mixed, 4))),
+    ]
+    for batch in batches:
+        assert type(batch) is type(batch["obs"]) is dict
+        assert batch["text"] == [list(map(str, row)) for row in batch["obs"]["x"].tolist()]
+        assert_same(batch, mixed.read(batch["_episode"], batch["_start"]))
+
+
+def test_a_custom_collate_function_sees_samples(mixed):
+    samples = next(iter(DataLoader(mixed, 2, collate_fn=list)))
+    assert [sample["text"] for sample in samples] == [["0", "1", "2"], ["1", "2", "3"]]
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
+def test_workers_give_the_same_batches_after_the_parent_has_read(mixed, context):
+    def batches(**options):
+        sampler = SliceSampler(mixed, 4, num_batches=5)
+        return list(DataLoader(mixed, sampler=sampler, batch_size=None, **options))
+
+    expected = batches()
+    workers = {"num_workers": 1 if context == "spawn" else 2, "multiprocessing_context": context}
+    assert_same(batches(**workers), expected)
+    assert_same(list(DataLoader(mixed, 5, **workers)), list(DataLoader(mixed, 5)))
+
+
+def test_a_pickle_holds_no_cache(path):
+    dataset = SliceDataset(filled(path, [5000]), 4)
+    expected = dataset[17]
+    assert len(pickle.dumps(dataset)) < 10_000
+    assert_same(pickle.loads(pickle.dumps(dataset))[17], expected)
+
+
+def test_a_forgotten_batch_size_none_raises(mixed):
+    with pytest.raises(ValueError, match="batch_size=None"):
+        next(iter(DataLoader(mixed, sampler=SliceSampler(mixed, 4))))
+
+
+def test_a_transform_always_gets_a_whole_batch(path):
+    sizes = []
+
+    def transform(batch):
+        sizes.append(tuple(batch["action"].shape))
+        return {"twice": batch["action"] * 2, "mix": 0.5}
+
+    dataset = SliceDataset(filled(path, [9]), 2, transform=transform)
+    assert dataset[3]["twice"].tolist() == [6, 8]
+    assert next(iter(DataLoader(dataset, 4)))["mix"] == 0.5
+    assert list(next(iter(SliceLoader(dataset, 5)))) == ["twice", "mix"]
+    assert sizes[:3] == [(1, 2), (4, 2), (5, 2)]
+
+
+def test_random_draws_are_uniform_over_slices(path):
+    dataset = SliceDataset(filled(path, [10, 1000]).select("action"), 4)
+    batch = next(iter(SliceLoader(dataset, 200_000)))
+    assert (batch["_episode"] == 0).float().mean() == pytest.approx(7 / 1004, rel=0.1)
+    assert len(batch["action"][:, 0].unique()) == 1004
+
+
+def test_the_seed_and_the_pass_decide_the_batches(mixed):
+    def starts(loader):
+        return [batch["obs"]["x"][:, 0].tolist() for batch in islice(loader, 3)]
+
+    loader = SliceLoader(mixed, 8, seed=1)
+    first, second = starts(loader), starts(loader)
+    assert first == starts(SliceLoader(mixed, 8, seed=1))
+    assert first != second != starts(SliceLoader(mixed, 8, seed=2))
+
+
+def test_memory_and_open_files_level_off(path, monkeypatch):
+    monkeypatch.setattr(segment, "TARGET_BYTES", 80_000)
+    trajstore.open(path, "x").extend({"x": np.full((4, 400), tag, "u2")} for tag in range(5000))
+    dataset = SliceDataset(trajstore.open(path, cache_bytes=1 << 20), 4)
+    levels = []
+    tracemalloc.start()
+    for _ in range(3):
+        for batch in DataLoader(dataset, 250, shuffle=True):
+            assert batch["x"][:, 0, 0].tolist() == batch["_episode"].tolist()
+        levels.append((tracemalloc.get_traced_memory()[0], len(os.listdir("/dev/fd"))))
+    tracemalloc.stop()
+    assert levels[2][0] < levels[0][0] + 200_000 < 10 << 20
+    assert levels[2][1] <= levels[0][1]

@@ -1,0 +1,1 @@
+"""Episodes: reading them, selecting them, and writing them."""

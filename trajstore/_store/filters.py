@@ -1,0 +1,91 @@
+"""The ways in which a view chooses episodes. Each can be applied again to a later state."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trajstore._arrays import Array, Bools, Ints, find, hashed
+from trajstore._errors import ArgumentError
+from trajstore._log.table import Table
+
+Filter = Callable[[Table, Callable[[], Any]], Bools]
+"""Which rows of a table of episodes stay. The second argument gives them as a DataFrame."""
+
+
+@dataclass(frozen=True)
+class ById:
+    ids: Ints
+
+    def __call__(self, episodes: Table, _: Callable[[], Any]) -> Bools:
+        return find(self.ids, episodes.id)[1]
+
+
+@dataclass(frozen=True)
+class ByPredicate:
+    predicate: Callable[[Any], Any] | None
+
+    def __call__(self, episodes: Table, frame: Callable[[], Any]) -> Bools:
+        if self.predicate is None:
+            raise ArgumentError(
+                "this view was pickled without its filter, which was a lambda or local function, "
+                "so it cannot be refreshed: filter with a function defined at module level"
+            )
+        if not len(episodes):  # There is no telling yet which attributes there will be.
+            return np.zeros(0, dtype=bool)
+        table = frame()
+        index, mask = table.index, self.predicate(table)
+        if hasattr(mask, "reindex") and len(mask) == len(index):
+            mask = mask.reindex(index)
+            mask = mask.fillna(False).astype(bool) if str(mask.dtype) == "boolean" else mask
+        mask = np.asarray(mask)
+        if mask.dtype != bool or mask.shape != (len(episodes),):
+            raise ArgumentError(
+                f"a filter must return one bool for each of the {len(episodes)} episodes, as "
+                f"`lambda episodes: episodes.length > 100` does; not {mask.dtype} {mask.shape}"
+            )
+        return mask
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process needs the episodes that were chosen, not the lambda that chose them."""
+        try:
+            pickle.dumps(self.predicate)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return ByPredicate, (None,)
+        return ByPredicate, (self.predicate,)
+
+
+@dataclass(frozen=True)
+class BySplit:
+    """One side of a split. An episode's side follows from a hash of its id, so it never changes."""
+
+    seed: int
+    next_episode: int
+    threshold: float
+    """For the episodes that there were: the hash that divides them exactly as asked."""
+    fraction: float
+    """For later ones: the hash that does so on average."""
+    side: bool
+
+    @classmethod
+    def pair(
+        cls, ids: Ints, next_episode: int, fraction: float, seed: int
+    ) -> tuple["BySplit", "BySplit"]:
+        count = round(fraction * len(ids))
+        if 0 < fraction < 1 and len(ids) > 1:
+            count = min(max(count, 1), len(ids) - 1)
+        threshold = float(np.append(np.sort(_uniform(ids, seed)), 1)[count])
+        return (
+            cls(seed, next_episode, threshold, fraction, True),
+            cls(seed, next_episode, threshold, fraction, False),
+        )
+
+    def __call__(self, episodes: Table, _: Callable[[], Any]) -> Bools:
+        limit = np.where(episodes.id < self.next_episode, self.threshold, self.fraction)
+        return np.equal(_uniform(episodes.id, self.seed) < limit, self.side)
+
+
+def _uniform(ids: Ints, seed: int) -> Array:
+    return (hashed(ids, seed) >> 11) / 2**53

@@ -1,0 +1,163 @@
+"""Opening a store, and the calls that change one."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+from trajstore._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CorruptionError,
+    NotAllowedError,
+    StoreExistsError,
+    StoreNotFoundError,
+    integer,
+    storage_errors,
+)
+from trajstore._log import files
+from trajstore._log.log import Log
+from trajstore._segment import segment
+from trajstore._segment.schema import listing
+from trajstore._storage import Storage, storage_at
+from trajstore._store.append import Appender
+from trajstore._store.encodings import Encodings
+from trajstore._store.episode import Episode
+from trajstore._store.selection import Selection
+from trajstore._store.source import Options, Source
+from trajstore._store.verify import Problem, verify
+from trajstore._store.view import View
+
+
+class Store(View):
+    """Episodes on disk, from `trajstore.open`.
+
+    A store sees its own commits at once, and those of other handles after `refresh()`. It is
+    picklable, thread-safe and fork-safe, and holds no open file, so it need not be closed.
+    """
+
+    def __init__(self, source: Source, encodings: Encodings | None) -> None:
+        state = source.log.state
+        super().__init__(Selection(source, state, state.index.episodes))
+        self._source = source
+        self._encodings = encodings  # None if the store is read-only.
+
+    @property
+    def _selection(self) -> Selection:
+        held, committed = self._held, self._source.log.committed
+        if committed.number > held.state.number:
+            held = self._held = held.at(committed)
+        return held
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": self._selection}
+
+    @property
+    def path(self) -> str:
+        return self._source.storage.url
+
+    def append(
+        self,
+        columns: Mapping[str, Any],
+        final: Mapping[str, Any] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Add one episode and return its id. It is durable when this returns.
+
+        Args:
+            columns: Nested mappings or a TensorDict, with one row a step; or an `Episode`.
+            final: For some columns, usually the observation, the value after the last step.
+            attrs: JSON values that describe the whole episode.
+        """
+        if not isinstance(columns, Episode):
+            episode = Episode(columns, final, attrs)
+        elif final is None and attrs is None:
+            episode = columns
+        else:
+            raise ArgumentTypeError("an Episode brings its own final and attrs")
+        return Appender(self._source, self._writable()).append(episode)
+
+    def extend(self, episodes: Iterable[Mapping[str, Any]]) -> list[int]:
+        """Add many episodes, each a mapping or an `Episode`, in bounded memory. Returns their ids.
+
+        A list is checked whole before any of it is written. An iterator cannot be read twice, so
+        if it raises or yields a bad episode, the episodes before that are kept.
+        """
+        return Appender(self._source, self._writable()).extend(episodes)
+
+    def verify(self) -> list[Problem]:
+        """Read and check every file. Returns what is wrong: nothing, for a sound store."""
+        with storage_errors(f"verify {self.path}"):
+            return verify(self._source)
+
+    def close(self) -> None:
+        """Free the caches, and refuse further writes."""
+        self._encodings = None
+        self._source.drop_caches()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _writable(self) -> Encodings:
+        if self._encodings is None:
+            raise NotAllowedError(
+                f"{self.path} is read-only or closed: open it with trajstore.open(path, 'a')"
+            )
+        return self._encodings
+
+
+def open(
+    path: str | os.PathLike[str],
+    mode: Literal["r", "a", "x"] = "r",
+    *,
+    encodings: Mapping[str, Any] | None = None,
+    cache_bytes: int = 1 << 30,
+    trusted: bool = False,
+) -> Store:
+    """Open the store in a folder.
+
+    Args:
+        path: The folder.
+        mode: "r" to read; "a" to append, creating the store if need be; "x" to create a new one.
+        encodings: By column or path, a numcodecs codec, or None for no compression; these are kept
+            with the store. Or "list", "json" or "object", to say what kind a new column is.
+        cache_bytes: The most memory that columns kept decoded for sampling may take.
+        trusted: Allow pickled objects and unusual codecs, which can run code when read.
+    """
+    if mode not in ("r", "a", "x"):
+        raise ArgumentError(f"the mode must be 'r', 'a' (append) or 'x' (create), not {mode!r}")
+    storage, parsed = storage_at(path), Encodings.parse(encodings)
+    budget = int(cache_bytes) if isinstance(cache_bytes, float) else cache_bytes  # As in 32e6.
+    codecs = frozenset(config["id"] for config in parsed.codecs.values() if config)
+    options = Options(integer("cache_bytes", budget, least=0), bool(trusted), codecs)
+    with storage_errors(f"open {storage.url}"):
+        is_vacant = _is_vacant(storage, mode)
+        created = Log.create(storage) if is_vacant and mode != "r" else None
+        source = Source(storage, options) if created or mode != "x" else None
+    if source is None or (mode == "x" and created != source.log.state.store):
+        raise StoreExistsError(f"there is a store at {storage.url} already: open it with 'a'")
+    if source.log.state.schema:
+        parsed.resolve(source.log.state.schema)
+    return Store(source, None if mode == "r" else parsed)
+
+
+def _is_vacant(storage: Storage, mode: str) -> bool:
+    """Whether there is no store yet. Raises if there is something else."""
+    refusal = StoreExistsError if mode == "x" else StoreNotFoundError
+    try:
+        # In this order, so that a store that another process is just creating looks like one.
+        names = [name for name in storage.files("") if name[0] != "." and name != "lost+found"]
+        segments, logs = storage.files(segment.FOLDER), storage.files(files.FOLDER)
+    except NotADirectoryError:
+        raise refusal(f"{storage.url} is not a store: a file is where a folder must be") from None
+    if any(map(files.NAME.fullmatch, logs)):
+        return False
+    if any(map(segment.FILE_NAME.fullmatch, segments)):
+        raise CorruptionError(f"{storage.url} has segments, but its log is missing")
+    others = [name for name in names if name != files.FOLDER]
+    others += [f"log/{name}" for name in logs if name != "lock" and not name.endswith(".tmp")]
+    if others:
+        raise refusal(f"{storage.url} is not a store: it holds {listing(sorted(others), 5)}")
+    return True

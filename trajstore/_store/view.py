@@ -1,0 +1,154 @@
+"""A snapshot of some of a store's episodes and columns."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from numbers import Real
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from trajstore._arrays import Ints, find, integers
+from trajstore._errors import ArgumentError, ArgumentTypeError, integer
+from trajstore._segment.schema import Column
+from trajstore._store.episode import Episode, StoredEpisode
+from trajstore._store.filters import ById, ByPredicate, BySplit
+from trajstore._store.selection import Selection
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+
+
+class View:
+    """Some episodes and columns of a store, as they were when the view was made.
+
+    A view copies nothing and reads as a store does. It is picklable, and safe to read from many
+    threads. Get one from `select`, `drop`, `filter` or `split`.
+    """
+
+    def __init__(self, selection: Selection) -> None:
+        self._held = selection
+
+    @property
+    def _selection(self) -> Selection:
+        return self._held
+
+    @property
+    def schema(self) -> Mapping[str, Column]:
+        """The columns by name. Empty until the store has had data."""
+        return MappingProxyType(self._selection.schema)
+
+    @property
+    def episode_ids(self) -> Ints:
+        """The ids, rising."""
+        ids = self._selection.episodes.id.view()
+        ids.flags.writeable = False
+        return ids
+
+    @property
+    def num_steps(self) -> int:
+        selection = self._selection
+        if not selection.filters:
+            return selection.state.index.num_steps
+        return int((selection.episodes.stop - selection.episodes.start).sum())
+
+    def __len__(self) -> int:
+        return len(self._selection.episodes)
+
+    def __contains__(self, episode_id: object) -> bool:
+        is_id = isinstance(episode_id, int | np.integer) and 0 <= episode_id < 2**63
+        return bool(is_id and find(self.episode_ids, np.array([episode_id]))[1][0])
+
+    def __getitem__(self, episode_id: int) -> Episode:
+        """The episode with that id. Its columns are read when they are asked for."""
+        selection, episode_id = self._selection, integer("an episode id", episode_id)
+        selection.positions(np.array([episode_id]))
+        return StoredEpisode(selection.source, selection.state, selection.schema, episode_id)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return self._episodes(self._selection, 1)
+
+    def __reversed__(self) -> Iterator[Episode]:
+        return self._episodes(self._selection, -1)
+
+    @staticmethod
+    def _episodes(selection: Selection, direction: int) -> Iterator[Episode]:
+        for episode_id in selection.episodes.id[::direction]:
+            yield StoredEpisode(
+                selection.source, selection.state, selection.schema, int(episode_id)
+            )
+
+    def __repr__(self) -> str:
+        url, width = self._selection.source.storage.url, max(map(len, self.schema), default=0)
+        head = f"<{type(self).__name__} {url!r}: {len(self):,} episodes, {self.num_steps:,} steps"
+        columns = [
+            f"  {name:{width}}  {column}{', final' * column.final}"
+            for name, column in self.schema.items()
+        ]
+        return "\n".join([head, *columns]) + ">"
+
+    def refresh(self) -> Self:
+        """Catch up with the store, applying the same filters again. Returns itself."""
+        self._held = self._selection.at(self._selection.source.log.refresh())
+        return self
+
+    def select(self, *columns: str) -> "View":
+        """A view of these columns alone. A path selects everything under it."""
+        return self._projected(True, columns)
+
+    def drop(self, *columns: str) -> "View":
+        """A view without these columns."""
+        return self._projected(False, columns)
+
+    def _projected(self, keep: bool, paths: tuple[str, ...]) -> "View":
+        old = self._selection
+        new = replace(old, projections=(*old.projections, (keep, paths)))
+        if not new.schema and (old.schema or not paths) and (keep or paths):
+            raise ArgumentError("that would leave no column")
+        return View(new)
+
+    def filter(
+        self,
+        predicate: "Callable[[pd.DataFrame], Any] | None" = None,
+        *,
+        ids: Iterable[int] | None = None,
+    ) -> "View":
+        """A view of the episodes with these `ids`, or for which `predicate(episodes())` is true."""
+        if (predicate is None) == (ids is None) or not (predicate is None or callable(predicate)):
+            raise ArgumentTypeError("filter takes either a function of episodes(), or ids=")
+        selection = self._selection
+        if ids is None:
+            return View(selection.filtered(ByPredicate(predicate)))
+        wanted = np.unique(integers("ids", ids))
+        selection.positions(wanted)
+        return View(selection.filtered(ById(wanted)))
+
+    def split(self, fraction: float, seed: int = 0) -> tuple["View", "View"]:
+        """Two views: a random `fraction` of the episodes, and the rest.
+
+        After `refresh()`, each new episode is in exactly one of them, and no old one has moved.
+        """
+        if not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
+            raise ArgumentError(f"the fraction must be from 0 to 1, not {fraction!r}")
+        selection = self._selection
+        first, second = BySplit.pair(
+            selection.episodes.id, selection.state.next_episode, fraction, integer("seed", seed)
+        )
+        return View(selection.filtered(first)), View(selection.filtered(second))
+
+    def episodes(self) -> "pd.DataFrame":
+        """A row an episode, by id: `length`, `complete`, `total_reward`, and each attribute."""
+        return self._selection.table()
+
+    def to_pandas(self, columns: str | Iterable[str] | None = None) -> "pd.DataFrame":
+        """A row a step, indexed by (episode, step). Images are left out unless named."""
+        from trajstore._store.frames import step_table
+
+        return step_table(self._selection, columns)
+
+    def to_arrow(self, columns: str | Iterable[str] | None = None) -> "pa.RecordBatchReader":
+        """The table of `to_pandas` as a stream, which needs little memory whatever its size."""
+        from trajstore._store.tabular import step_stream
+
+        return step_stream(self._selection, columns)

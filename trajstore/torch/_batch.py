@@ -1,0 +1,123 @@
+"""The one function that turns slices' addresses into a batch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from trajstore._arrays import Array, Ints
+from trajstore._errors import ArgumentError
+from trajstore._log.state import State
+from trajstore._segment import values
+from trajstore._segment.schema import Column, Schema, ancestors, expand, nest
+from trajstore._store.selection import Selection
+from trajstore._store.source import Allocate, Source
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """The slices of one batch, with all that another process needs to read them. Each is `[B]`."""
+
+    episodes: Ints
+    starts: Ints
+    firsts: Ints
+    stops: Ints
+    """With `firsts`, the steps that each episode had when the slices were drawn."""
+    position: int
+    """The entry of the log as of which they were drawn."""
+    state: State | None
+
+    @classmethod
+    def of(cls, selection: Selection, at: Ints, starts: Ints) -> Self:
+        episodes, state = selection.episodes, selection.state
+        return cls(
+            episodes.id[at], starts, episodes.start[at], episodes.stop[at], state.number, state
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Draw, tuple(vars(replace(self, state=None)).values())
+
+
+class _Timing(NamedTuple):
+    """Columns with the same timing are read at the same steps, so these are located once."""
+
+    offsets: tuple[int, ...] | None
+    has_final: bool
+    has_next: bool
+
+
+class Layout:
+    """Which steps of which columns a slice holds."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        length: int,
+        next: tuple[str, ...],
+        offsets: Mapping[str, tuple[int, ...]],
+    ) -> None:
+        self.schema = schema
+        self._steps = np.arange(length)
+        self._next = expand(next, schema) if schema else []
+        self._offsets: dict[str, tuple[int, ...]] = {}
+        for path in sorted(offsets, key=len) if schema else ():  # The most specific path wins.
+            self._offsets |= dict.fromkeys(expand(path, schema), offsets[path])
+        taken = {*schema, *(group for name in schema for group in ancestors(name))}
+        for name in self._next:
+            if not schema[name].final:
+                raise ArgumentError(
+                    f"next= needs the value that follows each episode's last step, but {name!r} "
+                    f"was stored without final=. Read it one step longer instead, with "
+                    f"offsets={{{name!r}: range({length + 1})}}"
+                )
+            path = f"next/{name}"
+            if path in taken or any(group in schema for group in ancestors(path)):
+                raise ArgumentError(f"next= would hide the store's own column {path!r}: drop that")
+        self._padded = self._grouped(is_padded=True)
+        self._inside = self._grouped(is_padded=False)
+
+    def _grouped(self, is_padded: bool) -> dict[_Timing, list[str]]:
+        groups: dict[_Timing, list[str]] = {}
+        for name, column in self.schema.items():
+            offsets, has_next = self._offsets.get(name), name in self._next
+            # A slice that lies inside its episode never reaches the final value by itself.
+            has_final = column.final and (is_padded or has_next or offsets is not None)
+            groups.setdefault(_Timing(offsets, has_final, has_next), []).append(name)
+        return groups
+
+    def read(self, source: Source, draw: Draw, empty: Allocate, threads: int) -> dict[str, Any]:
+        starts, first, stop = draw.starts[:, None], draw.firsts[:, None], draw.stops[:, None]
+        window = starts + self._steps
+        is_inside = bool(((starts >= first) & (starts + len(self._steps) <= stop)).all())
+        batch: dict[str, Any] = dict.fromkeys(self.schema)
+        for timing, names in (self._inside if is_inside else self._padded).items():
+            times = window if timing.offsets is None else starts + np.array(timing.offsets)
+            last = stop if timing.has_final else stop - 1
+            steps = [times, times + 1] if timing.has_next else [times]
+            if timing.offsets is not None or not is_inside:
+                steps = [np.minimum(np.maximum(some, first), last) for some in steps]
+            outs = [source.allocate(source.log.state, names, times.shape, empty) for _ in steps]
+            source.gather(draw.state, draw.episodes, steps, outs, cache=True, threads=threads)
+            for prefix, out in zip(("", "next/"), outs, strict=False):
+                for name, stored in out.items():
+                    batch[prefix + name] = _leaf(source, name, self.schema[name], stored)
+            for name in names if timing.offsets is not None else ():
+                batch[f"_masks/{name}"] = torch.from_numpy(steps[0] == times)
+        mask = np.ones(window.shape, bool) if is_inside else (window >= first) & (window < stop)
+        batch["_episode"] = torch.from_numpy(draw.episodes.copy())
+        batch["_start"] = torch.from_numpy(draw.starts.copy())
+        batch["_length"] = torch.from_numpy(draw.stops.copy())
+        batch["_mask"] = torch.from_numpy(mask)
+        return nest(batch)
+
+
+def _leaf(source: Source, name: str, column: Column, stored: Array) -> Any:
+    if column.kind == "tensor":
+        tensor = torch.from_numpy(stored)
+        return tensor.view(torch.bfloat16) if column.dtype == "bfloat16" else tensor
+    cells = values.load(name, column, stored, trusted=source.options.trusted)
+    if column.kind == "list":
+        return [list(map(torch.as_tensor, row)) for row in cells]
+    return cells
