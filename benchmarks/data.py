@@ -1,0 +1,74 @@
+"""Real episodes from a random policy, played once and kept for later runs."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ale_py
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+Columns = dict[str, NDArray[Any]]
+
+GAMES = ("Pong", "Breakout", "MsPacman", "Seaquest", "SpaceInvaders")
+FOLDER = Path(__file__).parent / ".data"
+
+
+def atari_env(game: str) -> gymnasium.Env[Any, Any]:
+    """A game as DQN sees it: every fourth frame, grey, 84 x 84."""
+    gymnasium.register_envs(ale_py)
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ALE/{game}-v5", frameskip=1))
+
+
+def play(env: gymnasium.Env[Any, Any], steps: int) -> Iterator[Columns]:
+    """Whole episodes, until they hold `steps` steps."""
+    env.action_space.seed(0)
+    seed = 0
+    while steps > 0:
+        observation, _ = env.reset(seed=seed)
+        rows, done = [], False
+        while not done:
+            action = env.action_space.sample()
+            following, reward, terminated, truncated, _ = env.step(action)
+            rows.append((observation, action, reward, terminated, truncated))
+            observation, done = following, terminated or truncated
+        names = ("observation", "action", "reward", "terminated", "truncated")
+        columns = zip(names, map(np.array, zip(*rows, strict=True)), strict=True)
+        yield {name: x.astype(np.float32) if x.dtype == np.float64 else x for name, x in columns}
+        steps -= len(rows)
+        seed += 1
+
+
+def atari() -> list[Columns]:
+    """About 50,000 frames of five games."""
+    return _kept("atari", lambda: [e for game in GAMES for e in play(atari_env(game), 10_000)])
+
+
+def ant() -> list[Columns]:
+    """About 200,000 Ant-v5 steps of 105 float32 values."""
+    return _kept("ant", lambda: list(play(gymnasium.make("Ant-v5"), 200_000)))
+
+
+def joined(episodes: list[Columns]) -> Columns:
+    """Each column of all the episodes as one array."""
+    return {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
+
+
+def lengths(episodes: list[Columns]) -> NDArray[np.int64]:
+    return np.array([len(episode["reward"]) for episode in episodes])
+
+
+def _kept(name: str, make: Callable[[], list[Columns]]) -> list[Columns]:
+    path = FOLDER / f"{name}.npz"
+    if not path.exists():
+        print(f"Playing the {name} episodes; later runs reuse them.", flush=True)
+        episodes = make()
+        FOLDER.mkdir(exist_ok=True)
+        partial = path.with_suffix(".partial.npz")
+        np.savez(partial, allow_pickle=False, ends=lengths(episodes).cumsum(), **joined(episodes))
+        partial.rename(path)
+    with np.load(path) as file:
+        columns = {key: np.split(file[key], file["ends"][:-1]) for key in file if key != "ends"}
+    return [dict(zip(columns, parts, strict=True)) for parts in zip(*columns.values(), strict=True)]

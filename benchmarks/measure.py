@@ -1,0 +1,61 @@
+"""Timing in turns, and reporting as Markdown."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+ROUNDS = 7
+
+
+def in_turns(
+    contenders: Mapping[str, Callable[[], float]], rounds: int = ROUNDS
+) -> dict[str, float]:
+    """The median of each contender's measurements. Taking turns spreads noise over all of them."""
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            results[name].append(measure())
+    return {name: statistics.median(some) for name, some in results.items()}
+
+
+def sustained(batches: Callable[[], Iterable[Any]], seconds: float = 0.5) -> Callable[[], float]:
+    """Measures seconds a batch, once the first few have filled caches and queues."""
+
+    def measure() -> float:
+        iterator: Iterator[Any] = iter(batches())
+        warm = time.perf_counter() + seconds / 4
+        while time.perf_counter() < warm:
+            next(iterator)
+        count, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            next(iterator)
+            count += 1
+        return elapsed / count
+
+    return measure
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def size_on_disk(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def at_least(ratio: float, target: float) -> str:
+    return f"{ratio:.2f}x ({'meets' if ratio >= target else 'MISSES'} {target:g}x)"
+
+
+def at_most(ratio: float, target: float) -> str:
+    return f"{ratio:.2f}x ({'within' if ratio <= target else 'OVER'} {target:g}x)"
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
