@@ -62,3 +62,7 @@ def zarr_read(arrays: dict[str, zarr.Array[Any]], rows: Any) -> Columns:
         name: np.asarray(array.oindex[rows.ravel()]).reshape(*rows.shape, *array.shape[1:])
         for name, array in arrays.items()
     }
+
+
+def torchrl_buffer(folder: Path, size: int, ndim: int = 1) -> ReplayBuffer:
+    return ReplayBuffer(storage=LazyMemmapStorage(size, scratch_dir=str(folder), ndim=ndim))

@@ -1,8 +1,11 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import trajstore
 from trajstore._storage.local import LocalStorage
+from trajstore._store import maintenance
 
 settings.register_profile(
     "seeded",
@@ -36,3 +39,14 @@ def ranges_read(monkeypatch):
 
     monkeypatch.setattr(LocalStorage, "read_ranges", spy)
     return seen
+
+
+@pytest.fixture(autouse=True)
+def _hasty_vacuum(monkeypatch):
+    monkeypatch.setattr(maintenance, "SETTLE_SECONDS", 0)
+
+
+@pytest.fixture
+def no_sync(monkeypatch):
+    """For tests of many commits that have nothing to do with power loss."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)

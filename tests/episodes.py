@@ -1,5 +1,6 @@
 """Episodes in which every value encodes its (episode, step), so that a wrong row cannot pass."""
 
+import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,7 +10,7 @@ import trajstore
 
 
 def code(tag, steps):
-    return tag * 100_000 + np.asarray(steps, dtype=np.int64)
+    return np.asarray(tag) * 100_000 + np.asarray(steps, dtype=np.int64)
 
 
 def columns(tag, steps):
@@ -72,3 +73,29 @@ def contents(path):
 
 def segment_files(path):
     return sorted((path / "segments").iterdir(), key=lambda file: file.stat().st_mtime_ns)
+
+
+def stream(writer, tag, start, stop, done=False):
+    """Give steps of the episode `tag` to a writer of one environment."""
+    if start == 0:
+        writer.reset(attrs={"tag": tag})
+    steps = np.arange(start, stop)
+    following = {"obs": columns(tag, steps + 1)["obs"]}
+    writer.extend(columns(tag, steps), done=(steps == stop - 1) & done, next=following)
+
+
+def inventory(store):
+    """Each episode's (tag, start, stop, complete), once all its values are checked."""
+    found = []
+    for stored in store:
+        tag, stop = stored.attrs["tag"], stored.start + stored.length
+        assert_holds(stored, tag, stop, stored.start)
+        found.append((tag, stored.start, stop, stored.complete))
+    return found
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -6,12 +6,16 @@
 `trajstore.torch` reads batches of slices from a store.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from trajstore._errors import CorruptionError, Error, MissingEpisodeError, SchemaError
 from trajstore._segment.schema import Column
 from trajstore._store.episode import Episode
 from trajstore._store.store import Store, open
 from trajstore._store.verify import Problem
 from trajstore._store.view import View
+from trajstore._store.writer import Writer
 
 __all__ = [
     "Column",
@@ -23,5 +27,17 @@ __all__ = [
     "SchemaError",
     "Store",
     "View",
+    "Writer",
     "open",
 ]
+
+if TYPE_CHECKING:
+    from trajstore import gym as gym
+    from trajstore import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        """These modules import heavy libraries, so they load when they are first used."""
+        if name in ("gym", "torch"):
+            return import_module(f"trajstore.{name}")
+        raise AttributeError(f"module 'trajstore' has no attribute {name!r}")

@@ -18,7 +18,7 @@ def as_array(values: Any) -> Array:
     """A sequence, set, iterator, array or tensor (on any device) as a NumPy array."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
-        return np.asarray(values.double() if values.is_floating_point() else values)
+        return np.asarray(values.float() if "bfloat16" in str(values.dtype) else values)
     return np.asarray(list(values) if isinstance(values, Set | Iterator) else values)
 
 
@@ -46,6 +46,12 @@ def run_lengths(starts: Ints, total: int) -> Ints:
     lengths = np.empty_like(starts)
     lengths[:-1], lengths[-1:] = starts[1:], total
     return lengths - starts
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """`arange(start, start + length)` for each pair, joined."""
+    shifts: Ints = (starts + lengths - lengths.cumsum()).repeat(lengths)
+    return shifts + np.arange(len(shifts))
 
 
 def find(keys: Ints, wanted: Ints) -> tuple[Ints, Bools]:

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 Task = TypeVar("Task")
@@ -53,13 +53,23 @@ def in_parallel(
     waiting = enumerate(tasks)
     results: dict[int, Result] = {}
 
-    def drain() -> None:
-        for position, task in waiting:
-            results[position] = work(task)
+    errors: list[BaseException] = []
 
-    with ThreadPoolExecutor(others, "trajstore-codec") as pool:
-        futures = [pool.submit(drain) for _ in range(others)]
-        drain()
-    for future in futures:
-        future.result()
+    def drain() -> None:
+        try:
+            for position, task in waiting:
+                results[position] = work(task)
+        except BaseException as error:
+            errors.append(error)
+
+    started = []
+    with suppress(RuntimeError):  # An interpreter that is exiting starts no thread.
+        for _ in range(others):
+            (thread := threading.Thread(target=drain, name="trajstore-codec")).start()
+            started.append(thread)
+    drain()
+    for thread in started:
+        thread.join()
+    if errors:
+        raise errors[0]
     return [results[position] for position in range(len(tasks))]

@@ -60,6 +60,10 @@ class StoreExistsError(Error, FileExistsError):
     pass
 
 
+class MissingExtraError(Error, ImportError):
+    pass
+
+
 class StorageError(Error, OSError):
     pass
 
@@ -75,6 +79,17 @@ def storage_errors(action: str) -> Iterator[None]:
         kind = NotAllowedError if isinstance(error, PermissionError) else StorageError
         message = f"could not {action}: {error.strerror or error}"
         raise (kind(error.errno, message) if error.errno else kind(message)) from error
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Report a failed import with the command that fixes it."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{error}. In trajstore's folder, run: pip install '.[{extra}]'"
+        ) from error
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:

@@ -137,6 +137,7 @@ def test_an_unusual_codec_fails_its_column_alone_unless_trusted(path, codec):
     [
         ({"typo": None}, "'typo'.*'x'"),
         ({"typo": "json"}, "'typo'.*not a column"),
+        ({"x": numcodecs.Quantize(3, "f8")}, "'x' is for float64, but the column holds int64"),
         ({"x": numcodecs.VLenUTF8()}, "codec of column 'x' failed"),
     ],
 )
@@ -145,6 +146,12 @@ def test_an_encoding_that_does_not_fit_is_refused(path, encodings, message):
     with pytest.raises(trajstore.SchemaError, match=message):
         store.append({"x": [1, 2]})
     assert len(store) == 0
+
+
+def test_a_codec_that_is_not_meant_to_lose_never_does(path):
+    steps = {"x": np.array([1e8, 1, np.nan, 3], "f4"), "n": np.array([5, 0, 2, 3])}
+    store = trajstore.open(path, "x", encodings={"x": numcodecs.Delta("f4")})
+    assert_same(store[store.append(steps)].read(), steps)
 
 
 def test_noise_is_not_compressed(store, path):

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 
 import trajstore
 from tests.episodes import assert_holds, assert_same, contents, episode, filled, segment_files
@@ -72,6 +72,10 @@ def test_an_episode_that_does_not_fit_is_refused_by_name(store, path, columns, f
         ([{"x": np.broadcast_to(np.uint8(0), (1, 2**31))}], "1 GiB"),
         ([{"x": [1]}, {"y": 1}], "'y', which is not a column"),
         ([{"x": [1]}, None, {"when": object()}], "attrs has a value of type object"),
+        ([{"x": [1]}, None, {"file": "a\udcff"}], "attrs.*Unicode"),
+        ([TensorDict({"x": torch.zeros(2, 5)}, [2, 5])], "one batch axis"),
+        ([lazy_stack([TensorDict(x=1), TensorDict(x=2, success=True)])], "same keys"),
+        ([lazy_stack([TensorDict(x=torch.ones(n)) for n in (1, 2)])], "do not stack"),
         ([[1, 2]], "mapping of columns"),
     ],
 )

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 import trajstore
 from tests.episodes import assert_same, filled
@@ -42,6 +42,28 @@ def test_every_way_of_loading_gives_the_same_plain_dict(mixed):
 def test_a_custom_collate_function_sees_samples(mixed):
     samples = next(iter(DataLoader(mixed, 2, collate_fn=list)))
     assert [sample["text"] for sample in samples] == [["0", "1", "2"], ["1", "2", "3"]]
+
+
+def test_what_a_collate_function_or_a_subclass_does_to_samples_counts(path):
+    def scaled(sample):
+        sample["action"] = sample["action"] * 100
+        return sample
+
+    def collate(samples):
+        samples.sort(key=lambda sample: -scaled(sample)["_start"])
+        return default_collate(samples)
+
+    class Scaled(SliceDataset):
+        def __getitem__(self, index):
+            return scaled(super().__getitem__(index))
+
+    store = filled(path, [3])
+    [batch] = DataLoader(SliceDataset(store, 2), 2, collate_fn=collate)
+    assert batch["action"].tolist() == [[100, 200], [0, 100]]
+    [batch] = DataLoader(Scaled(store, 2), 2)
+    assert batch["action"].tolist() == [[0, 100], [100, 200]]
+    [batch] = DataLoader(SliceDataset(store, 2, transform=lambda batch: batch["action"]), 2)
+    assert batch.tolist() == [[0, 1], [1, 2]]
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])

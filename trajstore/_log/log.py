@@ -5,7 +5,6 @@ entries are pruned, oldest first, which frees their numbers for a process that s
 So whatever we learn about entry N + 1 counts only if entry N still stands afterwards.
 """
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +16,8 @@ from trajstore._errors import CorruptionError, StorageError, StoreNotFoundError,
 from trajstore._log import entry as entries
 from trajstore._log.entry import Entry
 from trajstore._log.files import FOLDER, LogFiles, checkpoint_file, entry_file
-from trajstore._log.state import MAX_WRITERS, State
+from trajstore._log.state import State
+from trajstore._log.writers import MAX_WRITERS, writer_name
 from trajstore._storage import Storage
 
 HISTORY = 4096
@@ -71,7 +71,7 @@ class Log:
 
         Calling again with the same `writer` and `uuid` after an error never commits twice.
         """
-        writer, uuid = writer or f"{self._id}-{os.getpid()}", uuid or uuid4().hex
+        writer, uuid = writer or writer_name(self._id), uuid or uuid4().hex
         with self._committing:
             state = self.refresh()
             while not _holds(state, writer, uuid):
@@ -117,7 +117,7 @@ class Log:
             if number < older:
                 self._storage.delete(checkpoint_file(number))
         for number in numbers:
-            if number < older - (0 if state.capacity else HISTORY):
+            if number < oldest_kept(state, older):
                 self._storage.delete(entry_file(number))
 
     def _is_sound(self, checkpoint: int) -> bool:
@@ -176,6 +176,11 @@ class Log:
         return state
 
 
+def oldest_kept(state: State, older_checkpoint: int) -> int:
+    """The entry below which the log may be pruned."""
+    return max(0, older_checkpoint - (0 if state.capacity else HISTORY))
+
+
 def _stamped(entry: Entry, state: State, uuid: str, **more: str) -> Entry:
     header = {"store": state.store, "number": state.number + 1, "uuid": uuid, "parent": state.uuid}
     return replace(entry, header={**header, "time": time.time(), **more, **entry.header})
@@ -190,7 +195,7 @@ def _create(files: LogFiles, file: str, data: bytes) -> bool:
     for _ in range(_CREATE_ATTEMPTS):
         try:
             files.storage.create(file, data)
-        except OSError as error:
+        except Exception as error:
             failure = error
         else:
             return True

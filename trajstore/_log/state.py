@@ -11,21 +11,11 @@ from trajstore._arrays import Ints, find, run_starts
 from trajstore._log.attributes import Attributes
 from trajstore._log.entry import Entry, Header
 from trajstore._log.index import NO_PIECES, Index
+from trajstore._log.writers import MAX_WRITERS, WriterRecord
 from trajstore._segment.schema import Schema
 from trajstore._segment.segment import FILE_NAME, Segment
 
-MAX_WRITERS = 1024
 CHECKPOINT_EVERY = 64
-
-
-class WriterRecord(NamedTuple):
-    """A writer's last commit."""
-
-    uuid: str
-    number: int
-    next_episode: int
-    running: list[int]
-    """Episodes that it will go on with. One listed here and not in the index was deleted."""
 
 
 class Retired(NamedTuple):
@@ -43,8 +33,10 @@ class State:
     next_episode: int = 0
     index: Index = field(default_factory=lambda: Index.of(NO_PIECES))
     attrs: Attributes = field(default_factory=Attributes)
-    segments: Mapping[int, Segment] = field(default_factory=dict)
+    segments: dict[int, Segment] = field(default_factory=dict)
     """By id: the segments that hold at least one piece."""
+    stored_rows: int = 0
+    """The rows of `segments`, dead ones included."""
     retired: Mapping[str, Retired] = field(default_factory=dict)
     """By name, oldest first: segments that hold none, kept a while for older snapshots."""
     writers: Mapping[str, WriterRecord] = field(default_factory=dict)
@@ -84,12 +76,18 @@ class State:
         removed = np.array(header.get("removed", ()), dtype=np.int64)
         trimmed = np.array(sorted(header.get("trimmed", ())), dtype=np.int64).reshape(-1, 2)
         index, thinned = self.index.changed(np.array(leaving, np.int64), pieces, removed, trimmed)
-        leaving += thinned[~np.isin(thinned, index.pieces.segment)].tolist() if len(thinned) else []
-        segments = {**self.segments, **{segment.id: segment for segment in entry.segments}}
-        released = set(header.get("released", ()))
-        retired = {name: since for name, since in self.retired.items() if name not in released}
+        if "checkpoint" not in header:  # A new segment's pieces may all have been dropped.
+            leaving += {one.id for one in entry.segments}.difference(pieces.segment.tolist())
+        if len(thinned):
+            leaving += thinned[~np.isin(thinned, index.pieces.segment)].tolist()
+        segments = self.segments | {segment.id: segment for segment in entry.segments}
+        stored_rows = self.stored_rows + sum(segment.rows for segment in entry.segments)
+        retired = dict(self.retired)
         for segment in map(segments.pop, leaving):
             retired[segment.name] = Retired(float(header["time"]), segment.size)
+            stored_rows -= segment.rows
+        for name in header.get("released", ()):
+            del retired[name]
 
         attrs = self.attrs
         if entry.attrs is not None and entry.attrs.null_count < len(entry.attrs):
@@ -112,20 +110,21 @@ class State:
             index=index,
             attrs=attrs,
             segments=segments,
+            stored_rows=stored_rows,
             retired=retired,
-            writers=self._writers(header, next_episode, trimmed[:, 0], index),
+            writers=self._writers(header, trimmed[:, 0], index),
             vacuumed=header["number"] if header.get("vacuum") else self.vacuumed,
             backlog=0 if is_due else backlog,
         )
 
-    def _writers(
-        self, header: Header, next_episode: int, trimmed: Ints, index: Index
-    ) -> dict[str, WriterRecord]:
+    def _writers(self, header: Header, trimmed: Ints, index: Index) -> dict[str, WriterRecord]:
         writers = dict(self.writers)
         if (writer := header.get("writer")) is not None:
             writers.pop(writer, None)
             running = list(map(int, header.get("running", ())))
-            writers[writer] = WriterRecord(header["uuid"], header["number"], next_episode, running)
+            writers[writer] = WriterRecord(
+                header["uuid"], header["number"], header["time"], running
+            )
         if len(writers) > MAX_WRITERS:
             del writers[next(iter(writers))]
         if len(trimmed) and (

@@ -37,6 +37,7 @@ _SIZE_FIELDS = {"blosc": slice(4, 8), "lz4": slice(0, 4)}
 # Where Zarr places a numcodecs codec: before its `bytes` codec, instead of it, or else after it.
 _FILTERS = {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize"}
 _SERIALIZERS = {"pcodec", "zfpy"}
+_LOSSY = {"astype", "bitround", "fixedscaleoffset", "quantize", "zfpy"}
 
 
 def chain_for(config: Config | None) -> Chain:
@@ -44,6 +45,11 @@ def chain_for(config: Config | None) -> Chain:
     if config is None:
         return []
     return [config, ZSTD] if config["id"] in _FILTERS | {"shuffle"} else [config]
+
+
+def is_lossy(chain: Chain) -> bool:
+    """Whether a chain is meant to change values. Delta is not, though on floats it can."""
+    return any(config["id"] in _LOSSY for config in chain)
 
 
 def is_safe(chain: Chain) -> bool:

@@ -79,8 +79,15 @@ def flatten(tree: Any, whole: Container[str] = (), prefix: str = "") -> dict[str
         raise ArgumentTypeError(f"expected a mapping of columns, not {type(tree).__name__}")
     if prefix.count("/") >= MAX_DEPTH:
         raise SchemaError(f"column {prefix[:80]!r} is nested more than {MAX_DEPTH} deep")
+    # A lazy stack of TensorDicts hides the keys that only some have, and fails on unlike shapes.
+    if getattr(tree, "_has_exclusive_keys", False):
+        raise SchemaError(f"the stacked TensorDicts at {prefix or '/'!r} do not have the same keys")
+    try:
+        items = list(tree.items())
+    except RuntimeError as error:
+        raise SchemaError(f"the values under {prefix or '/'!r} do not stack: {error}") from error
     leaves: dict[str, Any] = {}
-    for key, value in tree.items():
+    for key, value in items:
         if not isinstance(key, str):
             raise SchemaError(f"the key {key!r} under {prefix or '/'!r} is not a str")
         path = prefix + key

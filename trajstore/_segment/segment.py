@@ -76,9 +76,18 @@ def raw_bytes(stored: Array) -> int:
 
 
 def build(
-    schema: Schema, chains: Mapping[str, Chain], steps: Parts, finals: Parts, pieces: int
+    schema: Schema,
+    chains: Mapping[str, Chain],
+    steps: Parts,
+    finals: Parts,
+    pieces: int,
+    *,
+    exact: bool = False,
 ) -> tuple[Segment, bytes]:
-    """A new segment and its bytes. `finals` has one row for each of the `pieces`."""
+    """A new segment and its bytes. `finals` has one row for each of the `pieces`.
+
+    A chain that changes a value gives way to the default, unless it is meant to and not `exact`.
+    """
     buffer = io.BytesIO()
     columns: dict[str, dict[str, Any]] = {name: {} for name in schema}
     with _Archive(buffer) as archive:
@@ -86,7 +95,7 @@ def build(
             for name, parts in arrays.items():
                 path = prefix + _BREAKS_ZARR.sub(lambda match: f"%{ord(match[0]):02X}", name)
                 try:
-                    member = archive.add_array(path, schema[name], parts, chains.get(name))
+                    member = archive.add_array(path, schema[name], parts, chains.get(name), exact)
                 except Exception as error:
                     if name not in chains or isinstance(error, MemoryError):
                         raise
@@ -121,7 +130,7 @@ class _Archive(zipfile.ZipFile):
         return self._buffer.tell() - len(data)
 
     def add_array(
-        self, path: str, column: Column, parts: Sequence[Array], chain: Chain | None
+        self, path: str, column: Column, parts: Sequence[Array], chain: Chain | None, exact: bool
     ) -> dict[str, Any]:
         """Returns the array's entry in the manifest."""
         for group in ancestors(path):
@@ -138,7 +147,7 @@ class _Archive(zipfile.ZipFile):
             self.add(f"{path}/zarr.json", _json(shard.zarr_array(column, rows, rows, [])))
             return {}
         chunk_rows = shard.rows_per_chunk(column._row_bytes, rows)
-        data, chain = shard.encode(parts, chunk_rows, chain)
+        data, chain = shard.encode(parts, chunk_rows, chain, exact)
         self.add(f"{path}/zarr.json", _json(shard.zarr_array(column, rows, chunk_rows, chain)))
         offset = self.add(f"{path}/c/0" + "/0" * len(column.shape), data)
         return {"offset": offset, "size": len(data), "chunk_rows": chunk_rows, "codecs": chain}

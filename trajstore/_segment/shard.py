@@ -34,7 +34,9 @@ def rows_per_chunk(row_bytes: int, rows: int) -> int:
     return math.ceil(rows / math.ceil(rows / ideal))  # Evened out, so the last is nearly full.
 
 
-def encode(parts: Sequence[Array], chunk_rows: int, chain: Chain | None) -> tuple[bytes, Chain]:
+def encode(
+    parts: Sequence[Array], chunk_rows: int, chain: Chain | None, exact: bool
+) -> tuple[bytes, Chain]:
     """The shard for the rows of `parts`, and its chain. `None` means zstd where that pays."""
     chunks = list(_chunks(parts, chunk_rows))
     if chain is None:
@@ -47,6 +49,10 @@ def encode(parts: Sequence[Array], chunk_rows: int, chain: Chain | None) -> tupl
     frames = list(join(*in_parallel(partial(codecs.encode, chain), tasks)))
     if not codecs.is_safe(chain):  # Never write what cannot be read back.
         codecs.decode(chain, frames[:1], [chunks[0].nbytes])
+        is_checked = exact or not codecs.is_lossy(chain)
+        for frame, chunk in zip(frames, chunks, strict=True) if is_checked else ():
+            if codecs.decode(chain, [frame], [chunk.nbytes]).tobytes() != chunk.tobytes():
+                return encode(parts, chunk_rows, None, exact)
     return _assemble(frames), chain
 
 

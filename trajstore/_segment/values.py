@@ -83,6 +83,15 @@ def store(name: str, column: Column, value: Any, axes: int, *, trusted: bool) ->
         return cast(numbers, column.dtype or "")
 
 
+def leading_shape(name: str, value: Any, axes: int) -> tuple[int, ...]:
+    """The sizes of the first `axes` axes of `value`, or of as many as it has."""
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return tuple(value.shape[:axes])
+    with _blaming(name):
+        numbers = as_numbers(value) if hasattr(value, "shape") else None
+        return numbers.array.shape[:axes] if numbers else _cells(value, axes).shape
+
+
 def load(name: str, column: Column, stored: Array, *, trusted: bool) -> Any:
     """What the user gets for `stored`: an array for a tensor column, else nested lists."""
     if column.kind == "tensor":
@@ -124,6 +133,8 @@ def to_json(value: Any) -> str:
 def _plain(value: Any, depth: int) -> Any:
     if depth > MAX_JSON_DEPTH:
         raise ValueError(f"has a value that is nested more than {MAX_JSON_DEPTH} deep")
+    if isinstance(value, str):
+        value.encode()  # Neither Arrow nor pandas can hold a lone surrogate.
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
@@ -132,7 +143,7 @@ def _plain(value: Any, depth: int) -> Any:
         for key in value:
             if not isinstance(key, str):
                 raise ValueError(f"has the key {key!r}, but the keys of a JSON value must be str")
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
+        return {_plain(key, depth): _plain(item, depth + 1) for key, item in value.items()}
     if hasattr(value, "tolist") and getattr(value.dtype, "kind", "f") not in "mMV":
         return _plain(value.tolist(), depth + 1)
     raise ValueError(

@@ -1,6 +1,6 @@
 """Appends whole episodes, packing them into segments of bounded size."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,8 @@ import numpy as np
 from trajstore._arrays import Array
 from trajstore._errors import ArgumentTypeError, SchemaError
 from trajstore._segment import segment
-from trajstore._store.commit import Draft, StepCommit
 from trajstore._store.conform import Conformer, common_length
+from trajstore._store.draft import Draft, StepCommit
 from trajstore._store.encodings import Encodings
 from trajstore._store.episode import Episode, attrs_text
 from trajstore._store.source import Source
@@ -31,7 +31,8 @@ class _Checked:
 class Appender:
     """One call of `append` or `extend`."""
 
-    def __init__(self, source: Source, encodings: Encodings) -> None:
+    def __init__(self, source: Source, encodings: Encodings, upkeep: Callable[[], None]) -> None:
+        self._upkeep = upkeep
         self._source = source
         self._encodings = encodings
         state = source.log.state if source.log.state.schema else source.log.refresh()
@@ -81,10 +82,19 @@ class Appender:
             yield checked
 
     def _check(self, episode: Episode, copy: bool) -> _Checked:
+        if getattr(columns := episode._columns, "ndim", 1) > 1:
+            raise SchemaError(
+                "an episode has one batch axis, time, but this TensorDict has more. Pass whole "
+                "episodes of one length to extend(), or a collector's batch to a writer"
+            )
         schema, steps, final = self._conformer.conform(
-            episode._columns, episode.final, (1, 0), "final", episode._schema
+            columns, episode.final, (1, 0), "final", episode._schema
         )
         length, attrs = common_length(steps), attrs_text(episode.attrs)
+        if length > (capacity := self._source.log.state.capacity or length):
+            raise SchemaError(
+                f"the episode has {length:,} steps, but the store's capacity is {capacity:,}"
+            )
         self._conformer.schema = schema
         if copy:
             steps, final = ({name: x.copy() for name, x in some.items()} for some in (steps, final))
@@ -97,6 +107,7 @@ class Appender:
             drafts = _split(waiting[0]) if len(waiting) == 1 else [_draft(waiting)]
             commit = StepCommit(self._source, self._conformer.schema, self._encodings, drafts)
             self._ids.extend(commit.run().values())
+            self._upkeep()
 
 
 def _draft(episodes: list[_Checked], step: int = 0) -> Draft:

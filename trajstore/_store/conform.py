@@ -20,17 +20,26 @@ class Conformer:
     trusted: bool
 
     def conform(
-        self, steps: Any, final: Any, axes: tuple[int, int], final_name: str, known: Schema
+        self,
+        steps: Any,
+        final: Any,
+        axes: tuple[int, int],
+        final_name: str,
+        known: Schema,
+        lead: tuple[int, ...] | None = None,
     ) -> tuple[Schema, dict[str, Array], dict[str, Array]]:
         """The schema, and the stored forms of `steps` and `final`, which have `axes` leading axes.
 
-        `known` describes columns that came from another store. The caller has more to check, so it
-        is the one to keep the schema.
+        `lead` gives the sizes of those axes, where they are known. `known` describes columns
+        that came from another store. The caller has more to check, so it keeps the schema itself.
         """
         whole = {*self.encodings.kinds, *(n for n, x in self.schema.items() if x.kind != "tensor")}
         whole.update(known)
         leaves = flatten(steps, whole)
         finals = flatten(final, leaves)
+        if lead:
+            _check_leading(lead, leaves, "")
+            _check_leading(lead, finals, f"in {final_name}=, ")
         schema = self.schema or self._infer(leaves, finals, axes[0], final_name, known)
         if leaves.keys() != schema.keys():
             raise SchemaError(f"the columns are not the store's: {_difference(leaves, schema)}")
@@ -67,6 +76,16 @@ class Conformer:
             schema[name] = replace(column, final=name in finals)
         self.encodings.resolve(schema)
         return schema
+
+
+def _check_leading(lead: tuple[int, ...], leaves: Mapping[str, Any], where: str) -> None:
+    for name, leaf in leaves.items():
+        shape = values.leading_shape(name, leaf, len(lead))
+        if shape != lead:
+            raise SchemaError(
+                f"{where}column {name!r} must begin with the axes {lead}, as num_envs and done= "
+                f"say; not with {shape}"
+            )
 
 
 def _difference(given: Mapping[str, Any], expected: Mapping[str, Any]) -> str:

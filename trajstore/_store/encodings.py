@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from trajstore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from trajstore._segment.codecs import Config
 from trajstore._segment.schema import Schema, flatten, is_under, listing
@@ -53,4 +55,12 @@ class Encodings:
                     f"{listing(tensors)}"
                 )
             codecs |= dict.fromkeys(names, self.codecs[path])
+        for name, config in codecs.items():
+            # A filter reads a chunk's bytes as the dtype that it was made for, whatever they are.
+            expected = (config or {}).get("dtype") or (config or {}).get("decode_dtype")
+            if expected and np.dtype(expected) != schema[name]._stored_dtype:
+                raise SchemaError(
+                    f"the codec of column {name!r} is for {np.dtype(expected)}, but the column "
+                    f"holds {schema[name].dtype}"
+                )
         return codecs

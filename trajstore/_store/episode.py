@@ -220,6 +220,8 @@ def attrs_text(attrs: Mapping[str, Any]) -> str | None:
         raise SchemaError(f"attrs must be a mapping, not {type(attrs).__name__}")
     try:
         return values.to_json(attrs) if len(attrs) else None
+    except UnicodeError as error:
+        raise SchemaError(f"attrs has text that is not valid Unicode: {error}") from None
     except ValueError as error:
         raise SchemaError(f"attrs {str(error).partition('. ')[0]}") from None
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from trajstore._arrays import Floats
+from trajstore._arrays import Floats, ranges
 from trajstore._errors import TooLargeError
 from trajstore._segment import values
 from trajstore._segment.schema import Schema
 from trajstore._store import tabular
-from trajstore._store.commit import has_reward, reward_sums
+from trajstore._store.draft import has_reward, reward_sums
 from trajstore._store.episode import parse_attrs
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def _step_table(selection: "Selection", schema: Schema) -> pd.DataFrame:
     source, episodes = selection.source, selection.episodes
     stored = source.read_spans(selection.state, schema, episodes.id, episodes.start, episodes.stop)
     lengths = episodes.stop - episodes.start
-    steps = np.arange(lengths.sum()) + np.repeat(episodes.stop - lengths.cumsum(), lengths)
+    steps = ranges(episodes.start, lengths)
     first, last = (episodes.start.min(), episodes.stop.max()) if len(episodes) else (0, 0)
     index = pd.MultiIndex(
         levels=[pd.Index(episodes.id, copy=True), pd.RangeIndex(first, last)],

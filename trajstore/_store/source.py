@@ -154,6 +154,13 @@ class Source:
                 self.gather(state, ids[span], [steps[:, None]], [outs])
         return columns
 
+    def read_rows(self, state: State, name: str, segment: Ints, row: Ints) -> Array:
+        """The stored form of a column at addresses `[N]`."""
+        out = self.allocate(state, [name], row.shape)[name]
+        reader = self._caches_for(state)[0]
+        reader.read(name, state.schema[name], state.segments, segment, row, [out], THREADS)
+        return out
+
     def check_readable(self, state: State, names: Collection[str]) -> None:
         for name in names:
             values.check_usable(name, state.schema[name], trusted=self.options.trusted)

@@ -1,9 +1,11 @@
 """Opening a store, and the calls that change one."""
 
 import os
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
+from trajstore._arrays import integers
 from trajstore._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -19,6 +21,7 @@ from trajstore._log.log import Log
 from trajstore._segment import segment
 from trajstore._segment.schema import listing
 from trajstore._storage import Storage, storage_at
+from trajstore._store import compaction, maintenance
 from trajstore._store.append import Appender
 from trajstore._store.encodings import Encodings
 from trajstore._store.episode import Episode
@@ -26,6 +29,7 @@ from trajstore._store.selection import Selection
 from trajstore._store.source import Options, Source
 from trajstore._store.verify import Problem, verify
 from trajstore._store.view import View
+from trajstore._store.writer import Writer
 
 
 class Store(View):
@@ -40,6 +44,8 @@ class Store(View):
         super().__init__(Selection(source, state, state.index.episodes))
         self._source = source
         self._encodings = encodings  # None if the store is read-only.
+        self._upkeep = maintenance.Upkeep(source)
+        self._writers: list[weakref.ref[Writer]] = []
 
     @property
     def _selection(self) -> Selection:
@@ -49,11 +55,16 @@ class Store(View):
         return held
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": self._selection}
+        return vars(self) | {"_held": self._selection, "_writers": []}
 
     @property
     def path(self) -> str:
         return self._source.storage.url
+
+    @property
+    def capacity(self) -> int | None:
+        """The most steps that the store keeps, if it has a limit."""
+        return self._selection.state.capacity
 
     def append(
         self,
@@ -74,7 +85,7 @@ class Store(View):
             episode = columns
         else:
             raise ArgumentTypeError("an Episode brings its own final and attrs")
-        return Appender(self._source, self._writable()).append(episode)
+        return Appender(self._source, self._writable(), self._upkeep).append(episode)
 
     def extend(self, episodes: Iterable[Mapping[str, Any]]) -> list[int]:
         """Add many episodes, each a mapping or an `Episode`, in bounded memory. Returns their ids.
@@ -82,7 +93,40 @@ class Store(View):
         A list is checked whole before any of it is written. An iterator cannot be read twice, so
         if it raises or yields a bad episode, the episodes before that are kept.
         """
-        return Appender(self._source, self._writable()).extend(episodes)
+        return Appender(self._source, self._writable(), self._upkeep).extend(episodes)
+
+    def writer(
+        self, num_envs: int | Sequence[int] | None = None, flush_seconds: float | None = 5
+    ) -> Writer:
+        """A writer that takes steps as they come.
+
+        Args:
+            num_envs: The leading axes of each step: None for none, an int, or a shape.
+            flush_seconds: How long a step may wait before its commit begins. With None, it waits
+                for `flush()` or for a segment's worth.
+        """
+        writer = Writer(self._source, self._writable(), self._upkeep, num_envs, flush_seconds)
+        self._writers = [*(ref for ref in self._writers if ref()), weakref.ref(writer)]
+        return writer
+
+    def delete(self, ids: int | Iterable[int]) -> None:
+        """Remove episodes for good. If one is running, its later steps are dropped too."""
+        self._writable()
+        wanted = integers("ids", ids)
+        self._selection.positions(wanted)
+        maintenance.delete(self._source, wanted)
+        self._held = self._selection.at(self._source.log.state)  # Another may have been first.
+        self._upkeep()
+
+    def compact(self) -> None:
+        """Join episodes' pieces, merge small files and drop deleted rows, all of them and now."""
+        self._writable()
+        compaction.compact(self._source)
+
+    def vacuum(self) -> None:
+        """Delete every file that the store no longer needs, without waiting for older snapshots."""
+        self._writable()
+        maintenance.vacuum(self._source)
 
     def verify(self) -> list[Problem]:
         """Read and check every file. Returns what is wrong: nothing, for a sound store."""
@@ -90,7 +134,9 @@ class Store(View):
             return verify(self._source)
 
     def close(self) -> None:
-        """Free the caches, and refuse further writes."""
+        """Close its writers, free the caches, and refuse further writes."""
+        for writer in filter(None, (ref() for ref in self._writers)):
+            writer.close()
         self._encodings = None
         self._source.drop_caches()
 
@@ -113,6 +159,7 @@ def open(
     mode: Literal["r", "a", "x"] = "r",
     *,
     encodings: Mapping[str, Any] | None = None,
+    capacity: int | None = None,
     cache_bytes: int = 1 << 30,
     trusted: bool = False,
 ) -> Store:
@@ -123,15 +170,20 @@ def open(
         mode: "r" to read; "a" to append, creating the store if need be; "x" to create a new one.
         encodings: By column or path, a numcodecs codec, or None for no compression; these are kept
             with the store. Or "list", "json" or "object", to say what kind a new column is.
+        capacity: The most steps to keep; the oldest episodes are evicted. It is kept with the
+            store, and None leaves it as it is.
         cache_bytes: The most memory that columns kept decoded for sampling may take.
         trusted: Allow pickled objects and unusual codecs, which can run code when read.
     """
     if mode not in ("r", "a", "x"):
         raise ArgumentError(f"the mode must be 'r', 'a' (append) or 'x' (create), not {mode!r}")
     storage, parsed = storage_at(path), Encodings.parse(encodings)
-    budget = int(cache_bytes) if isinstance(cache_bytes, float) else cache_bytes  # As in 32e6.
+    if capacity is not None:
+        capacity = _count("capacity", capacity, least=1)
+        if mode == "r":
+            raise ArgumentError("capacity= changes the store, so it needs the mode 'a' or 'x'")
     codecs = frozenset(config["id"] for config in parsed.codecs.values() if config)
-    options = Options(integer("cache_bytes", budget, least=0), bool(trusted), codecs)
+    options = Options(_count("cache_bytes", cache_bytes, least=0), bool(trusted), codecs)
     with storage_errors(f"open {storage.url}"):
         is_vacant = _is_vacant(storage, mode)
         created = Log.create(storage) if is_vacant and mode != "r" else None
@@ -140,7 +192,16 @@ def open(
         raise StoreExistsError(f"there is a store at {storage.url} already: open it with 'a'")
     if source.log.state.schema:
         parsed.resolve(source.log.state.schema)
+    if capacity is not None:
+        maintenance.set_capacity(source, capacity)
     return Store(source, None if mode == "r" else parsed)
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    """Large counts are often written as floats, such as 1e6."""
+    return integer(
+        name, int(value) if isinstance(value, float) and value.is_integer() else value, least
+    )
 
 
 def _is_vacant(storage: Storage, mode: str) -> bool:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from google_crc32c import value as crc32c
 
+from trajstore._arrays import ranges
 from trajstore._concurrency import THREADS
 from trajstore._errors import CorruptionError, NotAllowedError, UnsupportedError
 from trajstore._log import entry
 from trajstore._log.files import checkpoint_file, entry_file
-from trajstore._log.log import HISTORY, Log
+from trajstore._log.log import Log, oldest_kept
 from trajstore._log.state import State
 from trajstore._log.table import Table
 from trajstore._segment.reader import SegmentReader
@@ -61,9 +62,10 @@ def _log_problems(log: Log) -> Iterator[Problem]:
             yield Problem(file, str(error))
     # List again: by now the entries up to `last` must be there, unless they were due for pruning.
     last = max([last, *numbers[-1:]])
-    present, checkpoints = set(files.listing()[0]), files.listing()[1]
+    present = set(files.listing()[0])
+    checkpoints = files.listing()[1]  # Listed later, so it accounts for all pruning so far.
     older = checkpoints[-2] if len(checkpoints) > 1 else max(checkpoints, default=0)
-    for number in range(max(0, older - (0 if log.state.capacity else HISTORY)), last + 1):
+    for number in range(oldest_kept(log.state, older), last + 1):
         if number not in present:
             yield Problem(entry_file(number), str(files.missing(number)))
             if number >= log.state.number:
@@ -91,8 +93,7 @@ def _unreadable(
     reader: SegmentReader, state: State, segment: Segment, pieces: Table
 ) -> dict[int, CorruptionError]:
     """The error for each episode with a piece that cannot be read, found by halving."""
-    ends = pieces.length.cumsum()
-    steps = np.arange(ends[-1]) + np.repeat(pieces.row + pieces.length - ends, pieces.length)
+    steps = ranges(pieces.row, pieces.length)
     try:
         for name, column in state.schema.items():
             rows = np.concatenate([steps, ~pieces.slot]) if column.final else steps

@@ -28,6 +28,8 @@ class Draw:
     position: int
     """The entry of the log as of which they were drawn."""
     state: State | None
+    spare_seed: int | None = None
+    """If given, slices that are evicted before they are read are drawn again with this seed."""
 
     @classmethod
     def of(cls, selection: Selection, at: Ints, starts: Ints) -> Self:
@@ -35,6 +37,10 @@ class Draw:
         return cls(
             episodes.id[at], starts, episodes.start[at], episodes.stop[at], state.number, state
         )
+
+    def rows(self, which: Ints) -> Self:
+        arrays: dict[str, Any] = {k: x[which] for k, x in vars(self).items() if np.ndim(x)}
+        return replace(self, **arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Draw, tuple(vars(replace(self, state=None)).values())

@@ -4,8 +4,10 @@
 in `default_collate` hands over the batch behind it. A custom `collate_fn` sees real samples.
 """
 
+from collections import UserList
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
@@ -14,18 +16,30 @@ class Sample(dict[str, Any]):
     """One slice: a batch without its first axis."""
 
 
-class Samples(Sequence[Any]):
-    def __init__(self, batch: Any, size: int) -> None:
-        self.batch = batch
-        self._size = size
+class Samples(UserList[Any]):
+    """The slices of a batch, as a list that is made only if it is used."""
 
-    def __len__(self) -> int:
-        return self._size
+    def __init__(self, batch: Any, size: int) -> None:
+        self.batch, self._size = batch, size
+        self._first: list[Any] = []
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return self._first + [self._sample(i) for i in range(len(self._first), self._size)]
+
+    @property
+    def is_untouched(self) -> bool:
+        """`default_collate` takes one look at the first sample. More means that they may differ."""
+        return "data" not in vars(self)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[position] for position in range(self._size)[index]]
-        sample = self._part(self.batch, range(self._size)[index])
+        if index == 0 and self._size and self.is_untouched and not self._first:
+            self._first = [self._sample(0)]
+            return self._first[0]
+        return self.data[index]
+
+    def _sample(self, index: int) -> Any:
+        sample = self._part(self.batch, index)
         return Sample(sample) if type(sample) is dict else sample
 
     def _part(self, value: Any, index: int) -> Any:
@@ -39,7 +53,8 @@ class Samples(Sequence[Any]):
 
 
 def _collate(samples: Sequence[Sample], **_: Any) -> Any:
-    return samples.batch if isinstance(samples, Samples) else _stacked(samples)
+    is_whole = isinstance(samples, Samples) and samples.is_untouched
+    return cast(Samples, samples).batch if is_whole else _stacked(samples)
 
 
 def _stacked(values: Sequence[Any]) -> Any:

@@ -2,15 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
 from torch.utils.data import Dataset, get_worker_info
 
-from trajstore._arrays import Ints, integers
+from trajstore._arrays import Ints, find, integers
 from trajstore._concurrency import THREADS, Lock
-from trajstore._errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer
+from trajstore._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    MissingEpisodeError,
+    OutOfRangeError,
+    integer,
+)
 from trajstore._log.state import State
+from trajstore._log.writers import is_recording
 from trajstore._sampling.slices import Slices, Window
 from trajstore._segment.schema import flatten
 from trajstore._store.selection import Selection
@@ -83,6 +91,10 @@ class SliceDataset(Dataset[Any]):
         if len(padding) != 2 or not all(0 <= steps < length for steps in padding):
             raise ArgumentError(f"pad must be (before, after), each from 0 to {length - 1}: {pad}")
         self._window = Window(length, padding[0], padding[1], integer("stride", stride, least=1))
+        if not isinstance(next, Iterable | None):
+            raise ArgumentTypeError(f"next must list columns, as in ['observation']; not {next!r}")
+        if not (transform is None or callable(transform)):
+            raise ArgumentTypeError(f"transform must be a function of a batch, not {transform!r}")
         self._next = (next,) if isinstance(next, str) else tuple(next or ())
         self._offsets = {
             path: tuple(integers(f"the offsets of {path!r}", steps).tolist())
@@ -96,7 +108,7 @@ class SliceDataset(Dataset[Any]):
         self._source = selection.source
         self._snapshot = self._snapshot_of(selection, None)
         # A store that is being recorded may have its first slice a moment from now.
-        is_running = any(writer.running for writer in selection.state.writers.values())
+        is_running = any(starmap(is_recording, selection.state.writers.items()))
         if len(view) and not is_running and not selection.state.capacity:
             self._snapshot.check_not_empty()
 
@@ -115,7 +127,7 @@ class SliceDataset(Dataset[Any]):
         """One slice, without a batch axis; or the batch for what a `SliceSampler` yielded."""
         if isinstance(index, Draw):
             return self._batch(index)
-        return self.__getitems__([integer("the index of a slice", index)])[0]
+        return self._samples([integer("the index of a slice", index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         """The slices of one batch of a `DataLoader`, gathered together."""
@@ -124,6 +136,12 @@ class SliceDataset(Dataset[Any]):
                 "a SliceSampler draws whole batches, so pass it as "
                 "DataLoader(dataset, sampler=sampler, batch_size=None)"
             )
+        if type(self).__getitem__ is not SliceDataset.__getitem__:  # A subclass has its own say.
+            return [self[index] for index in indices]
+        samples = self._samples(indices)
+        return samples if isinstance(samples.batch, Mapping) else list(samples)
+
+    def _samples(self, indices: Sequence[int]) -> Samples:
         snapshot, numbers = self._snapshot, integers("indices", indices)
         count = snapshot.slices.count
         if (outside := (numbers < -count) | (numbers >= count)).any():
@@ -182,7 +200,31 @@ class SliceDataset(Dataset[Any]):
                 self._source.log.refresh()
         if not layout.schema:
             layout = self._layout(replace(selection, state=self._source.log.state))
-        return layout.read(self._source, draw, empty, threads)
+        while True:
+            try:
+                return layout.read(self._source, draw, empty, threads)
+            except MissingEpisodeError:
+                if draw.spare_seed is None:
+                    raise
+                draw = self._redrawn(draw)
+
+    def _redrawn(self, draw: Draw) -> Draw:
+        """`draw` with other slices in the place of those that are gone.
+
+        The survivors stand in where they can: they keep the sampler's distribution, and a worker
+        can pick them without the view's filters, which it may not have.
+        """
+        state, generator = self._source.log.state, np.random.default_rng(draw.spare_seed)
+        at, is_whole = find(state.index.episodes.id, draw.episodes)
+        is_whole[is_whole] = state.index.episodes.start[at[is_whole]] == draw.firsts[is_whole]
+        if 2 * is_whole.sum() >= len(is_whole):
+            spares = generator.choice(np.flatnonzero(is_whole), len(is_whole))
+            rows = np.where(is_whole, np.arange(len(is_whole)), spares)
+            return replace(draw.rows(rows), position=state.number, state=state)
+        snapshot = self.refresh()._snapshot
+        snapshot.check_not_empty()
+        fresh = snapshot.draw(generator.integers(snapshot.slices.count, size=len(is_whole)))
+        return replace(fresh, spare_seed=draw.spare_seed)
 
     def _transformed(self, batch: dict[str, Any]) -> Any:
         if self._transform is None:

@@ -1,6 +1,7 @@
 """Draws the slices of each batch."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -22,6 +23,7 @@ class SliceSampler(Sampler[Draw]):
         order: str = "random",
         seed: int = 0,
         num_batches: int | None = None,
+        follow: bool = False,
     ) -> None:
         if order != "random":
             raise ArgumentError(f"the order must be 'random', not {order!r}")
@@ -30,6 +32,7 @@ class SliceSampler(Sampler[Draw]):
         self._seed = integer("seed", seed, least=0)
         self._num_batches = None if num_batches is None else integer("num_batches", num_batches, 0)
         self._epoch = -1
+        self._follow = follow
 
     def __len__(self) -> int:
         if self._num_batches is None:
@@ -39,7 +42,8 @@ class SliceSampler(Sampler[Draw]):
     def __iter__(self) -> Iterator[Draw]:
         self._epoch = epoch = self._epoch + 1
         for position in count() if self._num_batches is None else range(self._num_batches):
-            snapshot = self._dataset._snapshot
+            snapshot = (self._dataset.refresh() if self._follow else self._dataset)._snapshot
             snapshot.check_not_empty()
             generator = np.random.default_rng([self._seed, epoch, position])
-            yield snapshot.draw(generator.integers(snapshot.slices.count, size=self._batch_size))
+            draw = snapshot.draw(generator.integers(snapshot.slices.count, size=self._batch_size))
+            yield replace(draw, spare_seed=int(generator.integers(2**63))) if self._follow else draw
