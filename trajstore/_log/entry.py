@@ -48,7 +48,7 @@ def encode(entry: Entry) -> bytes:
     if entry.schema:
         header["schema"] = [{"name": name, **asdict(one)} for name, one in entry.schema.items()]
     if entry.segments:
-        header["segments"] = [asdict(segment) for segment in entry.segments]
+        header["segments"] = [segment.record() for segment in entry.segments]
     ids = np.array([segment.id for segment in entry.segments], dtype=np.int64)
     order = ids.argsort()
     pieces = entry.pieces.replace(segment=order[ids[order].searchsorted(entry.pieces.segment)])

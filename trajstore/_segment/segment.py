@@ -57,6 +57,9 @@ class Segment:
         if self.manifest_offset + self.manifest_size > self.size:
             raise ValueError(f"segment {name} is smaller than its manifest")
 
+    def record(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
     @cached_property
     def id(self) -> int:
         """60 random bits of the name, by which arrays refer to the segment."""

@@ -20,7 +20,7 @@ TASK_BYTES = 2 << 20
 """Raw bytes that a thread codes at once: enough to outweigh the GIL, few enough for a CPU cache."""
 
 _TOLERANCE = 1.15
-_SAMPLED_CHUNKS = 6
+_SAMPLED_CHUNKS = 8
 _RESIDUE = 0x48674BC7  # The CRC32C of any bytes that are followed by their own CRC32C.
 
 
@@ -40,7 +40,8 @@ def encode(
     """The shard for the rows of `parts`, and its chain. `None` means zstd where that pays."""
     chunks = list(_chunks(parts, chunk_rows))
     if chain is None:
-        sample = chunks[:: math.ceil(len(chunks) / _SAMPLED_CHUNKS)]
+        spacing = max(math.ceil(len(chunks) / _SAMPLED_CHUNKS), min(len(chunks), 16))
+        sample = chunks[(spacing - 1) // 2 :: spacing]
         chain, frames = _default_chain(sample)
         if len(sample) == len(chunks):
             return _assemble(frames), chain

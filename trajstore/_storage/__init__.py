@@ -27,7 +27,7 @@ class Storage(Protocol):
         """Write a file whole and durably, or fail if it exists. It may exist after an error."""
 
     def replace(self, name: str, data: bytes) -> None:
-        """Write a file over its old content. Power loss may undo or empty it."""
+        """Write a small file over its old content. A reader, or power loss, may find it torn."""
 
     def sync(self, folder: str) -> None:
         """Make the names in a folder durable."""

@@ -5,8 +5,8 @@ import fcntl
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
@@ -38,23 +38,35 @@ class LocalStorage:
         return data
 
     def put(self, name: str, data: bytes) -> None:
-        _write(self._path(name), data, durable=True)
+        _write(self._path(name), data)
         self.sync(os.path.dirname(name))
 
     def create(self, name: str, data: bytes) -> None:
         path = self._path(name)
-        with _temporary(path, data, durable=True) as temporary:
-            try:
-                os.link(temporary, path)
-            except OSError as error:
-                if error.errno not in _NO_HARD_LINKS:
-                    raise
-                _rename_if_absent(temporary, path)
+        temporary = f"{os.path.dirname(path)}/{uuid.uuid4().hex}.tmp"
+        _write(temporary, data)
+        try:
+            os.link(temporary, path)
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            _rename_if_absent(temporary, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(temporary)
         self.sync(os.path.dirname(name))
 
     def replace(self, name: str, data: bytes) -> None:
-        with _temporary(self._path(name), data, durable=False) as temporary:
-            os.replace(temporary, self._path(name))
+        # In place, because ext4 flushes a file that is renamed over another.
+        path = self._path(name)
+        with suppress(FileNotFoundError):
+            if os.stat(path).st_nlink > 1:  # A copy made with `cp -al` must not change with us.
+                os.unlink(path)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            os.ftruncate(descriptor, os.write(descriptor, data))
+        finally:
+            os.close(descriptor)
 
     def sync(self, folder: str) -> None:
         _sync_folder(self._path(folder))
@@ -76,25 +88,13 @@ class LocalStorage:
         return f"{self.url}/{name}"
 
 
-@contextmanager
-def _temporary(path: str, data: bytes, *, durable: bool) -> Iterator[str]:
-    temporary = f"{os.path.dirname(path)}/{uuid.uuid4().hex}.tmp"
-    _write(temporary, data, durable=durable)
-    try:
-        yield temporary
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(temporary)
-
-
-def _write(path: str, data: bytes, *, durable: bool) -> None:
+def _write(path: str, data: bytes) -> None:
     _make_folder(os.path.dirname(path))
     try:
         with open(path, "wb") as file:
             file.write(data)
             file.flush()
-            if durable:
-                _sync(file.fileno())
+            _sync(file.fileno())
     except BaseException:
         with suppress(OSError):
             os.unlink(path)

@@ -111,6 +111,10 @@ class Backlog:
             self._count + 1,
         )
 
+    def release(self) -> None:
+        """Free the steps, once a draft has them."""
+        self._blocks.clear()
+
     def attrs(self) -> dict[int, str]:
         return {n: text for block in self._blocks[: self._count] for n, text in block.attrs.items()}
 

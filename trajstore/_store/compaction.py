@@ -25,6 +25,7 @@ FAN_IN = 16
 """Segments are merged when this many are of a like size, so a row is rewritten a few times only."""
 
 _FULL = 1 / 4
+_SIZEABLE = 1 / 64
 _RECENT = 256  # Small segments are young ones, so a commit need not look at all.
 _MAX_WASTE = 1.5  # Stored rows for each live one.
 _SEGMENTS_AT_CAPACITY = 8  # So that eviction frees whole files.
@@ -35,7 +36,9 @@ def due(state: State, avoid: Collection[int]) -> list[Segment]:
     """Segments to rewrite now, at most one full one's worth. Usually none."""
     tiers: dict[int, list[Segment]] = defaultdict(list)
     for one in islice(reversed(state.segments.values()), _RECENT):
-        if (fullness := _fullness(state, one)) < _FULL and one.id not in avoid:
+        # One sizeable piece has nothing to be joined with. It only matters as one file more.
+        enough = _SIZEABLE if one.pieces == 1 and len(state.segments) < _RECENT else _FULL
+        if (fullness := _fullness(state, one)) < enough and one.id not in avoid:
             tiers[int(math.log(_FULL / fullness, FAN_IN))].append(one)
     for tier in tiers.values():
         if len(tier) >= FAN_IN:

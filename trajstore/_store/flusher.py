@@ -9,6 +9,7 @@ from collections.abc import Callable
 from uuid import uuid4
 
 import numpy as np
+import pyarrow as pa
 
 from trajstore._errors import ArgumentError
 from trajstore._log.writers import writer_name
@@ -41,6 +42,7 @@ class Flusher:
     ) -> None:
         self._source, self._conformer, self._upkeep = source, conformer, upkeep
         self._seconds = seconds
+        pa.array([])  # Arrow imports pandas at this call. A fork could catch our thread at that.
         self._process, self._name = os.getpid(), writer_name(uuid4().hex)
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -162,6 +164,7 @@ class Flusher:
                     self._source, schema, encodings, drafts, self._name, self._ids, running
                 )
         if self._commit is not None:
+            backlog.release()
             ids = self._commit.run()
             for draft in self._commit.drafts:
                 stops = (draft.step + draft.length).tolist()
