@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 
 .PHONY: demo test check bench
 
-demo: .venv/all.installed
+demo: .venv/atari.installed
 	$(BIN)/python examples/atari.py
 
 test: .venv/dev.installed

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.data import FOLDER
 
-SUITES = ["reading", "writing"]
+SUITES = ["reading", "writing", "sampling", "cuda"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

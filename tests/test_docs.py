@@ -35,6 +35,12 @@ def test_links_lead_somewhere():
                 ]
 
 
+def test_cartpole_is_learned_online():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/cartpole.py"], text=True)
+    returns = [float(value) for value in re.findall(r"return (\S+)", output)]
+    assert returns[0] < 40 < 150 <= returns[-1]
+
+
 def test_the_demo_learns():
     output = subprocess.check_output([sys.executable, ROOT / "examples/atari.py"], text=True)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]

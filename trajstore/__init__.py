@@ -34,10 +34,11 @@ __all__ = [
 if TYPE_CHECKING:
     from trajstore import gym as gym
     from trajstore import torch as torch
+    from trajstore import torchrl as torchrl
 else:
 
     def __getattr__(name: str) -> object:
         """These modules import heavy libraries, so they load when they are first used."""
-        if name in ("gym", "torch"):
+        if name in ("gym", "torch", "torchrl"):
             return import_module(f"trajstore.{name}")
         raise AttributeError(f"module 'trajstore' has no attribute {name!r}")

@@ -61,13 +61,10 @@ def find(keys: Ints, wanted: Ints) -> tuple[Ints, Bools]:
     return at, found
 
 
-def hashed(values: Array, key: int) -> NDArray[np.uint64]:
-    """Random bits for each of `values`: SplitMix64, the same on every machine and in every year."""
-    bits = values.astype(np.uint64)
-    for addend in (np.uint64(0), np.uint64(key % 2**64)):
-        bits += addend
-        bits += np.uint64(0x9E3779B97F4A7C15)
-        bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-        bits ^= bits >> 31
+def mixed(values: Array) -> Array:
+    """Random bits for each 64-bit integer: SplitMix64, the same on every machine, for good."""
+    bits: Array = values.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> 31
     return bits

@@ -1,9 +1,9 @@
 """Records what a Gymnasium environment does. Needs the `gym` extra."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,28 @@ from trajstore._store.store import Store
 with needs_extra("gym"):
     import gymnasium
     from gymnasium import spaces
-    from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+    from gymnasium.vector import (
+        AsyncVectorEnv,
+        AutoresetMode,
+        SyncVectorEnv,
+        VectorEnv,
+        VectorWrapper,
+    )
 
 __all__ = ["Record"]
 
 _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_HIDDEN = ("final_obs", "final_info")
+
+
+class _Outcome(NamedTuple):
+    result: tuple[Any, ...]
+    """What `step` returned."""
+    following: dict[str, Any]
+    """What was seen after the step, before any reset."""
+    seen: dict[str, Any]
+    """What the next action will answer."""
+    resets_itself: bool
 
 
 class Record:
@@ -76,53 +93,52 @@ class Record:
             return {"observation": observation}
         return {"observation": observation, "info": np.fromiter(deepcopy(infos), object)}
 
-    def _began(self, where: Bools, seen: dict[str, Any], seeds: Sequence[Any]) -> None:
+    def _began(self, where: Bools, seen: dict[str, Any], attrs: Sequence[Any]) -> None:
         if self._keeps_info and self._seen:  # A reset of some says nothing about the others.
             seen["info"][~where] = self._seen["info"][~where]
-        attrs = [None if seed is None else {"seed": seed} for seed in compress(seeds, where)]
         self._seen, self._is_running = seen, self._is_running | where
         has_gap, self._has_gap = self._has_gap, True
-        self._writer.reset(where, attrs)
+        self._writer.reset(where, list(compress(attrs, where)))
         self._has_gap = has_gap and not where.all()
 
-    def _stepped(
-        self,
-        action: Any,
-        outcome: Sequence[Any],
-        following: dict[str, Any],
-        seen: dict[str, Any],
-        resumes: Any,
-    ) -> None:
-        """`resumes` marks the environments that will take a real step next, even if done now."""
+    def _record(self, action: Any, step: Callable[[], _Outcome]) -> Any:
+        """Take a `step` and write it. Whatever goes wrong, no episode is left with a hole."""
         if not self._seen:
             raise ArgumentError("call reset() on the recording wrapper before step()")
-        reward, terminated, truncated = map(as_array, outcome)
-        flags = {"terminated": terminated.astype(bool), "truncated": truncated.astype(bool)}
-        step = {**self._seen, "action": action, "reward": reward.astype(np.float64), **flags}
-        valid, done = self._is_running, flags["terminated"] | flags["truncated"]
-        self._seen, self._is_running = seen, (valid & ~done) | resumes
-        # A step that could not be written must not leave a hole within an episode.
-        has_gap, self._has_gap = self._has_gap, True
+        # Until the step is in, assume the worst: the environment moved on and we missed it.
+        before, valid, has_gap = self._seen, self._is_running, self._has_gap
+        self._is_running, self._has_gap = np.zeros_like(valid), True
+        result, following, self._seen, resets_itself = step()
+        reward, terminated, truncated = (as_array(x) for x in result[1:4])
+        outcome: dict[str, Array] = {"reward": reward.astype(np.float64)}
+        outcome |= {"terminated": terminated.astype(bool), "truncated": truncated.astype(bool)}
+        if not isinstance(self, VectorWrapper):
+            outcome = {name: x[None] for name, x in outcome.items()}
+        done = outcome["terminated"] | outcome["truncated"]
+        # Otherwise the step after the end is a reset in disguise.
+        self._is_running = ~done | resets_itself
         if has_gap:
             self._writer.reset()
-        self._writer.add(step, done=done, next=following, valid=None if valid.all() else valid)
+        row = {**before, "action": action, **outcome}
+        self._writer.add(row, done=done, next=following, valid=None if valid.all() else valid)
         self._has_gap = False
+        return result
 
 
 class _RecordSingle(Record, gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         observation, info = self.env.reset(seed=seed, options=options)
         seen = self._observed(_stacked(self._observations, [observation]), [info])
-        self._began(np.ones(1, dtype=bool), seen, [seed])
+        self._began(np.ones(1, dtype=bool), seen, [None if seed is None else {"seed": seed}])
         return observation, info
 
     def step(self, action: Any) -> Any:
-        taken = _stacked(self._actions, [action])
-        observation, *outcome, info = result = self.env.step(action)
-        seen = self._observed(_stacked(self._observations, [observation]), [info])
-        # A step after the end is a reset in disguise, as with the Autoreset wrapper.
-        self._stepped(taken, [as_array(x)[None] for x in outcome], seen, seen, ~self._is_running)
-        return result
+        def step() -> _Outcome:
+            result = self.env.step(action)
+            seen = self._observed(_stacked(self._observations, [result[0]]), [result[4]])
+            return _Outcome(result, seen, seen, False)
+
+        return self._record(_stacked(self._actions, [action]), step)
 
 
 class _RecordVector(Record, VectorWrapper):
@@ -130,44 +146,55 @@ class _RecordVector(Record, VectorWrapper):
         where = np.array((options or {}).get("reset_mask", np.ones(self._count)), dtype=bool)
         observation, info = self.env.reset(seed=seed, options=options)
         seen = self._observed(_batched(self._observations, observation), self._each(info))
-        if isinstance(seed, int | np.integer):
-            seed = range(seed, seed + self._count)
-        self._began(where, seen, [None] * self._count if seed is None else seed)
+        attrs: list[Any] = [None] * self._count
+        if not isinstance(seed, int | np.integer | None):
+            attrs = [None if one is None else {"seed": one} for one in seed]
+        elif seed is not None and isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            attrs = [{"seed": seed + i} for i in range(self._count)]
+        elif seed is not None:  # A native vector environment may have one generator for all.
+            attrs = [{"seed": seed, "env": i} for i in range(self._count)]
+        self._began(where, seen, attrs)
         return observation, info
 
     def step(self, actions: Any) -> Any:
-        taken = _batched(self._actions, actions)
-        observation, *outcome, info = result = self.env.step(actions)
-        infos = self._each(info)
-        following = seen = self._observed(_batched(self._observations, observation), infos)
+        return self._record(_batched(self._actions, actions), lambda: self._step(actions))
+
+    def _step(self, actions: Any) -> _Outcome:
+        observation, _, terminated, truncated, info = result = self.env.step(actions)
+        following = seen = self._observed(
+            _batched(self._observations, observation), self._each(info)
+        )
         # Vector environments of one class share their metadata, so the attribute is surer.
         declared = self.env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(self.env.unwrapped, "autoreset_mode", declared))
-        done = np.logical_or(as_array(outcome[1]), as_array(outcome[2]))
+        done = np.logical_or(as_array(terminated), as_array(truncated))
         if mode is AutoresetMode.SAME_STEP and done.any():
             following = self._before_reset(seen, info, done)
-        resumes = {AutoresetMode.NEXT_STEP: ~self._is_running, AutoresetMode.SAME_STEP: done}
-        self._stepped(taken, outcome, following, seen, resumes.get(mode, False))
-        return result
+        return _Outcome(result, following, seen, mode is AutoresetMode.SAME_STEP)
 
     def _before_reset(self, seen: dict[str, Any], info: Any, done: Bools) -> dict[str, Any]:
         """`SAME_STEP` returns the new episode's observation, and hides the final one in `info`."""
-        following = deepcopy(seen)
-        finals = _stacked(self._observations, [info["final_obs"][i] for i in np.flatnonzero(done)])
-        _assign(following["observation"], done, finals)
+        following, ended = deepcopy(seen), np.flatnonzero(done)
+        is_list = isinstance(info, list)
+        finals = [info[i]["final_obs"] if is_list else info["final_obs"][i] for i in ended]
+        _assign(following["observation"], done, _stacked(self._observations, finals))
         if self._keeps_info:
-            infos = np.fromiter(self._each(info.get("final_info", {})), object)
-            following["info"][done] = infos[done]
+            infos = (
+                [x.get("final_info", {}) for x in info] if is_list else info.get("final_info", {})
+            )
+            following["info"][done] = np.fromiter(self._each(infos), object)[done]
         return following
 
     def _each(self, info: Any) -> list[Any]:
         """One info for each environment, from a dict of arrays with masks named `_key`."""
-        if not self._keeps_info or isinstance(info, list):
-            return info if self._keeps_info else []
+        if not self._keeps_info:
+            return []
+        if isinstance(info, list):
+            return [{key: x for key, x in one.items() if key not in _HIDDEN} for one in info]
         infos: list[dict[str, Any]] = [{} for _ in range(self._count)]
         for key, values in info.items():
             is_mask = str(key).startswith("_") and key[1:] in info
-            if not is_mask and key not in ("final_obs", "final_info"):
+            if not is_mask and key not in _HIDDEN:
                 each = self._each(values) if isinstance(values, Mapping) else values
                 for i in np.flatnonzero(info.get(f"_{key}", np.ones(self._count))):
                     infos[i][key] = each[i]

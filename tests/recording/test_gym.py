@@ -1,3 +1,4 @@
+from contextlib import suppress
 from functools import partial
 
 import gymnasium
@@ -133,6 +134,32 @@ def test_a_step_that_is_refused_leaves_no_hole(store):
             env.step(np.array([0.1]))
         env.step(np.ones(1, "f4"))
     assert [list(one["observation/step"][:, 0]) for one in store] == [[0], [2]]
+
+
+def test_a_step_that_is_interrupted_leaves_no_hole(store):
+    class Interrupted(Counter):
+        def step(self, action):
+            result = super().step(action)
+            if self.t == 2:
+                raise KeyboardInterrupt
+            return result
+
+    with Record(Interrupted(9), store) as env:
+        env.reset()
+        for _ in range(5):
+            with suppress(KeyboardInterrupt):
+                env.step(np.ones(1, "f4"))
+    assert [list(one["observation/step"][:, 0]) for one in store] == [[0], [3, 4]]
+
+
+def test_infos_as_a_list(store):
+    inner = SyncVectorEnv([partial(Counter, 2)], autoreset_mode=AutoresetMode.SAME_STEP)
+    env = Record(gymnasium.wrappers.vector.DictInfoToList(inner), store, info=True)
+    observation, _ = env.reset()
+    for _ in range(4):
+        observation, *_ = env.step(observation["step"] + 10)
+    env.close()
+    assert [check(one) for one in store] == [2, 2]
 
 
 def test_a_wrapper_that_is_dropped_still_commits(store):

@@ -48,6 +48,8 @@ def test_running_episodes_outlast_ended_ones_and_then_lose_their_first_steps(pat
         assert store.to_pandas().loc[6].index[0] == 14
     store.append(episode(7, 1))
     assert inventory(store) == [(6, 14, 20, False), (7, 0, 1, True)]
+    store.append(episode(8, 5))
+    assert inventory(store)[0] == (6, 16, 20, False)
     validate(path)
 
 

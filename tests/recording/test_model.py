@@ -48,7 +48,9 @@ class StoreMachine(RuleBasedStateMachine):
     def evict(self):
         while self.capacity and sum(one.stop - one.start for one in self.episodes) > self.capacity:
             ended = [one for one in self.episodes if one not in self.running]
-            if ended and len(self.episodes) > 1:
+            if ended and ended[0].start and ended[0].stop - ended[0].start > 1:
+                ended[0].start += 1
+            elif ended and len(self.episodes) > 1:
                 self.episodes.remove(ended[0])
             else:
                 max(self.episodes, key=lambda one: one.stop - one.start).start += 1

@@ -73,7 +73,7 @@ def test_workers_give_the_same_batches_after_the_parent_has_read(mixed, context)
         return list(DataLoader(mixed, sampler=sampler, batch_size=None, **options))
 
     expected = batches()
-    workers = {"num_workers": 1 if context == "spawn" else 2, "multiprocessing_context": context}
+    workers = {"num_workers": 2 if context == "fork" else 1, "multiprocessing_context": context}
     assert_same(batches(**workers), expected)
     assert_same(list(DataLoader(mixed, 5, **workers)), list(DataLoader(mixed, 5)))
 

@@ -1,6 +1,7 @@
 """Numbers the slices of a table of episodes, with memory for each episode and none for a slice."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -51,9 +52,14 @@ class Slices:
             spans = older.spans.window(start, stop).extended(spans)
         return cls(window, episodes, spans)
 
-    @property
+    @cached_property
     def count(self) -> int:
         return int(self.spans.end[-1] - self.spans.begin[0]) if len(self.spans) else 0
+
+    @cached_property
+    def nonempty(self) -> Ints:
+        """The positions of the episodes that have a slice."""
+        return np.flatnonzero(self.spans.end > self.spans.begin)
 
     def address(self, numbers: Ints) -> tuple[Ints, Ints]:
         """The position of the episode, and the start, of the slices with these `numbers`."""

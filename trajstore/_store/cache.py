@@ -76,6 +76,11 @@ class DecodedCache:
                 arena.values[name].take(rows, 0, outs[name], "clip")  # "raise" would buffer.
         return [name for name in outs if name not in names]
 
+    def warm(self, state: State, segments: set[int]) -> None:
+        """Decode new segments for the columns that are cached, before a batch has to wait."""
+        if segments and self._arena.values:
+            self._load(state, list(self._arena.values), segments)
+
     def _load(self, state: State, names: list[str], needed: set[int]) -> _Arena:
         with self._lock:
             segments = [state.segments[key] for key in needed]

@@ -30,10 +30,11 @@ def evictions(
     ]
     ended = np.flatnonzero(~np.isin(ids, [*running, *spared]))
     victims = ended[: lengths[ended].cumsum().searchsorted(excess) + 1]
-    if len(victims) == len(ids):  # Better the end of the newest episode than nothing at all.
-        victims = victims[:-1]
     kept = lengths.copy()
     kept[victims] = 0
+    # Removing the only episode, or one so long that it was trimmed, could leave nothing to draw.
+    if len(victims) and (len(victims) == len(ids) or lengths[victims[-1]] < stops[victims[-1]]):
+        kept[victims[-1]] = max(0, capacity - kept.sum())
     if kept.sum() > capacity:
         kept = _levelled(kept, capacity)
 

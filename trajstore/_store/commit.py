@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from trajstore._errors import storage_errors
+from trajstore._errors import Error, storage_errors
 from trajstore._log.entry import Entry
 from trajstore._log.log import Proposal, UncertainCommitError
 from trajstore._log.state import State
@@ -102,6 +102,8 @@ def commit_segments(
                 discard_unused(log.refresh())
             raise
         discard_unused(log.state)
+    with suppress(Error):  # A read that needs them will say what is wrong.
+        source.warm(written)
     return is_committed
 
 

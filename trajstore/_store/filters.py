@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Array, Bools, Ints, find, hashed
+from trajstore._arrays import Array, Bools, Ints, find, mixed
 from trajstore._errors import ArgumentError
 from trajstore._log.table import Table
 
@@ -88,4 +88,4 @@ class BySplit:
 
 
 def _uniform(ids: Ints, seed: int) -> Array:
-    return (hashed(ids, seed) >> 11) / 2**53
+    return (mixed(mixed(ids) + np.uint64(seed % 2**64)) >> 11) / 2**53

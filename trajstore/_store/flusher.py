@@ -92,6 +92,10 @@ class Flusher:
             unreported.add_note("A second try succeeded: every step is committed.")
             raise unreported
 
+    def hurry(self) -> None:
+        """Commit soon, without waiting. It takes no lock, so the garbage collector may call it."""
+        self._deadline = 0
+
     def check_open(self) -> None:
         if self.is_closed:
             raise ArgumentError("the writer is closed: get another from store.writer()")

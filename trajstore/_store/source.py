@@ -1,6 +1,6 @@
 """What a store and all its views share: the log, the caches, and the one way to read steps."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,11 @@ class Source:
 
             caches = self._caches = reader, DecodedCache(budget - table_bytes, fill)
         return caches
+
+    def warm(self, segments: Iterable[Segment]) -> None:
+        if (caches := self._caches) is not None:
+            state = self.log.state
+            caches[1].warm(state, {one.id for one in segments if one.id in state.segments})
 
     def gather(
         self,

@@ -1,6 +1,7 @@
 """Records steps as they come, from one environment or many."""
 
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from operator import methodcaller
 from typing import Any, Self
@@ -54,6 +55,7 @@ class Writer:
         self._source = source
         self._conformer = Conformer({}, encodings, source.options.trusted)
         self._flusher = Flusher(source, self._conformer, upkeep, self._envs, float(seconds))
+        weakref.finalize(self, self._flusher.hurry)
 
     def add(
         self,
@@ -105,6 +107,8 @@ class Writer:
             where: A mask of the environments; by default all.
             attrs: The attributes of the new episodes: one mapping, or a list with one for each.
         """
+        if where is not None and as_array(where).dtype != bool:
+            raise ArgumentError("where must be a mask of True and False, not a list of indices")
         chosen = np.ones(self._shape) if where is None else _flags("where", where, self._shape)
         envs = np.flatnonzero(chosen)
         each: Sequence[Any] = attrs if isinstance(attrs, list | tuple) else [attrs] * len(envs)

@@ -2,6 +2,8 @@
 
 from trajstore.torch._dataset import SliceDataset
 from trajstore.torch._loader import SliceLoader
+from trajstore.torch._mixture import Mixture
+from trajstore.torch._prioritized import PrioritizedSampler
 from trajstore.torch._sampler import SliceSampler
 
-__all__ = ["SliceDataset", "SliceLoader", "SliceSampler"]
+__all__ = ["Mixture", "PrioritizedSampler", "SliceDataset", "SliceLoader", "SliceSampler"]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from trajstore._arrays import Array, Ints
+from trajstore._arrays import Array, Floats, Ints
 from trajstore._errors import ArgumentError
 from trajstore._log.state import State
 from trajstore._segment import values
@@ -25,17 +25,27 @@ class Draw:
     firsts: Ints
     stops: Ints
     """With `firsts`, the steps that each episode had when the slices were drawn."""
+    store: str
     position: int
-    """The entry of the log as of which they were drawn."""
+    """With `store`, the entry of the log as of which they were drawn."""
     state: State | None
-    spare_seed: int | None = None
+    weights: Floats | None
+    spare_seed: int | None
     """If given, slices that are evicted before they are read are drawn again with this seed."""
 
     @classmethod
-    def of(cls, selection: Selection, at: Ints, starts: Ints) -> Self:
+    def of(
+        cls,
+        selection: Selection,
+        at: Ints,
+        starts: Ints,
+        weights: Floats | None = None,
+        spare_seed: int | None = None,
+    ) -> Self:
         episodes, state = selection.episodes, selection.state
+        extents = episodes.start[at], episodes.stop[at]
         return cls(
-            episodes.id[at], starts, episodes.start[at], episodes.stop[at], state.number, state
+            episodes.id[at], starts, *extents, state.store, state.number, state, weights, spare_seed
         )
 
     def rows(self, which: Ints) -> Self:
@@ -116,6 +126,8 @@ class Layout:
         batch["_start"] = torch.from_numpy(draw.starts.copy())
         batch["_length"] = torch.from_numpy(draw.stops.copy())
         batch["_mask"] = torch.from_numpy(mask)
+        if draw.weights is not None:
+            batch["_weight"] = torch.from_numpy(draw.weights.astype(np.float32))
         return nest(batch)
 
 

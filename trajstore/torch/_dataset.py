@@ -1,15 +1,14 @@
 """The slices of a view, as a map-style dataset."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
-from torch.utils.data import Dataset, get_worker_info
 
-from trajstore._arrays import Ints, find, integers
-from trajstore._concurrency import THREADS, Lock
+from trajstore._arrays import find, integers
+from trajstore._concurrency import Lock
 from trajstore._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -19,39 +18,17 @@ from trajstore._errors import (
 )
 from trajstore._log.state import State
 from trajstore._log.writers import is_recording
+from trajstore._sampling.orders import Population
 from trajstore._sampling.slices import Slices, Window
 from trajstore._segment.schema import flatten
 from trajstore._store.selection import Selection
 from trajstore._store.source import Allocate
 from trajstore._store.view import View
+from trajstore.torch._base import BatchDataset, Request, Snapshot
 from trajstore.torch._batch import Draw, Layout
-from trajstore.torch._collate import Samples
 
 
-@dataclass(frozen=True, eq=False)
-class Snapshot:
-    """What a dataset is at one moment. `refresh` swaps it whole, so no thread sees a mixture."""
-
-    selection: Selection
-    slices: Slices
-    layout: Layout
-
-    def draw(self, numbers: Ints) -> Draw:
-        return Draw.of(self.selection, *self.slices.address(numbers))
-
-    def check_not_empty(self) -> None:
-        if not self.slices.count:
-            episodes, window = self.selection.episodes, self.slices.window
-            if not len(episodes):
-                raise ArgumentError("there are no slices to draw, because there are no episodes")
-            raise ArgumentError(
-                f"there are no slices of length {window.length}: the longest of the "
-                f"{len(episodes):,} episodes has {(episodes.stop - episodes.start).max()} steps. "
-                "Lower length, or let slices stick out of episodes with pad=(before, after)"
-            )
-
-
-class SliceDataset(Dataset[Any]):
+class SliceDataset(BatchDataset):
     """Every run of `length` steps within an episode, ordered by (episode id, start).
 
     A batch is a nested dict with a `[B, length, ...]` tensor for each column of numbers and a
@@ -106,47 +83,20 @@ class SliceDataset(Dataset[Any]):
         self._refreshing = Lock()
         selection = view._selection
         self._source = selection.source
-        self._snapshot = self._snapshot_of(selection, None)
+        self._layout: Layout | None = None
+        self._move_to(selection, None)
         # A store that is being recorded may have its first slice a moment from now.
         is_running = any(starmap(is_recording, selection.state.writers.items()))
         if len(view) and not is_running and not selection.state.capacity:
             self._snapshot.check_not_empty()
 
-    def __len__(self) -> int:
-        return self._snapshot.slices.count
-
     def __repr__(self) -> str:
-        spans = self._snapshot.slices.spans
+        spans = self._snapshot.population.members[0].spans
         short = int((spans.end == spans.begin).sum())
         return (
             f"<SliceDataset: {len(self):,} slices of length {self._window.length} from "
             f"{len(spans):,} episodes{f', {short:,} of them too short for one' * bool(short)}>"
         )
-
-    def __getitem__(self, index: int | Draw) -> Any:
-        """One slice, without a batch axis; or the batch for what a `SliceSampler` yielded."""
-        if isinstance(index, Draw):
-            return self._batch(index)
-        return self._samples([integer("the index of a slice", index)])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
-        """The slices of one batch of a `DataLoader`, gathered together."""
-        if isinstance(indices, Draw) or (len(indices) and isinstance(indices[0], Draw)):
-            raise ArgumentError(
-                "a SliceSampler draws whole batches, so pass it as "
-                "DataLoader(dataset, sampler=sampler, batch_size=None)"
-            )
-        if type(self).__getitem__ is not SliceDataset.__getitem__:  # A subclass has its own say.
-            return [self[index] for index in indices]
-        samples = self._samples(indices)
-        return samples if isinstance(samples.batch, Mapping) else list(samples)
-
-    def _samples(self, indices: Sequence[int]) -> Samples:
-        snapshot, numbers = self._snapshot, integers("indices", indices)
-        count = snapshot.slices.count
-        if (outside := (numbers < -count) | (numbers >= count)).any():
-            raise OutOfRangeError(f"no slice {numbers[outside][0]}: the dataset has {count:,}")
-        return Samples(self._batch(snapshot.draw(numbers % count)), len(numbers))
 
     def read(self, episode_ids: Any, starts: Any) -> Any:
         """The batch of the slices that begin at `starts`, `[B]`, of `episode_ids`, `[B]`.
@@ -156,7 +106,7 @@ class SliceDataset(Dataset[Any]):
         ids, starts = integers("episode_ids", episode_ids), integers("starts", starts)
         if len(ids) != len(starts):
             raise ArgumentError(f"got {len(ids)} episode ids but {len(starts)} starts")
-        selection = self._snapshot.selection
+        [selection] = self._snapshot.selections
         draw = Draw.of(selection, selection.positions(ids), starts)
         for i in np.flatnonzero(
             (starts > draw.stops) | (starts + self._window.length <= draw.firsts)
@@ -165,41 +115,50 @@ class SliceDataset(Dataset[Any]):
                 f"a slice at {starts[i]} misses episode {ids[i]}, which has the steps "
                 f"{draw.firsts[i]} to {draw.stops[i]}"
             )
-        return self._batch(draw)
+        return self._batch(Request({0: draw}, np.zeros_like(ids)))
 
     def refresh(self) -> Self:
         """Catch up with the store, applying the view's filters again. Returns itself."""
-        self._move_to(self._source.log.refresh())
+        with self._refreshing:
+            state, [selection] = self._source.log.refresh(), self._snapshot.selections
+            if state.number > selection.state.number:
+                self._move_to(selection.at(state), self._snapshot.population.members[0])
         return self
 
-    def _move_to(self, state: State) -> None:
-        with self._refreshing:
-            older = self._snapshot
-            if state.number > older.selection.state.number:
-                self._snapshot = self._snapshot_of(older.selection.at(state), older)
+    def _move_to(self, selection: Selection, older: Slices | None) -> None:
+        self._current = Snapshot(
+            (selection,), Population((Slices.of(self._window, selection.episodes, older),))
+        )
+        self._layout_for(selection.state)
 
-    def _snapshot_of(self, selection: Selection, older: Snapshot | None) -> Snapshot:
-        slices = Slices.of(self._window, selection.episodes, older.slices if older else None)
-        layout = older.layout if older and older.layout.schema else self._layout(selection)
-        return Snapshot(selection, slices, layout)
+    def _layout_for(self, state: State) -> Layout:
+        """Made once there is a schema, which a worker may learn of before it ever refreshes."""
+        if self._layout is None or not self._layout.schema:
+            schema = replace(self._snapshot.selections[0], state=state).schema
+            self._source.check_readable(state, schema)
+            self._layout = Layout(schema, self._window.length, self._next, self._offsets)
+        return self._layout
 
-    def _layout(self, selection: Selection) -> Layout:
-        self._source.check_readable(selection.state, selection.schema)
-        return Layout(selection.schema, self._window.length, self._next, self._offsets)
+    @property
+    def _snapshot(self) -> Snapshot:
+        return self._current
 
-    def _batch(self, draw: Draw) -> Any:
-        threads = 1 if get_worker_info() else THREADS  # Workers are parallel already.
-        return self._transformed(self._gather(draw, np.empty, threads))
+    @property
+    def _is_final(self) -> bool:
+        return self._transform is None
 
-    def _gather(self, draw: Draw, empty: Allocate, threads: int) -> dict[str, Any]:
-        selection, layout = self._snapshot.selection, self._snapshot.layout
-        if draw.state is None:  # It comes from another process.
-            if draw.position == selection.state.number:
-                draw = replace(draw, state=selection.state)
-            elif draw.position > self._source.log.state.number:
-                self._source.log.refresh()
-        if not layout.schema:
-            layout = self._layout(replace(selection, state=self._source.log.state))
+    def _gather(self, request: Request, empty: Allocate, threads: int) -> dict[str, Any]:
+        return self._read(request.draws[0], empty, threads)
+
+    def _read(self, draw: Draw, empty: Allocate, threads: int) -> dict[str, Any]:
+        log, state = self._source.log, self._snapshot.selections[0].state
+        if draw.store != state.store:
+            raise ArgumentError("the sampler is of another dataset")
+        if draw.state is None and draw.position == state.number:  # It is from another process.
+            draw = replace(draw, state=state)
+        elif draw.position > log.state.number:
+            log.refresh()
+        layout = self._layout_for(log.state)
         while True:
             try:
                 return layout.read(self._source, draw, empty, threads)
@@ -223,12 +182,13 @@ class SliceDataset(Dataset[Any]):
             return replace(draw.rows(rows), position=state.number, state=state)
         snapshot = self.refresh()._snapshot
         snapshot.check_not_empty()
-        fresh = snapshot.draw(generator.integers(snapshot.slices.count, size=len(is_whole)))
-        return replace(fresh, spare_seed=draw.spare_seed)
+        picks = snapshot.population.random(generator, len(is_whole))
+        weights = None if draw.weights is None else np.ones(len(is_whole))
+        return snapshot.request(picks._replace(weight=weights), draw.spare_seed).draws[0]
 
-    def _transformed(self, batch: dict[str, Any]) -> Any:
+    def _finish(self, request: Request, gathered: dict[str, Any]) -> Any:
         if self._transform is None:
-            return batch
-        if (result := self._transform(batch)) is None:
+            return gathered
+        if (result := self._transform(gathered)) is None:
             raise ArgumentError("the transform returned None: it must return the batch")
         return result

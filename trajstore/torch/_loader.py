@@ -1,29 +1,116 @@
 """Batches from threads of this process."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from itertools import starmap
 from typing import Any
 
 import numpy as np
+import torch
 
-from trajstore.torch._batch import Draw
-from trajstore.torch._dataset import SliceDataset
+from trajstore._concurrency import THREADS
+from trajstore._errors import ArgumentError, ArgumentTypeError, integer
+from trajstore.torch._base import BatchDataset, Request
 from trajstore.torch._prefetch import prefetched
 from trajstore.torch._sampler import SliceSampler
+from trajstore.torch._transfer import Transfer
 
 
 class SliceLoader:
-    """Iterates over batches, gathering the next ones while the current one is used."""
+    """Iterates over batches, gathering the next ones on threads while the current one is used.
 
-    def __init__(self, dataset: SliceDataset, batch_size: int, **sampling: Any) -> None:
-        self._dataset = dataset
-        self._sampler = SliceSampler(dataset, batch_size, **sampling)
+    It needs no worker process and no shared memory, and no thread outlives a loop over it. The
+    dataset's transform runs on the caller's thread, in order.
+
+    Args:
+        dataset: A `SliceDataset` or a `Mixture`.
+        batch_size: With the keywords from `order` to `world_size`, as for `SliceSampler`.
+        sampler: In place of those, a `SliceSampler` or `PrioritizedSampler` of the same dataset.
+        device: Where the tensors should be. They keep their dtype, so frames travel as uint8.
+        pin_memory: Gather into pinned memory. By default, if the device is a CUDA one. Without
+            CUDA it does nothing.
+    """
+
+    def __init__(
+        self,
+        dataset: BatchDataset,
+        batch_size: int | None = None,
+        *,
+        order: str | None = None,
+        seed: int | None = None,
+        num_batches: int | None = None,
+        follow: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        sampler: SliceSampler | None = None,
+        device: torch.device | str | int | None = None,
+        pin_memory: bool | None = None,
+    ) -> None:
+        options: dict[str, Any] = {"batch_size": batch_size, "order": order, "seed": seed}
+        options |= {
+            "num_batches": num_batches,
+            "follow": follow,
+            "rank": rank,
+            "world_size": world_size,
+        }
+        given = {name: value for name, value in options.items() if value is not None}
+        if sampler is None:
+            if batch_size is None:
+                raise ArgumentTypeError("a SliceLoader needs a batch_size or a sampler")
+            sampler = SliceSampler(dataset, **given)
+        elif not isinstance(sampler, SliceSampler) or sampler._dataset is not dataset:
+            raise ArgumentError("the sampler must be a trajstore sampler of this very dataset")
+        elif given:
+            raise ArgumentError(f"give {', '.join(given)} to the sampler, not to the loader too")
+        self._dataset, self._sampler = dataset, sampler
+        self._transfer = Transfer(device, pin_memory)
 
     def __len__(self) -> int:
         return len(self._sampler)
 
-    def __iter__(self) -> Iterator[Any]:
-        def gather(draw: Draw, threads: int) -> dict[str, Any]:
-            return self._dataset._gather(draw, np.empty, threads)
+    def __bool__(self) -> bool:
+        return True  # Or `if loader:` would ask for a length that it may not have.
 
-        for _, batch in prefetched(gather, iter(self._sampler)):
-            yield self._dataset._transformed(batch)
+    def __iter__(self) -> Iterator[Any]:
+        return self._sampler._pass(self._batches)
+
+    def sample(self, batch_size: int | None = None) -> Any:
+        """One random batch of any size, now. It does not move an epoch along."""
+        size = self._sampler._batch_size if batch_size is None else batch_size
+        request = self._sampler._sample(integer("batch_size", size, least=1))
+        return self._finish(request, self._prepare(request, THREADS))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that epoch. If it is the one just resumed, it goes on from there."""
+        self._sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands: it counts batches delivered, not those prefetched."""
+        return self._sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`."""
+        self._sampler.load_state_dict(state)
+
+    def _batches(self, requests: Iterator[Request]) -> Generator[Any]:
+        if self._sampler._can_draw_ahead:
+            prepared = prefetched(self._prepare, requests)
+        else:
+            prepared = ((request, self._prepare(request, THREADS)) for request in requests)
+        try:
+            with closing(prepared):
+                yield from starmap(self._finish, prepared)
+        finally:
+            self._transfer.settle()
+
+    def _prepare(self, request: Request, threads: int) -> Any:
+        """All that can be done ahead: up to the device, unless user code comes between."""
+        dataset, transfer = self._dataset, self._transfer
+        if dataset._is_final:
+            return transfer.send(dataset._gather(request, transfer.empty, threads))
+        return dataset._gather(request, np.empty, threads)
+
+    def _finish(self, request: Request, prepared: Any) -> Any:
+        if not self._dataset._is_final:
+            prepared = self._transfer.send(self._dataset._finish(request, prepared))
+        return self._transfer.receive(prepared)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ CHEAP_SECONDS = 0.001
 
 def prefetched(
     work: Callable[[Item, int], Result], items: Iterator[Item]
-) -> Iterator[tuple[Item, Result]]:
+) -> Generator[tuple[Item, Result]]:
     """Each item with `work(item, threads)`, in order. No thread outlives the iterator.
 
     `threads` is how many the work may use itself. An error is raised in its turn.

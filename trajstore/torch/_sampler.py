@@ -1,49 +1,211 @@
-"""Draws the slices of each batch."""
+"""Draws the slices of each batch, and knows how far an epoch has come."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from itertools import count
+from typing import Any, TypeVar
 
 import numpy as np
+import torch.distributed
+from google_crc32c import value as crc32c
 from torch.utils.data import Sampler
 
 from trajstore._errors import ArgumentError, ArgumentTypeError, integer
-from trajstore.torch._batch import Draw
-from trajstore.torch._dataset import SliceDataset
+from trajstore._sampling import orders
+from trajstore._sampling.orders import Picks
+from trajstore._segment.schema import listing
+from trajstore.torch._base import BatchDataset, Request, Snapshot
+
+Batch = TypeVar("Batch")
+
+# The first counter of a random stream says what it is for.
+_BATCH, _SHUFFLE, _SAMPLE = (purpose << 60 for purpose in range(3))
 
 
-class SliceSampler(Sampler[Draw]):
-    """Draws whole batches: `DataLoader(dataset, sampler=sampler, batch_size=None)`."""
+class SliceSampler(Sampler[Request]):
+    """Draws whole batches: `DataLoader(dataset, sampler=sampler, batch_size=None)`.
+
+    A batch depends on the seed, the epoch, its position and the rank, and on nothing else. Each
+    pass is a new epoch, unless `set_epoch` or `load_state_dict` has just said where to begin.
+
+    Args:
+        dataset: A `SliceDataset` or a `Mixture`.
+        batch_size: The slices in a batch of one rank.
+        order: "random" is uniform over slices, and "random_episode" draws an episode first; both
+            have no end. "shuffled" and "sequential" give each slice once an epoch.
+        seed: The same on every rank.
+        num_batches: The batches in an epoch, in place of what the order would give.
+        follow: Refresh the dataset before each draw or, if the order is finite, each epoch.
+        rank: By default, that of `torch.distributed`, or 0.
+        world_size: By default, that of `torch.distributed`, or 1.
+    """
+
+    _can_draw_ahead = True
 
     def __init__(
         self,
-        dataset: SliceDataset,
+        dataset: BatchDataset,
         batch_size: int,
         *,
         order: str = "random",
         seed: int = 0,
         num_batches: int | None = None,
         follow: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
-        if order != "random":
-            raise ArgumentError(f"the order must be 'random', not {order!r}")
-        self._dataset = dataset
+        if not isinstance(dataset, BatchDataset):
+            raise ArgumentTypeError(
+                f"expected a SliceDataset or a Mixture, not a {type(dataset).__name__}"
+            )
+        if order not in (known := orders.ENDLESS + orders.FINITE):
+            raise ArgumentError(f"the order must be one of {listing(known)}, not {order!r}")
+        self._dataset, self._order, self._follow = dataset, order, bool(follow)
         self._batch_size = integer("batch_size", batch_size, least=1)
-        self._seed = integer("seed", seed, least=0)
+        self._seed = integer("seed", seed) % 2**128
         self._num_batches = None if num_batches is None else integer("num_batches", num_batches, 0)
-        self._epoch = -1
-        self._follow = follow
+        self._rank, self._world_size = _ranks(rank, world_size)
+        self._epoch = self._position = self._samples = 0
+        self._is_resumed = False
 
     def __len__(self) -> int:
-        if self._num_batches is None:
+        if (length := self._length(self._dataset._snapshot)) is None:
             raise ArgumentTypeError("random draws have no end: pass num_batches for a length")
-        return self._num_batches
+        return length
 
-    def __iter__(self) -> Iterator[Draw]:
-        self._epoch = epoch = self._epoch + 1
-        for position in count() if self._num_batches is None else range(self._num_batches):
-            snapshot = (self._dataset.refresh() if self._follow else self._dataset)._snapshot
-            snapshot.check_not_empty()
-            generator = np.random.default_rng([self._seed, epoch, position])
-            draw = snapshot.draw(generator.integers(snapshot.slices.count, size=self._batch_size))
-            yield replace(draw, spare_seed=int(generator.integers(2**63))) if self._follow else draw
+    def __bool__(self) -> bool:
+        return True  # Or `if sampler:` would ask for a length that it may not have.
+
+    def __iter__(self) -> Iterator[Request]:
+        return self._pass(lambda requests: requests)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that epoch. If it is the one just resumed, it goes on from there."""
+        epoch = integer("epoch", epoch, least=0)
+        if not (self._is_resumed and epoch == self._epoch):
+            self._epoch, self._position = epoch, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the draws stand. It is the same on every rank."""
+        progress = {"epoch": self._epoch, "position": self._position, "samples": self._samples}
+        return {**progress, "seed": self._seed, **self._identity(), "contents": self._contents()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`."""
+        for key, mine in self._identity().items():
+            if not isinstance(state, Mapping) or key not in state:
+                raise ArgumentError("that is not the state of a trajstore sampler or loader")
+            if state[key] != mine:
+                raise ArgumentError(f"the state is from another {key}: {state[key]}, not {mine}")
+        for (then, digest), (now, mine) in zip(state["contents"], self._contents(), strict=True):
+            # Random draws go on as well from a store that has changed. An epoch cannot.
+            is_free = self._order in orders.ENDLESS or self._follow or not state["position"]
+            if digest != mine and not (is_free and then != now):
+                raise ArgumentError(
+                    "the state is from another dataset: it had other episodes than this one has"
+                )
+        self._seed, self._samples = state["seed"], state["samples"]
+        self._epoch, self._position, self._is_resumed = state["epoch"], state["position"], True
+
+    def _identity(self) -> dict[str, Any]:
+        snapshot = self._dataset._snapshot
+        members = zip(snapshot.selections, snapshot.population.members, strict=True)
+        dataset = [f"store {one.state.store} in {slices.window}" for one, slices in members]
+        return {
+            "sampler": type(self)._kind,
+            "dataset": f"{', '.join(dataset)}, weights {snapshot.population.weights}",
+            "order": self._order,
+            "batch_size": self._batch_size,
+            "world_size": self._world_size,
+        }
+
+    _kind = "SliceSampler"
+
+    def _contents(self) -> list[list[int]]:
+        """For each member, its position in the log and a digest of its episodes."""
+        return [
+            [one.state.number, crc32c(np.stack([x.id, x.start, x.stop]).tobytes())]
+            for one in self._dataset._snapshot.selections
+            for x in [one.episodes]
+        ]
+
+    def _pass(self, load: Callable[[Generator[Request]], Generator[Batch]]) -> Generator[Batch]:
+        """One epoch of what `load` makes of the requests. Reading ahead does not count."""
+        if self._position and not self._is_resumed:
+            self._epoch, self._position = self._epoch + 1, 0
+        epoch, first = self._epoch, self._position
+
+        def counted() -> Generator[Batch]:
+            self._is_resumed = False
+            with closing(load(self._requests(epoch, first))) as batches:
+                for delivered, batch in enumerate(batches, first + 1):
+                    self._epoch, self._position = epoch, delivered
+                    yield batch
+            if self._epoch == epoch:
+                self._epoch, self._position = epoch + 1, 0
+
+        return counted()
+
+    def _requests(self, epoch: int, first: int) -> Generator[Request]:
+        snapshot = self._newest()
+        length, is_endless = self._length(snapshot), self._order in orders.ENDLESS
+        for position in count(first) if length is None else range(first, length):
+            generator = orders.generator_for(self._seed, _BATCH + self._rank, epoch, position)
+            if is_endless:
+                snapshot = snapshot if position == first else self._newest()
+                picks = self._random(snapshot, generator, self._batch_size)
+            else:
+                picks = self._in_order(snapshot, epoch, position)
+            yield self._request(snapshot, picks, generator)
+
+    def _sample(self, size: int) -> Request:
+        """A batch apart from the epochs. A finite order draws it as "random" does."""
+        generator = orders.generator_for(self._seed, _SAMPLE + self._rank, self._samples)
+        snapshot = self._newest()
+        request = self._request(snapshot, self._random(snapshot, generator, size), generator)
+        self._samples += 1
+        return request
+
+    def _newest(self) -> Snapshot:
+        snapshot = (self._dataset.refresh() if self._follow else self._dataset)._snapshot
+        snapshot.check_not_empty()
+        return snapshot
+
+    def _request(self, snapshot: Snapshot, picks: Picks, generator: np.random.Generator) -> Request:
+        return snapshot.request(
+            picks, generator.bit_generator.random_raw() if self._follow else None
+        )
+
+    def _random(self, snapshot: Snapshot, generator: np.random.Generator, size: int) -> Picks:
+        episode_first = self._order == "random_episode"
+        return snapshot.population.random(generator, size, episode_first=episode_first)
+
+    def _in_order(self, snapshot: Snapshot, epoch: int, position: int) -> Picks:
+        total, size = snapshot.population.count, self._batch_size
+        lap, batch = divmod(position, orders.batches_in_epoch(total, size, self._world_size))
+        numbers = orders.epoch_numbers(total, batch, size, self._rank, self._world_size)
+        if self._order == "shuffled":
+            generator = orders.generator_for(self._seed, _SHUFFLE, epoch, lap)
+            numbers = orders.permuted(numbers, total, generator)
+        return snapshot.population.numbered(numbers)
+
+    def _length(self, snapshot: Snapshot) -> int | None:
+        if self._num_batches is not None or self._order in orders.ENDLESS:
+            return self._num_batches
+        return orders.batches_in_epoch(
+            snapshot.population.count, self._batch_size, self._world_size
+        )
+
+
+def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if world_size is None:
+        world_size = torch.distributed.get_world_size() if is_distributed else 1
+    world_size = integer("world_size", world_size, least=1)
+    if rank is None and world_size > 1 and not is_distributed:
+        raise ArgumentError("without torch.distributed, world_size= needs rank= too")
+    if rank is None:
+        rank = torch.distributed.get_rank() if world_size > 1 else 0
+    if not 0 <= integer("rank", rank) < world_size:
+        raise ArgumentError(f"rank must be from 0 to {world_size - 1}, not {rank}")
+    return int(rank), world_size

@@ -1,0 +1,148 @@
+"""The orders in which slices are drawn.
+
+A batch follows from its position alone, so resuming needs no replay and an epoch needs no table.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from trajstore._arrays import Floats, Ints, mixed
+from trajstore._sampling.slices import Slices
+
+ENDLESS = ("random", "random_episode")
+FINITE = ("shuffled", "sequential")
+
+_FEISTEL_ROUNDS = 4
+_SMALL = 4096  # Up to here, shuffling a table is quicker.
+
+
+class Picks(NamedTuple):
+    """The slices of one batch, each `[B]`."""
+
+    source: Ints
+    """Which member of a mixture: all 0 for a single dataset."""
+    episode: Ints
+    """The position in that member's table of episodes."""
+    start: Ints
+    weight: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Population:
+    """The slices of one dataset or several, with the share of the draws that each should get."""
+
+    members: tuple[Slices, ...]
+    weights: tuple[float, ...] | None = None
+    """They sum to 1. None gives every slice the same chance."""
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """How many of an epoch's numbers each member has.
+
+        With weights, an epoch is just long enough for every slice to be in it, and the members
+        that are small for their weight repeat.
+        """
+        counts = [member.count for member in self.members]
+        if self.weights is None:
+            return counts
+        pairs = list(zip(counts, self.weights, strict=True))
+        total = min(2.0**62, max(count / weight for count, weight in pairs if weight))
+        return [round(total * weight) if count else 0 for count, weight in pairs]
+
+    @property
+    def count(self) -> int:
+        return sum(self.sizes)
+
+    def numbered(self, numbers: Ints) -> Picks:
+        """The slices with these numbers, from 0 to `count`."""
+        if len(self.members) == 1:
+            return Picks(np.zeros_like(numbers), *self.members[0].address(numbers))
+        ends = np.cumsum(self.sizes)
+        source = ends.searchsorted(numbers, "right")
+        picks = Picks(source, np.empty_like(numbers), np.empty_like(numbers))
+        for index, rows in rows_by_source(source):
+            member, size = self.members[index], self.sizes[index]
+            own = numbers[rows] - (ends[index] - size)
+            # The last, partial repeat is spread over the member, not taken from its beginning.
+            spare = size % member.count
+            extra = own - (size - spare)
+            spread = (extra * (member.count / max(spare, 1))).astype(np.int64)
+            own = np.where(extra < 0, own % member.count, spread)
+            picks.episode[rows], picks.start[rows] = member.address(own)
+        return picks
+
+    def random(self, generator: Generator, size: int, *, episode_first: bool = False) -> Picks:
+        if self.weights is None and not episode_first:
+            return self.numbered(generator.integers(self.count, size=size))
+        shares = self.weights or [len(member.nonempty) for member in self.members]
+        source = sources(generator, shares, size)
+        picks = Picks(source, np.empty_like(source), np.empty_like(source))
+        for index, rows in rows_by_source(source):
+            member = self.members[index]
+            if episode_first:
+                at, spans = generator.choice(member.nonempty, len(rows)), member.spans
+                numbers = generator.integers(spans.begin[at], spans.end[at]) - spans.begin[0]
+            else:
+                numbers = generator.integers(member.count, size=len(rows))
+            picks.episode[rows], picks.start[rows] = member.address(numbers)
+        return picks
+
+
+def sources(generator: Generator, shares: Sequence[float], size: int) -> Ints:
+    """Draw `size` members in proportion to their `shares`."""
+    if len(shares) == 1:
+        return np.zeros(size, np.int64)
+    return generator.choice(len(shares), size, p=np.divide(shares, sum(shares)))
+
+
+def rows_by_source(source: Ints) -> list[tuple[int, Ints]]:
+    return [(index, np.flatnonzero(source == index)) for index in np.unique(source).tolist()]
+
+
+def generator_for(seed: int, *counters: int) -> Generator:
+    """A stream of its own for each seed and up to three counters, such as (epoch, batch, rank)."""
+    return Generator(np.random.Philox(key=seed, counter=(0, *counters, 0, 0, 0)[:4]))
+
+
+def batches_in_epoch(count: int, batch_size: int, world_size: int) -> int:
+    return -(-count // (batch_size * world_size))
+
+
+def epoch_numbers(count: int, batch: int, batch_size: int, rank: int, world_size: int) -> Ints:
+    """The places within an epoch that make up one batch of a rank. Ranks take them in turn.
+
+    Only a rank that would have nothing for its last batch repeats a place: one from the beginning.
+    """
+    first = batch * batch_size * world_size + rank
+    stop = min(first + batch_size * world_size, count)
+    return np.arange(first, stop, world_size) if first < count else np.array([first % count])
+
+
+def permuted(numbers: Ints, count: int, generator: Generator) -> Ints:
+    """Where a random permutation of `range(count)` sends `numbers`, computed for those alone.
+
+    A Feistel network permutes all numbers of some bits. Applying it again to any result that is
+    too large, until it fits, permutes those below `count`.
+    """
+    if count <= _SMALL:
+        return generator.permutation(count)[numbers]
+    bits = (count - 1).bit_length()
+    keys = generator.integers(2**62, size=_FEISTEL_ROUNDS).tolist()
+
+    def shuffled(values: Ints) -> Ints:
+        low, high = bits // 2, bits - bits // 2
+        for key in keys:
+            right = values & ((1 << low) - 1)
+            left = (values >> low) ^ (mixed(right + key) >> (64 - high)).view(np.int64)
+            values, low, high = (right << high) | left, high, low
+        return values
+
+    result = shuffled(numbers)
+    while len(outside := np.flatnonzero(result >= count)):
+        result[outside] = shuffled(result[outside])
+    return result

@@ -1,0 +1,156 @@
+"""Prioritized experience replay over slices."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trajstore._arrays import as_array, integers
+from trajstore._concurrency import Lock
+from trajstore._errors import ArgumentError
+from trajstore._log.table import Table
+from trajstore._sampling.orders import Picks, rows_by_source
+from trajstore._sampling.orders import sources as draw_sources
+from trajstore._sampling.priorities import Priorities
+from trajstore.torch._base import BatchDataset, Snapshot
+from trajstore.torch._mixture import checked_sources
+from trajstore.torch._sampler import SliceSampler
+
+_MAX_MASS = 1e290  # So that any number of them has a finite sum.
+
+
+class PrioritizedSampler(SliceSampler):
+    """Draws each slice with a chance proportional to `priority ** alpha`.
+
+    Batches get `_weight`, float32 `[B]`: `chance ** -beta`, scaled so that the batch's largest is
+    1. A new slice has the highest priority so far, at first 1. The other arguments are those of
+    `SliceSampler`. Each rank keeps priorities of its own. It is thread-safe.
+    """
+
+    _can_draw_ahead = False  # The next draw must see this batch's update.
+    _kind = "PrioritizedSampler"
+
+    def __init__(
+        self,
+        dataset: BatchDataset,
+        batch_size: int,
+        *,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        seed: int = 0,
+        num_batches: int | None = None,
+        follow: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            seed=seed,
+            num_batches=num_batches,
+            follow=follow,
+            rank=rank,
+            world_size=world_size,
+        )
+        self._alpha, self.beta = _exponent("alpha", alpha), beta
+        self._members = [Priorities(slices) for slices in dataset._snapshot.population.members]
+        self._lock = Lock()
+
+    @property
+    def beta(self) -> float:
+        """Set it to anneal."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._beta = _exponent("beta", beta)
+
+    def update(self, episode_ids: Any, starts: Any, priorities: Any, sources: Any = None) -> None:
+        """Set the priorities of slices, each `[B]`. Those that were evicted are ignored.
+
+        A slice of priority 0 is never drawn. A `Mixture` needs `sources`: the batch's `_source`.
+        """
+        ids, starts = integers("episode_ids", episode_ids), integers("starts", starts)
+        given = as_array(priorities).astype(np.float64)
+        if len(starts) != len(ids) or given.shape not in ((), ids.shape, (len(ids), 1)):
+            raise ArgumentError(
+                f"got {len(ids)} episode ids, {len(starts)} starts and priorities of shape "
+                f"{given.shape}: give one of each a slice"
+            )
+        given = given.reshape(-1) if given.ndim else given.repeat(len(ids))
+        limit = _MAX_MASS ** (1 / max(self._alpha, 1))
+        if len(given) and not 0 <= given.min() <= given.max() < limit:
+            bad = given[~((given >= 0) & (given < limit))][0]
+            raise ArgumentError(f"a priority must be finite and not negative, but one is {bad}")
+        masses = given**self._alpha if self._alpha else np.sign(given)
+        if sources is None and len(self._members) > 1:
+            raise ArgumentError("the slices of a Mixture need sources=batch['_source']")
+        with self._lock:
+            self._follow_to(self._dataset._snapshot)
+            if sources is None:
+                return self._members[0].update(ids, starts, masses)
+            for i, rows in rows_by_source(checked_sources(sources, len(ids), len(self._members))):
+                self._members[i].update(ids[rows], starts[rows], masses[rows])
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """With every priority: 8 bytes a slice."""
+        saved = []
+        with self._lock:
+            self._follow_to(self._dataset._snapshot)
+            for member in self._members:
+                extents, masses = member.save()
+                arrays = {
+                    k: torch.tensor(x) for k, x in (extents.columns | {"masses": masses}).items()
+                }
+                saved.append({**arrays, "highest": member.highest})
+        return super().state_dict() | {"beta": self._beta, "priorities": saved}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.beta = state["beta"]
+        with self._lock:
+            self._follow_to(self._dataset._snapshot)
+            for member, saved in zip(self._members, state["priorities"], strict=True):
+                member.highest = saved["highest"]
+                extents = Table(**{k: as_array(saved[k]).copy() for k in ("id", "low", "high")})
+                member.load(extents, as_array(saved["masses"]))
+
+    def _identity(self) -> dict[str, Any]:
+        return super()._identity() | {"alpha": self._alpha}
+
+    def _follow_to(self, snapshot: Snapshot) -> None:
+        for member, slices in zip(self._members, snapshot.population.members, strict=True):
+            member.follow(slices)
+
+    def _random(self, snapshot: Snapshot, generator: np.random.Generator, size: int) -> Picks:
+        with self._lock:
+            self._follow_to(snapshot)
+            totals, weights = [x.tree.total for x in self._members], snapshot.population.weights
+            if not (
+                all(t for t, w in zip(totals, weights, strict=True) if w)
+                if weights
+                else any(totals)
+            ):
+                raise ArgumentError("there is nothing to draw: every priority of a dataset is 0")
+            source, fractions = (
+                draw_sources(generator, weights or totals, size),
+                generator.random(size),
+            )
+            if len(self._members) == 1:
+                at, starts, masses = self._members[0].draw(fractions)
+            else:
+                at, starts, masses = np.empty_like(source), np.empty_like(source), np.empty(size)
+                for i, rows in rows_by_source(source):
+                    at[rows], starts[rows], masses[rows] = self._members[i].draw(fractions[rows])
+                    if weights:  # The members' shares are meant, so they are no bias to correct.
+                        masses[rows] *= self._members[i].slices.count / totals[i]
+        return Picks(source, at, starts, (masses.min() / masses) ** self._beta)
+
+
+def _exponent(name: str, value: Any) -> float:
+    if not isinstance(value, int | float | np.number) or not 0 <= value < math.inf:
+        raise ArgumentError(f"{name} must be a number of at least 0, not {value!r}")
+    return float(value)

@@ -1,0 +1,251 @@
+"""A store as a TorchRL replay buffer, and a TorchRL collector's batches into a store.
+
+TorchRL keeps what a step led to under `next`. A store keeps `reward`, `terminated` and `truncated`
+beside the action, and next observations as final values. Needs the `torchrl` extra.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+
+from trajstore._arrays import Array, as_array, integers
+from trajstore._errors import ArgumentError, ArgumentTypeError, NotAllowedError, needs_extra
+from trajstore._segment.schema import flatten, is_under, nest
+from trajstore._store.store import Store
+from trajstore._store.view import View
+from trajstore._store.writer import Writer
+from trajstore.torch import SliceDataset
+
+with needs_extra("torchrl"):
+    from tensordict import NonTensorStack, TensorDict
+    from torchrl.data import ImmutableDatasetWriter, Storage, TensorDictReplayBuffer
+
+__all__ = ["Recorder", "replay_buffer"]
+
+_OUTCOMES = ("reward", "terminated", "truncated")
+_FLAGS = ("done", "terminated", "truncated")
+_TRAJECTORY = "collector/traj_ids"
+_BLOCK = 1 << 18
+
+
+def replay_buffer(view: View, **options: Any) -> Any:
+    """A read-only `TensorDictReplayBuffer` of the steps of a store or view, as they are now.
+
+    `options`, such as `sampler`, `transform`, `batch_size` and `prefetch`, go to TorchRL.
+    """
+    return TensorDictReplayBuffer(
+        storage=_Steps(view), writer=ImmutableDatasetWriter(), collate_fn=_identity, **options
+    )
+
+
+def _identity(batch: Any) -> Any:
+    return batch
+
+
+class _Steps(Storage):  # type: ignore[misc]
+    """Row i is the i-th step of the episodes laid end to end."""
+
+    _is_full = False  # A full storage is a ring, and TorchRL's slices would wrap around it.
+
+    def __init__(self, view: View) -> None:
+        self._dataset = self._steps_of(view)
+        self._everything = _Everything(self)
+        self._latest: tuple[Any, Any] | None = None
+        super().__init__(len(self._dataset))
+
+    @staticmethod
+    def _steps_of(view: View) -> SliceDataset:
+        schema = view.schema if isinstance(view, View) else {}
+        return SliceDataset(view, 1, next=[name for name in schema if schema[name].final])
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    @property
+    def _len_along_dim0(self) -> int:
+        return len(self)
+
+    def get(self, index: Any) -> Any:
+        is_drawn = isinstance(index, tuple)
+        [index] = index if is_drawn else [index]
+        if isinstance(index, slice) and index == slice(None):
+            return self._everything
+        rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else as_array(index)
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        # TorchRL's SliceSampler reads each batch for its flags, and the buffer then reads it again
+        # with the very same tensor. An equal one would not do: that batch may have been changed.
+        latest, self._latest = self._latest, None
+        if latest is not None and latest[0] is index:
+            return latest[1]
+        batch = _tensordict(self._dataset, rows)
+        self._latest = (index, batch) if is_drawn else None
+        return batch
+
+    def contains(self, item: Any) -> Any:
+        return (item >= 0) & (item < len(self))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # The store is its own checkpoint.
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+    def dumps(self, path: Any) -> None:
+        pass
+
+    def loads(self, path: Any) -> None:
+        pass
+
+    def set(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotAllowedError("this buffer only reads: write with trajstore.torchrl.Recorder")
+
+    _empty = set
+
+
+class _Everything(Mapping[Any, Any]):
+    """`storage[:]`, for which TorchRL's samplers ask at every draw. It reads keys on demand."""
+
+    def __init__(self, storage: _Steps) -> None:
+        self._storage = storage
+        self._read: dict[str, Any] = {}
+
+    @cached_property
+    def _example(self) -> Any:
+        return self._storage.get(slice(0, 1))
+
+    def __getitem__(self, key: Any) -> Any:
+        self._example[key]  # Raises the KeyError that TorchRL expects.
+        path = key if isinstance(key, str) else "/".join(key)
+        if path not in self._read:
+            [selection] = self._storage._dataset._snapshot.selections
+            view, own = View(selection), path.removeprefix("next/")
+            wanted = [
+                n for n in view.schema if is_under(n, own) or is_under(n, path) or n in _FLAGS
+            ]
+            dataset = _Steps._steps_of(view.select(*wanted or [_narrowest(view)]))
+            bounds = pairwise([*range(0, len(dataset), _BLOCK), len(dataset)])
+            self._read[path] = torch.cat(
+                [_tensordict(dataset, np.arange(a, b))[key] for a, b in bounds]
+            )
+        return self._read[path]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._example.keys()
+
+    def __len__(self) -> int:
+        return len(self._example.keys())
+
+
+def _narrowest(view: View) -> str:
+    return min(view.schema, key=lambda name: view.schema[name]._row_bytes)
+
+
+def _tensordict(dataset: SliceDataset, rows: Array) -> Any:
+    """Some steps in TorchRL's layout, with the shape of `rows`."""
+    count = rows.size
+    batch = flatten(dataset._samples(integers("the index", rows.ravel())).batch)
+    leaves = {
+        name: x[:, 0] if isinstance(x, torch.Tensor) else NonTensorStack(*(row[0] for row in x))
+        for name, x in batch.items()
+        if not name.startswith("_")
+    }
+    for name in (*_OUTCOMES, "done"):
+        if isinstance(leaves.get(name), torch.Tensor):
+            outcome = leaves.pop(name)
+            leaves[f"next/{name}"] = outcome[:, None] if outcome.ndim == 1 else outcome
+    # Even an episode that was cut off must end with `done`, or a slice could run on into the next.
+    done = (batch["_start"] == batch["_length"] - 1)[:, None]
+    for name in _FLAGS:
+        flag = leaves.setdefault(f"next/{name}", torch.zeros(count, 1, dtype=torch.bool))
+        done = done | flag.bool()
+        leaves[name] = torch.zeros_like(flag)
+    leaves |= {"next/done": done, _TRAJECTORY: batch["_episode"]}
+    leaves.setdefault("episode", batch["_episode"].clone())
+    steps = TensorDict(nest(leaves), [count])
+    return steps if rows.ndim == 1 else steps.reshape(rows.shape) if rows.ndim else steps[0]
+
+
+class Recorder:
+    """Writes the `[*envs, T]` batches of a TorchRL collector, or rollouts, to a store.
+
+        with Recorder(store) as recorder:
+            for batch in collector:
+                recorder.extend(batch)
+
+    An episode that goes on in the next batch is one episode. It wraps `store.writer`, whose
+    `flush_seconds`, `flush` and `close` it shares.
+    """
+
+    def __init__(self, store: Store, flush_seconds: float | None = 5) -> None:
+        if not isinstance(store, Store):
+            raise ArgumentTypeError(f"expected a store from trajstore.open, not {store!r}")
+        self._store, self._flush_seconds = store, flush_seconds
+        self._writer: Writer | None = None
+        self._running: Array | int = -1
+        """TorchRL's number for the episode that is running in each environment, or -1."""
+
+    def extend(self, batch: Any) -> None:
+        """Add a batch whose last axis is time."""
+        leaves = flatten(batch)
+        if "next/done" not in leaves or not getattr(batch, "ndim", 0):
+            raise ArgumentError("expected a TensorDict of steps with the key ('next', 'done')")
+        shape = tuple(batch.shape)
+        if self._writer is None:
+            self._writer = self._store.writer(shape[:-1] or None, self._flush_seconds)
+        if shape[:-1] != self._writer._shape:
+            raise ArgumentError(
+                f"the batches have {self._writer._shape} environments, not {shape[:-1]}"
+            )
+        done = as_array(leaves["next/done"].reshape(*shape, -1).any(-1))
+        valid = as_array(leaves.get("collector/mask", np.ones(shape, bool))).reshape(shape)
+
+        # A collector may reset an environment that is not done. Only the numbers tell.
+        numbers = as_array(leaves.get(_TRAJECTORY, np.zeros(shape, np.int64))).reshape(shape)
+        after = np.where(done | ~valid, -1, numbers)
+        before = np.concatenate(
+            [np.broadcast_to(self._running, shape[:-1])[..., None], after[..., :-1]], -1
+        )
+        is_reset = (before >= 0) & (before != numbers) & valid
+        cuts = np.flatnonzero(is_reset.reshape(-1, shape[-1]).any(0)).tolist()
+        for start, stop in pairwise(sorted({0, *cuts, shape[-1]})):
+            if start in cuts:
+                self._writer.reset(is_reset[..., start])
+            part = (..., slice(start, stop))
+            steps, following = _columns(flatten(batch[part]) if cuts else leaves, len(shape))
+            self._writer.extend(steps, done=done[part], next=following, valid=valid[part])
+            self._running = after[..., stop - 1]
+
+    def flush(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _columns(leaves: dict[str, Any], axes: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A batch in TorchRL's layout as a writer's steps, and what followed them."""
+    skipped = (*_OUTCOMES, "done", "next", "collector")
+    steps = {name: x for name, x in leaves.items() if name.partition("/")[0] not in skipped}
+    following = {}
+    for path, value in leaves.items():
+        if (name := path.removeprefix("next/")) in (path, "done"):
+            continue
+        if name in _OUTCOMES:
+            steps[name] = value.squeeze(-1) if value.ndim == axes + 1 else value
+        elif name in steps:
+            following[name] = value
+        else:
+            steps[path] = value
+    return steps, following
