@@ -18,12 +18,13 @@ SLICES, BATCH = 1_000_000, 256
 
 def run(folder: Path) -> None:
     rows = [priorities(folder)]
-    work = [("Ant", data.ant(), 1 << 30, 256, 32), ("Atari", data.atari(), 32 << 20, 16, 64)]
+    ant, atari = ("Ant", data.ant(), 1 << 30), ("Atari", data.atari(), 32 << 20)
+    work = [(*ant, 256, 32), (*ant, 256, 4), (*atari, 16, 64)]
     for name, episodes, cache_bytes, size, length in work:
         for by_other in (False, True):
-            path = folder / f"{name}-{by_other}"
+            path = folder / f"{name}-{length}-{by_other}"
             a, b = after_a_commit(path, episodes, cache_bytes, size, length, by_other)
-            label = f"{name} {size}x{length} after {'another' if by_other else 'its own'} handle's commit"
+            label = f"{name} {size}x{length} after {'an outside' if by_other else 'its own'} commit"
             rows.append(
                 [label, f"{1e6 * a:,.0f}", "A still store", f"{1e6 * b:,.0f}", at_most(a / b, 2)]
             )

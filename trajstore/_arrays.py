@@ -64,7 +64,8 @@ def find(keys: Ints, wanted: Ints) -> tuple[Ints, Bools]:
 def mixed(values: Array) -> Array:
     """Random bits for each 64-bit integer: SplitMix64, the same on every machine, for good."""
     bits: Array = values.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> shift
+        bits *= np.uint64(factor)
     bits ^= bits >> 31
     return bits
