@@ -1,11 +1,14 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import trajstore
+from tests.servers import WebServer
+from trajstore._storage import place
 from trajstore._storage.local import LocalStorage
-from trajstore._store import maintenance
+from trajstore._writing import maintenance
 
 settings.register_profile(
     "seeded",
@@ -50,3 +53,19 @@ def _hasty_vacuum(monkeypatch):
 def no_sync(monkeypatch):
     """For tests of many commits that have nothing to do with power loss."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture
+def samples():
+    """Other people's datasets, which the repository does not hold."""
+    if not (folder := os.environ.get("TRAJSTORE_SAMPLES")):
+        pytest.skip("TRAJSTORE_SAMPLES names no folder of sample datasets")
+    return Path(folder)
+
+
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    """A server on loopback for the test's folder."""
+    monkeypatch.setattr(place, "FIRST_PAUSE", 0.001)
+    with WebServer(tmp_path) as server:
+        yield server

@@ -10,25 +10,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from trajstore._errors import CorruptionError, Error, MissingEpisodeError, SchemaError
+from trajstore._importing.importing import import_dataset
+from trajstore._importing.stream import Stream, stream
+from trajstore._reading.episode import Episode
+from trajstore._reading.verify import Problem
 from trajstore._segment.schema import Column
-from trajstore._store.episode import Episode
 from trajstore._store.store import Store, open
-from trajstore._store.verify import Problem
 from trajstore._store.view import View
-from trajstore._store.writer import Writer
+from trajstore._writing.encodings import Jpeg, Png
+from trajstore._writing.writer import Writer
 
 __all__ = [
     "Column",
     "CorruptionError",
     "Episode",
     "Error",
+    "Jpeg",
     "MissingEpisodeError",
+    "Png",
     "Problem",
     "SchemaError",
     "Store",
+    "Stream",
     "View",
     "Writer",
+    "import_dataset",
     "open",
+    "stream",
 ]
 
 if TYPE_CHECKING:

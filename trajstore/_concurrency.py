@@ -12,6 +12,7 @@ Result = TypeVar("Result")
 
 _cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 THREADS = min(_cores or 1, 8)
+REQUESTS = 64
 
 
 class Lock:
@@ -47,17 +48,28 @@ def in_parallel(
     work: Callable[[Task], Result], tasks: Sequence[Task], threads: int = THREADS
 ) -> list[Result]:
     """`[work(task) for task in tasks]`, on the calling thread and some that end with the call."""
-    others = min(threads, len(tasks) // 2) - 1  # A thread is worth starting for two tasks.
-    if others < 1:
+    return _on_threads(work, tasks, min(threads, len(tasks) // 2))  # A thread pays for two tasks.
+
+
+def concurrently(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    """The same for tasks that mostly wait, as requests to a server do."""
+    return _on_threads(work, tasks, min(REQUESTS, len(tasks)))
+
+
+def _on_threads(
+    work: Callable[[Task], Result], tasks: Sequence[Task], threads: int
+) -> list[Result]:
+    if (others := threads - 1) < 1:
         return [work(task) for task in tasks]
     waiting = enumerate(tasks)
     results: dict[int, Result] = {}
-
     errors: list[BaseException] = []
 
     def drain() -> None:
         try:
             for position, task in waiting:
+                if errors:
+                    break
                 results[position] = work(task)
         except BaseException as error:
             errors.append(error)

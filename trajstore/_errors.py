@@ -64,6 +64,14 @@ class MissingExtraError(Error, ImportError):
     pass
 
 
+class MissingFileError(Error, FileNotFoundError):
+    pass
+
+
+class WorkerError(Error, RuntimeError):
+    pass
+
+
 class StorageError(Error, OSError):
     pass
 

@@ -17,7 +17,7 @@ from trajstore._errors import ArgumentError, ArgumentTypeError, NotAllowedError,
 from trajstore._segment.schema import flatten, is_under, nest
 from trajstore._store.store import Store
 from trajstore._store.view import View
-from trajstore._store.writer import Writer
+from trajstore._writing.writer import Writer
 from trajstore.torch import SliceDataset
 
 with needs_extra("torchrl"):

@@ -18,7 +18,7 @@ from tests.episodes import (
 from tests.segment.test_other_readers import validate
 from trajstore._log import log, state, writers
 from trajstore._storage.local import LocalStorage
-from trajstore._store import commit, compaction
+from trajstore._writing import commit, compaction
 
 pytestmark = pytest.mark.usefixtures("no_sync")
 

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import trajstore
 from tests.episodes import code, episode, inventory, stream
 from trajstore._log import state
-from trajstore._store import commit, compaction
+from trajstore._writing import commit, compaction
 from trajstore.torch import SliceDataset
 
 HANDLES = st.integers(0, 1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.episodes import code, filled
-from trajstore._store import frames, tabular
+from trajstore._reading import dataframes, tabular
 
 
 def test_episodes_has_a_row_an_episode(path):
@@ -79,7 +79,7 @@ def test_every_kind_of_column_has_a_table_form(store):
 
 def test_a_table_too_large_for_memory_points_to_arrow(path, monkeypatch, ranges_read):
     store = filled(path, [1000])
-    monkeypatch.setattr(frames, "_memory_limit", lambda: 300_000)
+    monkeypatch.setattr(dataframes, "_memory_limit", lambda: 300_000)
     with pytest.raises(MemoryError, match=r"to_arrow\(\)"):
         store.to_pandas("obs/image")
     assert not ranges_read

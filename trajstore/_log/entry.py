@@ -108,7 +108,9 @@ def decode(data: bytes) -> Entry:
 
 def _schema(records: list[dict[str, Any]]) -> Schema:
     schema = {
-        record["name"]: Column._checked(*itemgetter("kind", "dtype", "shape", "final")(record))
+        record["name"]: Column._checked(
+            *itemgetter("kind", "dtype", "shape", "final", "bgr")(record)
+        )
         for record in records
     }
     try:

@@ -6,9 +6,10 @@ So whatever we learn about entry N + 1 counts only if entry N still stands after
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 from uuid import uuid4
 
 from trajstore._concurrency import Lock
@@ -48,10 +49,12 @@ class Log:
         """The state after its latest commit."""
 
     @staticmethod
-    def create(storage: Storage) -> str:
+    def create(storage: Storage, settings: Mapping[str, Any] | None = None) -> str:
         """Try to write the first entry. Returns the store id that tells whether it was ours."""
         store = uuid4().hex
-        first = _stamped(Entry(), State(store=store), uuid4().hex)
+        first = _stamped(
+            Entry({"settings": settings} if settings else {}), State(store=store), uuid4().hex
+        )
         _create(LogFiles(storage), entry_file(0), entries.encode(first))
         return store
 

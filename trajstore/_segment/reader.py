@@ -5,6 +5,7 @@ with that slot. Each kind of read asks the storage once for all the ranges that 
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, groupby, pairwise
@@ -17,7 +18,7 @@ from google_crc32c import value as crc32c
 from trajstore._arrays import Array, Ints, run_lengths, run_starts
 from trajstore._concurrency import in_parallel
 from trajstore._errors import CorruptionError, Error, storage_errors
-from trajstore._segment import codecs, shard, table
+from trajstore._segment import codecs, images, shard, table
 from trajstore._segment.codecs import Buffer
 from trajstore._segment.lru import LRU
 from trajstore._segment.plan import plan
@@ -57,7 +58,8 @@ class SegmentReader:
         """Fill each of the K contiguous `outs`, `[N, ...]`, from `segment` and `row`, `[N * K]`.
 
         `outs[k]` gets addresses k, K + k, 2K + k and so on. With a column and its next values
-        interleaved like that, the chunks that they share are decoded once.
+        interleaved like that, the chunks that they share are decoded once. An image column gives
+        its files to `outs` of objects, and its frames to any other.
         """
         if not len(row) or not column._row_bytes:
             return
@@ -65,6 +67,8 @@ class SegmentReader:
         array, row = 2 * segment + is_final, np.where(is_final, ~row, row)
         if column.kind == "tensor":
             self._read_tensor(name, column, segments, array, row, outs, threads)
+        elif column.kind == "image":
+            self._read_images(name, column, segments, array, row, outs, threads)
         else:
             cells = self._read_table(name, column, segments, array, row)
             for k, out in enumerate(outs):
@@ -107,6 +111,42 @@ class SegmentReader:
                 decoded.take(places, 0, out[at : at + len(places)], "clip")  # "raise" would buffer.
 
         in_parallel(run, range(len(work.tasks) - 1), threads)
+
+    def _read_images(
+        self,
+        name: str,
+        column: Column,
+        segments: Segments,
+        array: Ints,
+        row: Ints,
+        outs: Sequence[Array],
+        threads: int,
+    ) -> None:
+        shards = self._shards(name, column, segments, set(array.tolist()))
+        wanted: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for position, address in enumerate(zip(array.tolist(), row.tolist(), strict=True)):
+            wanted[address].append(position)
+        ranges = []
+        for key, number in wanted:
+            bounds = shards[key].bounds
+            ranges.append((shards[key].file, bounds[number], bounds[number + 1] - bounds[number]))
+        frames = list(zip(ranges, self._fetch(name, ranges), wanted.values(), strict=True))
+        decode = None if outs[0].dtype == object else images.decoder(column)
+        count = max(1, images.TASK_BYTES // column._row_bytes) if decode else len(frames)
+
+        def run(start: int) -> None:
+            for (file, _, _), chunk, positions in frames[start : start + count]:
+                (at, k), *repeats = (divmod(position, len(outs)) for position in positions)
+                with self._blaming(name, file):
+                    data = shard.file_in(memoryview(chunk))
+                    if decode:
+                        decode(data, outs[k][at])
+                    else:
+                        outs[k][at] = bytes(data)
+                for other, j in repeats:
+                    outs[j][other] = outs[k][at]
+
+        in_parallel(run, range(0, len(frames), count), threads)
 
     def _decode(
         self, name: str, column: Column, owners: list[Shard], frames: Sequence[Buffer]

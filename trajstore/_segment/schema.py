@@ -28,35 +28,49 @@ class Column:
     """What one step of a column holds."""
 
     kind: str
-    """One of "tensor", "list", "text", "bytes", "json" and "object"."""
+    """One of "tensor", "image", "list", "text", "bytes", "json" and "object"."""
     dtype: str | None = None
-    """The element type of a tensor or a list."""
+    """The element type of a tensor, an image or a list."""
     shape: tuple[int, ...] = ()
-    """The shape of a tensor, or of one item of a list."""
+    """The shape of a tensor or an image, or of one item of a list."""
     final: bool = False
     """Whether each episode also has the value that follows its last step."""
+    bgr: bool = False
+    """Whether an image's files have their channels reversed, as OpenCV writes them."""
 
     def __str__(self) -> str:
         sizes = ["*"] * (self.kind == "list") + [str(size) for size in self.shape]
-        return (self.dtype or self.kind) + (f"[{', '.join(sizes)}]" if sizes else "")
+        text = (self.dtype or self.kind) + (f"[{', '.join(sizes)}]" if sizes else "")
+        return text + " image" * (self.kind == "image")
 
     @cached_property
-    def _stored_dtype(self) -> np.dtype[Any]:
-        """The dtype of the stored form. A table column's is an object array of str or bytes."""
-        return element_dtype(self.dtype) if self.kind == "tensor" else np.dtype(object)
+    def _is_array(self) -> bool:
+        """Whether it is read as numbers. Any other is read as an object array of str or bytes."""
+        return self.kind in ("tensor", "image")
+
+    @property
+    def _undecoded(self) -> "Column":
+        """The column as which to read the stored form."""
+        return Column("bytes", final=self.final) if self.kind == "image" else self
 
     @cached_property
-    def _stored_shape(self) -> tuple[int, ...]:
-        return self.shape if self.kind == "tensor" else ()
+    def _array_dtype(self) -> np.dtype[Any]:
+        return element_dtype(self.dtype) if self._is_array else np.dtype(object)
+
+    @cached_property
+    def _array_shape(self) -> tuple[int, ...]:
+        return self.shape if self._is_array else ()
 
     @cached_property
     def _row_bytes(self) -> int:
-        return self._stored_dtype.itemsize * math.prod(self._stored_shape)
+        return self._array_dtype.itemsize * math.prod(self._array_shape)
 
     @classmethod
-    def _checked(cls, kind: str, dtype: str | None, shape: Iterable[int], final: bool) -> Self:
-        column = cls(kind, dtype, tuple(shape), final)
-        if kind in ("tensor", "list") and dtype not in DTYPES:
+    def _checked(
+        cls, kind: str, dtype: str | None, shape: Iterable[int], final: bool, bgr: bool = False
+    ) -> Self:
+        column = cls(kind, dtype, tuple(shape), final, bgr)
+        if kind in ("tensor", "image", "list") and dtype not in DTYPES:
             raise ValueError(f"has the dtype {dtype}, which cannot be stored")
         if len(column.shape) > MAX_AXES or not all(type(n) is int and n >= 0 for n in column.shape):
             raise ValueError(f"has the shape {column.shape}; the limit is {MAX_AXES} axes")
@@ -83,7 +97,7 @@ def flatten(tree: Any, whole: Container[str] = (), prefix: str = "") -> dict[str
     if getattr(tree, "_has_exclusive_keys", False):
         raise SchemaError(f"the stacked TensorDicts at {prefix or '/'!r} do not have the same keys")
     try:
-        items = list(tree.items())
+        items = list(getattr(tree, "_unread_items", tree.items)())  # An episode decodes nothing.
     except RuntimeError as error:
         raise SchemaError(f"the values under {prefix or '/'!r} do not stack: {error}") from error
     leaves: dict[str, Any] = {}

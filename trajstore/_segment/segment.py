@@ -15,7 +15,7 @@ from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array
 from trajstore._errors import SchemaError
-from trajstore._segment import shard, table
+from trajstore._segment import images, shard, table
 from trajstore._segment.codecs import Chain
 from trajstore._segment.schema import Column, Schema, ancestors
 
@@ -100,7 +100,7 @@ def build(
                 try:
                     member = archive.add_array(path, schema[name], parts, chains.get(name), exact)
                 except Exception as error:
-                    if name not in chains or isinstance(error, MemoryError):
+                    if name not in chains or isinstance(error, MemoryError | ImportError):
                         raise
                     raise SchemaError(f"the codec of column {name!r} failed: {error!r}") from error
                 columns[name][role] = member
@@ -113,7 +113,7 @@ def build(
         crc32c=crc32c(data),
         rows=sum(map(len, next(iter(steps.values())))),
         pieces=pieces,
-        raw_bytes=sum(raw_bytes(part) for parts in steps.values() for part in parts),
+        raw_bytes=archive.raw_bytes,
         manifest_offset=manifest_offset,
         manifest_size=len(manifest),
         manifest_crc32c=crc32c(manifest),
@@ -126,6 +126,8 @@ class _Archive(zipfile.ZipFile):
         super().__init__(buffer, "w")
         self._buffer = buffer
         self._groups: set[str] = set()
+        self.raw_bytes = 0
+        """The size of the stored forms so far."""
 
     def add(self, path: str, data: bytes) -> int:
         """Returns the offset of `data` in the file."""
@@ -141,7 +143,8 @@ class _Archive(zipfile.ZipFile):
                 self._groups.add(group)
                 self.add(f"{group}/zarr.json", _json(_GROUP))
         rows = sum(map(len, parts))
-        if column.kind != "tensor":
+        self.raw_bytes += sum(map(raw_bytes, parts))
+        if not column._is_array:
             data, blocks = table.encode(column, np.concatenate(parts))
             self.add(f"{path}/zarr.json", _json(table.zarr_array(rows)))
             offset = self.add(f"{path}/values.arrow", data)
@@ -149,10 +152,16 @@ class _Archive(zipfile.ZipFile):
         if not column._row_bytes:
             self.add(f"{path}/zarr.json", _json(shard.zarr_array(column, rows, rows, [])))
             return {}
-        chunk_rows = shard.rows_per_chunk(column._row_bytes, rows)
-        data, chain = shard.encode(parts, chunk_rows, chain, exact)
+        if column.kind == "image":
+            config = chain[0] if chain and not exact else None
+            files = images.encoded(column, config, np.concatenate(parts))
+            data, chunk_rows, chain = shard.encode_files(files), 1, []
+            self.raw_bytes += raw_bytes(files) - sum(map(raw_bytes, parts))
+        else:
+            chunk_rows = shard.rows_per_chunk(column._row_bytes, rows)
+            data, chain = shard.encode(parts, chunk_rows, chain, exact)
         self.add(f"{path}/zarr.json", _json(shard.zarr_array(column, rows, chunk_rows, chain)))
-        offset = self.add(f"{path}/c/0" + "/0" * len(column.shape), data)
+        offset = self.add(f"{path}/c/0" + "/0" * (parts[0].ndim - 1), data)
         return {"offset": offset, "size": len(data), "chunk_rows": chunk_rows, "codecs": chain}
 
 

@@ -1,6 +1,7 @@
-"""A tensor column's rows as one Zarr v3 shard: checksummed chunks in order, then their index."""
+"""A tensor or image column as one Zarr v3 shard: checksummed chunks in order, then their index."""
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,7 @@ TASK_BYTES = 2 << 20
 
 _TOLERANCE = 1.15
 _SAMPLED_CHUNKS = 8
+_FILE_HEADER = struct.Struct("<II")  # The number of values, and the size of the only one.
 _RESIDUE = 0x48674BC7  # The CRC32C of any bytes that are followed by their own CRC32C.
 
 
@@ -84,6 +86,16 @@ def _chunks(parts: Sequence[Array], rows: int) -> Iterator[Array]:
         yield np.ascontiguousarray(np.concatenate([*held, padding]))
 
 
+def encode_files(files: Array) -> bytes:
+    """The shard of an image column: each file is a chunk of Zarr's `vlen-bytes` codec."""
+    return _assemble([_FILE_HEADER.pack(1, len(file)) + file for file in files])
+
+
+def file_in(chunk: Buffer) -> Buffer:
+    [payload] = checked([chunk])
+    return payload[_FILE_HEADER.size :]
+
+
 def _assemble(frames: list[bytes]) -> bytes:
     sizes = np.array([len(frame) + 4 for frame in frames], dtype="<u8")
     index = np.stack([sizes.cumsum() - sizes, sizes], axis=1).tobytes()
@@ -113,7 +125,7 @@ def decode(column: Column, owners: list[Shard], chunks: Sequence[Buffer]) -> Arr
     """The rows of stored `chunks`, each from one of `owners`, which all have one chain."""
     sizes = [owner.chunk_rows * column._row_bytes for owner in owners]
     decoded = codecs.decode(owners[0].chain, checked(chunks), sizes)
-    return decoded.view(column._stored_dtype).reshape(-1, *column.shape)
+    return decoded.view(column._array_dtype).reshape(-1, *column.shape)
 
 
 def index_range(member: dict[str, Any], rows: int, column: Column) -> tuple[int, int]:
@@ -140,11 +152,13 @@ def parse(file: str, member: dict[str, Any], index: Buffer) -> Shard:
 
 def zarr_array(column: Column, rows: int, chunk_rows: int, chain: Chain) -> dict[str, Any]:
     """The `zarr.json` of an array that is held as one shard."""
-    dtype = column._stored_dtype
-    extents = [max(size, 1) for size in column.shape]
+    dtype, is_image = column._array_dtype, column.kind == "image"
+    shape = () if is_image else column.shape
+    extents = [max(size, 1) for size in shape]
+    inner = [{"name": "vlen-bytes", "configuration": {}}, {"name": "crc32c"}]
     sharding = {
         "chunk_shape": [chunk_rows, *extents],
-        "codecs": codecs.zarr_codecs(chain, dtype.itemsize),
+        "codecs": inner if is_image else codecs.zarr_codecs(chain, dtype.itemsize),
         "index_codecs": codecs.zarr_codecs([], 8),
         "index_location": "end",
     }
@@ -152,11 +166,11 @@ def zarr_array(column: Column, rows: int, chunk_rows: int, chain: Chain) -> dict
     return {
         "zarr_format": 3,
         "node_type": "array",
-        "shape": [rows, *column.shape],
-        "data_type": dtype.name,
+        "shape": [rows, *shape],
+        "data_type": "variable_length_bytes" if is_image else dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard_shape}},
         "chunk_key_encoding": {"name": "default"},
-        "fill_value": {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
+        "fill_value": "" if is_image else {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
         "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         "attributes": {"dtype": "bfloat16"} if column.dtype == "bfloat16" else {},
     }

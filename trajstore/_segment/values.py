@@ -1,7 +1,7 @@
 """Converts between users' values and the stored form.
 
 The stored form of every column is one NumPy array, so that all columns slice, join and gather
-alike: numbers for a tensor column, and an object array of str or bytes for a table column.
+alike: numbers for a tensor column, and an object array of str or bytes for any other.
 
 `axes` counts the leading axes that are not part of a value: 1 for an episode's steps, 0 for a
 final value, 2 for a block of steps from many environments.
@@ -11,6 +11,7 @@ import json
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,17 +25,51 @@ from trajstore._errors import (
     SchemaError,
     UnsupportedError,
 )
+from trajstore._segment import images
 from trajstore._segment.numeric import as_numbers, cast, common_dtype, to_user
 from trajstore._segment.schema import TABLE_KINDS, Column, element_dtype
 
 MAX_JSON_DEPTH = 100
 
 
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Values in the stored form, which pass from an episode to a store without being decoded."""
+
+    column: Column
+    rows: Array
+    trusted: bool = False
+    """Whether they may be unpickled."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, steps: Any) -> "Stored":
+        return replace(self, rows=self.rows[steps, ...])
+
+    def load(self, name: str) -> Any:
+        if self.column.kind != "image":
+            return load(name, self.column, self.rows, trusted=self.trusted)
+        check = partial(images.check_file, self.column)
+        with _blaming(name):
+            _map(lambda cell: type(cell) is not bytes or check(cell), self.rows)
+        try:
+            return images.decoded(self.column, self.rows)
+        except (RuntimeError, ValueError) as error:
+            raise CorruptionError(f"column {name!r} has a damaged frame: {error}") from error
+
+
 def infer(name: str, value: Any, axes: int, kind: str | None, *, trusted: bool) -> Column:
     """The column that holds `value`; of the given `kind`, if the user declared one."""
+    if isinstance(value, Stored):
+        if kind in (None, value.column.kind):
+            return value.column
+        value = value.load(name)
     with _blaming(name):
         if kind in ("json", "object"):
             return Column(kind)
+        if kind == "image":
+            return _image_column(value, axes)
         numbers = as_numbers(value) if kind is None else None
         is_boxed = getattr(value, "dtype", None) == np.dtype(object)
         if numbers and not (is_boxed and numbers.array.ndim > axes):
@@ -54,6 +89,15 @@ def infer(name: str, value: Any, axes: int, kind: str | None, *, trusted: bool) 
         return Column("json")
 
 
+def _image_column(value: Any, axes: int) -> Column:
+    if numbers := as_numbers(value):
+        return Column._checked("image", numbers.dtype, numbers.array.shape[axes:], False)
+    first = next(_cells(value, axes).flat, None)
+    if not isinstance(first, bytes):
+        raise ValueError("is declared an image, so it takes arrays of one shape, or files as bytes")
+    return images.column_of(first)
+
+
 def _list_column(cells: Array) -> Column | None:
     lists = [part for cell in cells if (part := as_numbers(cell)) and part.array.ndim]
     telling = [part for part in lists if len(part.array)] or lists[:1]  # `[]` has no dtype.
@@ -65,11 +109,15 @@ def _list_column(cells: Array) -> Column | None:
 
 def store(name: str, column: Column, value: Any, axes: int, *, trusted: bool) -> Array:
     """The stored form of `value`, which may share its memory."""
+    if isinstance(value, Stored):
+        if replace(value.column, final=column.final) == column:
+            return value.rows
+        value = value.load(name)
     check_usable(name, column, trusted=trusted)
     with _blaming(name):
-        if column.kind != "tensor":
+        numbers = as_numbers(value) if column._is_array else None
+        if numbers is None and column.kind != "tensor":
             return _map(partial(_ENCODERS[column.kind], column), _cells(value, axes))
-        numbers = as_numbers(value)
         if numbers is None:
             raise ValueError(
                 f"holds {column} at each step, but was given something other than numbers of one "
@@ -80,11 +128,14 @@ def store(name: str, column: Column, value: Any, axes: int, *, trusted: bool) ->
             raise ValueError(f"needs one value for each step, but has the shape {shape}")
         if shape[axes:] != column.shape:
             raise ValueError(f"has the shape {column.shape} at each step, not {shape[axes:]}")
-        return cast(numbers, column.dtype or "")
+        array = cast(numbers, column.dtype or "")
+        return images.pixel_cells(column, array) if column.kind == "image" else array
 
 
 def leading_shape(name: str, value: Any, axes: int) -> tuple[int, ...]:
     """The sizes of the first `axes` axes of `value`, or of as many as it has."""
+    if isinstance(value, Stored):
+        return tuple(value.rows.shape[:axes])
     if isinstance(value, np.ndarray) and value.dtype != object:
         return tuple(value.shape[:axes])
     with _blaming(name):
@@ -93,8 +144,8 @@ def leading_shape(name: str, value: Any, axes: int) -> tuple[int, ...]:
 
 
 def load(name: str, column: Column, stored: Array, *, trusted: bool) -> Any:
-    """What the user gets for `stored`: an array for a tensor column, else nested lists."""
-    if column.kind == "tensor":
+    """What the user gets for what was read: an array for numbers, else nested lists."""
+    if column._is_array:
         return to_user(stored, column.dtype)
     return decode_cells(name, column, stored, trusted=trusted).tolist()
 
@@ -118,7 +169,7 @@ def check_usable(name: str, column: Column, *, trusted: bool) -> None:
             f"column {name!r} holds pickled objects, which can run code. Open the store with "
             f"trusted=True if you trust its author, or leave it out with drop({name!r})"
         )
-    if column.kind != "tensor" and column.kind not in TABLE_KINDS:
+    if not column._is_array and column.kind not in TABLE_KINDS:
         raise UnsupportedError(
             f"column {name!r} is of the unknown kind {column.kind!r}: upgrade trajstore, or "
             f"leave it out with drop({name!r})"
@@ -174,6 +225,13 @@ def _encode_bytes(_: Column, cell: Any) -> bytes:
     return bytes(cell)
 
 
+def _encode_image(column: Column, cell: Any) -> bytes:
+    if not isinstance(cell, bytes):
+        raise ValueError(f"holds {column}s, so it takes arrays of one shape, or files as bytes")
+    images.check_file(column, cell)
+    return bytes(cell)
+
+
 def _encode_list(column: Column, cell: Any) -> bytes:
     numbers = as_numbers(cell)
     shape = numbers.array.shape if numbers else ()
@@ -198,6 +256,7 @@ def _encode_object(_: Column, cell: Any) -> bytes:
 _ENCODERS: dict[str, Callable[[Column, Any], str | bytes]] = {
     "text": _encode_text,
     "bytes": _encode_bytes,
+    "image": _encode_image,
     "list": _encode_list,
     "json": lambda _, cell: to_json(cell),
     "object": _encode_object,

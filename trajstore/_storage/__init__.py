@@ -1,11 +1,13 @@
 """The few calls through which every byte of a store is read and written."""
 
-import os
 from collections.abc import Sequence
 from typing import Protocol
 
-from trajstore._errors import ArgumentTypeError, UnsupportedError
+from trajstore._errors import NotAllowedError
+from trajstore._storage.disk_cache import DiskCache
 from trajstore._storage.local import LocalStorage
+from trajstore._storage.place import Options, PathLike, Place
+from trajstore._storage.remote import WRITABLE, RemoteStorage
 
 
 class Storage(Protocol):
@@ -13,6 +15,10 @@ class Storage(Protocol):
 
     @property
     def url(self) -> str: ...
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each call waits for a server, which may still act on one that failed."""
 
     def read(self, name: str) -> bytes:
         """A whole file."""
@@ -42,11 +48,16 @@ class Storage(Protocol):
         """Remove a file, if it is there."""
 
 
-def storage_at(path: str | os.PathLike[str]) -> Storage:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"the path must be a str or PathLike, not {path!r}")
-    location = os.fsdecode(path).removeprefix("file://")
-    if "://" in location:
-        protocol = location.partition("://")[0]
-        raise UnsupportedError(f"cannot open a {protocol}:// URL: a store must be a local folder")
-    return LocalStorage(os.path.abspath(os.path.expanduser(location)))
+def storage_at(
+    path: PathLike, options: Options, *, writes: bool = True, cache: DiskCache | None = None
+) -> Storage:
+    place = Place.of(path, options)
+    if place.is_local:
+        return LocalStorage(place.path)
+    if writes and place.protocol not in WRITABLE:
+        raise NotAllowedError(
+            f"{place} can only be read: a store is written on a disk, or at s3:// or gs://"
+        )
+    if cache is not None:
+        cache.prepare()
+    return RemoteStorage(place, cache)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import ClassVar
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 
@@ -17,6 +18,7 @@ class LocalStorage:
     """Keeps no file open between calls, so it forks and pickles freely and pins no disk space."""
 
     url: str
+    is_remote: ClassVar[bool] = False
 
     def read(self, name: str) -> bytes:
         with open(self._path(name), "rb", buffering=0) as file:

@@ -1,1 +1,1 @@
-"""Episodes: reading them, selecting them, and writing them."""
+"""Stores and views: the public faces of reading and writing."""

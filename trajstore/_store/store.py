@@ -9,27 +9,23 @@ from trajstore._arrays import integers
 from trajstore._errors import (
     ArgumentError,
     ArgumentTypeError,
-    CorruptionError,
     NotAllowedError,
     StoreExistsError,
     StoreNotFoundError,
     integer,
     storage_errors,
 )
-from trajstore._log import files
-from trajstore._log.log import Log
-from trajstore._segment import segment
-from trajstore._segment.schema import listing
-from trajstore._storage import Storage, storage_at
-from trajstore._store import compaction, maintenance
-from trajstore._store.append import Appender
-from trajstore._store.encodings import Encodings
-from trajstore._store.episode import Episode
-from trajstore._store.selection import Selection
-from trajstore._store.source import Options, Source
-from trajstore._store.verify import Problem, verify
+from trajstore._reading.episode import Episode
+from trajstore._reading.selection import Selection
+from trajstore._reading.source import CACHE_BYTES, Options, Source
+from trajstore._reading.verify import Problem, verify
+from trajstore._storage import storage_at
 from trajstore._store.view import View
-from trajstore._store.writer import Writer
+from trajstore._writing import compaction, maintenance
+from trajstore._writing.append import Appender
+from trajstore._writing.encodings import Encodings
+from trajstore._writing.opening import opened
+from trajstore._writing.writer import Writer
 
 
 class Store(View):
@@ -160,7 +156,7 @@ def open(
     *,
     encodings: Mapping[str, Any] | None = None,
     capacity: int | None = None,
-    cache_bytes: int = 1 << 30,
+    cache_bytes: int = CACHE_BYTES,
     trusted: bool = False,
 ) -> Store:
     """Open the store in a folder.
@@ -168,8 +164,9 @@ def open(
     Args:
         path: The folder.
         mode: "r" to read; "a" to append, creating the store if need be; "x" to create a new one.
-        encodings: By column or path, a numcodecs codec, or None for no compression; these are kept
-            with the store. Or "list", "json" or "object", to say what kind a new column is.
+        encodings: By column or path: `Jpeg()`, `Png()`, a numcodecs codec, or None for no
+            compression; these are kept with the store. Or "list", "json" or "object", to say what
+            kind a new column is.
         capacity: The most steps to keep; the oldest episodes are evicted. It is kept with the
             store, and None leaves it as it is.
         cache_bytes: The most memory that columns kept decoded for sampling may take.
@@ -177,19 +174,20 @@ def open(
     """
     if mode not in ("r", "a", "x"):
         raise ArgumentError(f"the mode must be 'r', 'a' (append) or 'x' (create), not {mode!r}")
-    storage, parsed = storage_at(path), Encodings.parse(encodings)
+    storage, parsed = storage_at(path, None, writes=mode != "r"), Encodings.parse(encodings)
     if capacity is not None:
         capacity = _count("capacity", capacity, least=1)
         if mode == "r":
             raise ArgumentError("capacity= changes the store, so it needs the mode 'a' or 'x'")
-    codecs = frozenset(config["id"] for config in parsed.codecs.values() if config)
-    options = Options(_count("cache_bytes", cache_bytes, least=0), bool(trusted), codecs)
-    with storage_errors(f"open {storage.url}"):
-        is_vacant = _is_vacant(storage, mode)
-        created = Log.create(storage) if is_vacant and mode != "r" else None
-        source = Source(storage, options) if created or mode != "x" else None
-    if source is None or (mode == "x" and created != source.log.state.store):
+    options = Options(_count("cache_bytes", cache_bytes, least=0), bool(trusted), parsed.ids)
+    source, is_new = opened(storage, options, mode)
+    if mode == "x" and not is_new:
         raise StoreExistsError(f"there is a store at {storage.url} already: open it with 'a'")
+    if "unfinished" in source.log.state.settings:
+        raise StoreNotFoundError(
+            f"{storage.url} is unfinished: run the call that was making it again, and it goes on "
+            "from where it stopped. Or delete it with trajstore.remove()"
+        )
     if source.log.state.schema:
         parsed.resolve(source.log.state.schema)
     if capacity is not None:
@@ -202,23 +200,3 @@ def _count(name: str, value: Any, least: int) -> int:
     return integer(
         name, int(value) if isinstance(value, float) and value.is_integer() else value, least
     )
-
-
-def _is_vacant(storage: Storage, mode: str) -> bool:
-    """Whether there is no store yet. Raises if there is something else."""
-    refusal = StoreExistsError if mode == "x" else StoreNotFoundError
-    try:
-        # In this order, so that a store that another process is just creating looks like one.
-        names = [name for name in storage.files("") if name[0] != "." and name != "lost+found"]
-        segments, logs = storage.files(segment.FOLDER), storage.files(files.FOLDER)
-    except NotADirectoryError:
-        raise refusal(f"{storage.url} is not a store: a file is where a folder must be") from None
-    if any(map(files.NAME.fullmatch, logs)):
-        return False
-    if any(map(segment.FILE_NAME.fullmatch, segments)):
-        raise CorruptionError(f"{storage.url} has segments, but its log is missing")
-    others = [name for name in names if name != files.FOLDER]
-    others += [f"log/{name}" for name in logs if name != "lock" and not name.endswith(".tmp")]
-    if others:
-        raise refusal(f"{storage.url} is not a store: it holds {listing(sorted(others), 5)}")
-    return True

@@ -10,10 +10,10 @@ import numpy as np
 
 from trajstore._arrays import Ints, find, integers
 from trajstore._errors import ArgumentError, ArgumentTypeError, integer
-from trajstore._segment.schema import Column
-from trajstore._store.episode import Episode, StoredEpisode
-from trajstore._store.filters import ById, ByPredicate, BySplit
-from trajstore._store.selection import Selection
+from trajstore._reading.episode import Episode, StoredEpisode
+from trajstore._reading.filters import ById, ByPredicate, BySplit
+from trajstore._reading.selection import Selection
+from trajstore._segment.schema import Column, expand, listing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,6 +101,16 @@ class View:
         """A view without these columns."""
         return self._projected(False, columns)
 
+    def encoded(self, *columns: str) -> "View":
+        """A view that gives these image columns, by default all, as JPEG or PNG files in bytes."""
+        selection = self._selection
+        images = [name for name, column in selection.schema.items() if column.kind == "image"]
+        for path in columns:
+            if set(expand(path, selection.schema)).isdisjoint(images):
+                raise ArgumentError(f"{path!r} is no image column; those are {listing(images)}")
+        names = expand(columns, images) if columns else images
+        return View(replace(selection, undecoded=selection.undecoded.union(names)))
+
     def _projected(self, keep: bool, paths: tuple[str, ...]) -> "View":
         old = self._selection
         new = replace(old, projections=(*old.projections, (keep, paths)))
@@ -143,12 +153,12 @@ class View:
 
     def to_pandas(self, columns: str | Iterable[str] | None = None) -> "pd.DataFrame":
         """A row a step, indexed by (episode, step). Images are left out unless named."""
-        from trajstore._store.frames import step_table
+        from trajstore._reading.dataframes import step_table
 
         return step_table(self._selection, columns)
 
     def to_arrow(self, columns: str | Iterable[str] | None = None) -> "pa.RecordBatchReader":
         """The table of `to_pandas` as a stream, which needs little memory whatever its size."""
-        from trajstore._store.tabular import step_stream
+        from trajstore._reading.tabular import step_stream
 
         return step_stream(self._selection, columns)

@@ -5,5 +5,13 @@ from trajstore.torch._loader import SliceLoader
 from trajstore.torch._mixture import Mixture
 from trajstore.torch._prioritized import PrioritizedSampler
 from trajstore.torch._sampler import SliceSampler
+from trajstore.torch._stream import SliceStream
 
-__all__ = ["Mixture", "PrioritizedSampler", "SliceDataset", "SliceLoader", "SliceSampler"]
+__all__ = [
+    "Mixture",
+    "PrioritizedSampler",
+    "SliceDataset",
+    "SliceLoader",
+    "SliceSampler",
+    "SliceStream",
+]

@@ -12,10 +12,10 @@ from torch.utils.data import Dataset, get_worker_info
 from trajstore._arrays import Ints, integers
 from trajstore._concurrency import THREADS
 from trajstore._errors import ArgumentError, OutOfRangeError, integer
+from trajstore._reading.selection import Selection
+from trajstore._reading.source import Allocate
 from trajstore._sampling.orders import Picks, Population, rows_by_source
 from trajstore._sampling.slices import Slices
-from trajstore._store.selection import Selection
-from trajstore._store.source import Allocate
 from trajstore.torch._batch import Draw
 from trajstore.torch._collate import Samples
 

@@ -10,10 +10,10 @@ import torch
 from trajstore._arrays import Array, Floats, Ints
 from trajstore._errors import ArgumentError
 from trajstore._log.state import State
+from trajstore._reading.selection import Selection
+from trajstore._reading.source import Allocate, Source, allocate
 from trajstore._segment import values
 from trajstore._segment.schema import Column, Schema, ancestors, expand, nest
-from trajstore._store.selection import Selection
-from trajstore._store.source import Allocate, Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,13 +94,13 @@ class Layout:
         self._padded = self._grouped(is_padded=True)
         self._inside = self._grouped(is_padded=False)
 
-    def _grouped(self, is_padded: bool) -> dict[_Timing, list[str]]:
-        groups: dict[_Timing, list[str]] = {}
+    def _grouped(self, is_padded: bool) -> dict[_Timing, dict[str, Column]]:
+        groups: dict[_Timing, dict[str, Column]] = {}
         for name, column in self.schema.items():
             offsets, has_next = self._offsets.get(name), name in self._next
             # A slice that lies inside its episode never reaches the final value by itself.
             has_final = column.final and (is_padded or has_next or offsets is not None)
-            groups.setdefault(_Timing(offsets, has_final, has_next), []).append(name)
+            groups.setdefault(_Timing(offsets, has_final, has_next), {})[name] = column
         return groups
 
     def read(self, source: Source, draw: Draw, empty: Allocate, threads: int) -> dict[str, Any]:
@@ -108,18 +108,18 @@ class Layout:
         window = starts + self._steps
         is_inside = bool(((starts >= first) & (starts + len(self._steps) <= stop)).all())
         batch: dict[str, Any] = dict.fromkeys(self.schema)
-        for timing, names in (self._inside if is_inside else self._padded).items():
+        for timing, columns in (self._inside if is_inside else self._padded).items():
             times = window if timing.offsets is None else starts + np.array(timing.offsets)
             last = stop if timing.has_final else stop - 1
             steps = [times, times + 1] if timing.has_next else [times]
             if timing.offsets is not None or not is_inside:
                 steps = [np.minimum(np.maximum(some, first), last) for some in steps]
-            outs = [source.allocate(source.log.state, names, times.shape, empty) for _ in steps]
+            outs = [allocate(columns, times.shape, empty) for _ in steps]
             source.gather(draw.state, draw.episodes, steps, outs, cache=True, threads=threads)
             for prefix, out in zip(("", "next/"), outs, strict=False):
                 for name, stored in out.items():
                     batch[prefix + name] = _leaf(source, name, self.schema[name], stored)
-            for name in names if timing.offsets is not None else ():
+            for name in columns if timing.offsets is not None else ():
                 batch[f"_masks/{name}"] = torch.from_numpy(steps[0] == times)
         mask = np.ones(window.shape, bool) if is_inside else (window >= first) & (window < stop)
         batch["_episode"] = torch.from_numpy(draw.episodes.copy())
@@ -132,7 +132,7 @@ class Layout:
 
 
 def _leaf(source: Source, name: str, column: Column, stored: Array) -> Any:
-    if column.kind == "tensor":
+    if column._is_array:
         tensor = torch.from_numpy(stored)
         return tensor.view(torch.bfloat16) if column.dtype == "bfloat16" else tensor
     cells = values.load(name, column, stored, trusted=source.options.trusted)

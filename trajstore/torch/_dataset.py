@@ -18,11 +18,11 @@ from trajstore._errors import (
 )
 from trajstore._log.state import State
 from trajstore._log.writers import is_recording
+from trajstore._reading.selection import Selection
+from trajstore._reading.source import Allocate
 from trajstore._sampling.orders import Population
 from trajstore._sampling.slices import Slices, Window
 from trajstore._segment.schema import flatten
-from trajstore._store.selection import Selection
-from trajstore._store.source import Allocate
 from trajstore._store.view import View
 from trajstore.torch._base import BatchDataset, Request, Snapshot
 from trajstore.torch._batch import Draw, Layout
@@ -187,8 +187,12 @@ class SliceDataset(BatchDataset):
         return snapshot.request(picks._replace(weight=weights), draw.spare_seed).draws[0]
 
     def _finish(self, request: Request, gathered: dict[str, Any]) -> Any:
-        if self._transform is None:
-            return gathered
-        if (result := self._transform(gathered)) is None:
-            raise ArgumentError("the transform returned None: it must return the batch")
-        return result
+        return transformed(self._transform, gathered)
+
+
+def transformed(transform: Callable[[dict[str, Any]], Any] | None, batch: dict[str, Any]) -> Any:
+    if transform is None:
+        return batch
+    if (result := transform(batch)) is None:
+        raise ArgumentError("the transform returned None: it must return the batch")
+    return result

@@ -8,9 +8,9 @@ import torch
 
 from trajstore._arrays import Ints, as_array, integers
 from trajstore._errors import ArgumentError, ArgumentTypeError, SchemaError
+from trajstore._reading.source import Allocate
 from trajstore._sampling.orders import Population, rows_by_source
 from trajstore._segment.schema import flatten, nest
-from trajstore._store.source import Allocate
 from trajstore.torch._base import BatchDataset, Request, Snapshot
 from trajstore.torch._dataset import SliceDataset
 

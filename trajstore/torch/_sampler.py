@@ -64,7 +64,7 @@ class SliceSampler(Sampler[Request]):
         self._batch_size = integer("batch_size", batch_size, least=1)
         self._seed = integer("seed", seed) % 2**128
         self._num_batches = None if num_batches is None else integer("num_batches", num_batches, 0)
-        self._rank, self._world_size = _ranks(rank, world_size)
+        self._rank, self._world_size = ranks(rank, world_size)
         self._epoch = self._position = self._samples = 0
         self._is_resumed = False
 
@@ -197,7 +197,7 @@ class SliceSampler(Sampler[Request]):
         )
 
 
-def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if world_size is None:
         world_size = torch.distributed.get_world_size() if is_distributed else 1

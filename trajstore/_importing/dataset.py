@@ -1,0 +1,191 @@
+"""A source, as the user chose it: which episodes and columns, and what to do about gaps."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from trajstore._errors import (
+    ArgumentError,
+    CorruptionError,
+    MissingFileError,
+    SchemaError,
+    UnsupportedError,
+    integer,
+)
+from trajstore._importing import convention
+from trajstore._importing.detect import reader_for
+from trajstore._importing.formats.video import Clip
+from trajstore._importing.reader import Choices, Files, Record, reading
+from trajstore._reading.episode import Episode
+from trajstore._segment.schema import check_names, expand, is_under, listing
+from trajstore._storage.place import PathLike, Place
+from trajstore._writing.encodings import Encodings
+from trajstore._writing.job import Item
+
+_MISSING = ("error", "skip", "fill")
+_SKIP = "Fetch it again, or pass missing='skip' to take the episodes that are whole"
+_PROBED_EPISODES = 16
+_NAMED_SKIPS = 3
+
+logger = logging.getLogger("trajstore")
+
+
+class Dataset:
+    """The work of an import, and what a stream reads. It pickles, and holds nothing open."""
+
+    reuses_buffers = False
+
+    def __init__(
+        self,
+        source: PathLike,
+        format: str | None,
+        split: str | None,
+        columns: str | Iterable[str] | None,
+        max_episodes: int | None,
+        missing: str,
+        ends: str | int | Iterable[str | int] | None,
+        storage_options: Mapping[str, Any] | None,
+    ) -> None:
+        if missing not in _MISSING:
+            raise ArgumentError(f"missing must be one of {listing(_MISSING)}, not {missing!r}")
+        most = None if max_episodes is None else integer("max_episodes", max_episodes, least=1)
+        self._columns = [columns] if isinstance(columns, str) else columns and list(columns)
+        if columns is not None and not self._columns:
+            raise ArgumentError("columns= must name at least one column")
+        self._skips = missing == "skip"
+        choices = Choices(split, _ends(ends), fills=missing == "fill")
+        self.reader = reader_for(source, format, choices, storage_options)
+        if not self.reader.count:
+            raise ArgumentError(f"{self.reader.place} has no episodes")
+        self.count = self._counted(most)
+        self.encodings = Encodings({}, {})
+        """For the frames of videos, which are encoded as they come, to bound the memory."""
+        self._copies: set[str] | None = None
+
+    @property
+    def identity(self) -> Any:
+        reader, choices = self.reader, self.reader.choices
+        source = [type(reader).__name__, repr(reader.place), reader.count]
+        return [*source, choices.split, choices.ends, self._columns]
+
+    def wants(self, name: str) -> bool:
+        return not self._columns or any(
+            is_under(name, path) or is_under(name, path.replace(".", "/")) for path in self._columns
+        )
+
+    def _counted(self, most: int | None) -> int:
+        """How many of the source's episodes to go through. A gap is best found before the work."""
+        reader, limit = self.reader, min(most or self.reader.count, self.reader.count)
+        if not (reader.place.is_local or (self._skips and most)):
+            return limit
+        exists, whole, gaps = cache(Place.exists), 0, []
+        for number in range(reader.count if self._skips else limit):
+            needed = {"": reader.file(number)}
+            needed |= {n: file for n, file in reader.other_files(number).items() if self.wants(n)}
+            if gap := next((pair for pair in needed.items() if not exists(pair[1])), None):
+                gaps.append(gap)
+            elif (whole := whole + 1) == most:
+                limit = number + 1
+                break
+        else:
+            limit = reader.count if self._skips else limit
+        if gaps and not (self._skips and whole):
+            column, file = gaps[0]
+            ways = [_SKIP if whole else "Finish the download"]
+            ways += [f"or leave {column!r} out with columns="] * bool(column)
+            raise MissingFileError(
+                f"{file} is missing, and in all {len(gaps):,} of {len(gaps) + whole:,} episodes "
+                f"lack a file. {', '.join(ways)}"
+            )
+        return limit
+
+    def items(self, numbers: Iterable[int]) -> Iterator[Item]:
+        skipped = cut = 0
+        with closing(Files()) as files:
+            for number in numbers:
+                label, episodes = f"episode {number} of {self.reader.file(number)}", []
+                try:
+                    episodes = self._episodes(number, files)
+                except (MissingFileError, CorruptionError) as error:
+                    if not self._skips:
+                        raise type(error)(f"episode {number}: {error}. {_SKIP}") from None
+                    if (skipped := skipped + 1) <= _NAMED_SKIPS:
+                        logger.warning("Skipping episode %d: %s", number, error)
+                except SchemaError as error:
+                    raise SchemaError(
+                        f"{label}: {error}. columns= can leave a column out"
+                    ) from None
+                cut += len(episodes) > 1
+                yield Item(label, episodes)
+        if skipped > _NAMED_SKIPS:
+            logger.warning("Skipped %d episodes of %s in all.", skipped, self.reader.place)
+        if cut:
+            logger.warning(
+                "%d episodes of %s were cut where a stored next value is not the following row.",
+                cut,
+                self.reader.place,
+            )
+
+    def _episodes(self, number: int, files: Files) -> list[Episode]:
+        with reading(self.reader.file(number)):
+            record = self._record(number, files)
+            loaded, following = {}, {}
+            for name, leaf in record.leaves.items():
+                with _advising(name):
+                    rows = leaf.load()
+                    loaded[name] = rows.load(name, self.encodings) if type(rows) is Clip else rows
+                    if leaf.load_next and name in self._true_copies():
+                        following[name] = leaf.load_next()
+                    elif leaf.load_next:
+                        loaded[f"next/{name}"] = leaf.load_next()
+            return list(convention.episodes(record, loaded, following))
+
+    def _record(self, number: int, files: Files) -> Record:
+        """With the store's names, and only the columns that are wanted."""
+        record = self.reader.record(number, files)
+        names = convention.standard_names(record.leaves)
+        leaves = {names[name]: leaf for name, leaf in record.leaves.items()}
+        if self._columns:
+            nested = {path: str(path).replace(".", "/") for path in self._columns}
+            paths = [x if any(is_under(n, x) for n in leaves) else y for x, y in nested.items()]
+            leaves = {name: leaves[name] for name in expand(paths, leaves)}
+        check_names(leaves)
+        return Record(leaves, record.attrs, record.complete)
+
+    def _true_copies(self) -> set[str]:
+        """The columns whose next values are, as a rule, their next rows. Others keep both."""
+        if self._copies is None:
+            votes: dict[str, list[bool]] = {}
+            with closing(Files()) as files:
+                for number in range(min(self.reader.count, _PROBED_EPISODES)):
+                    try:
+                        with reading(self.reader.file(number)):
+                            for name, leaf in self._record(number, files).leaves.items():
+                                if leaf.load_next:
+                                    differs = convention.breaks(leaf.load(), leaf.load_next())
+                                    votes.setdefault(name, []).extend(differs.tolist())
+                    except (MissingFileError, CorruptionError):
+                        continue  # It is reported in its turn.
+                    if min(map(len, votes.values()), default=0) >= _PROBED_EPISODES:
+                        break
+            self._copies = {name for name, x in votes.items() if 2 * sum(x) <= len(x)}
+        return self._copies
+
+
+@contextmanager
+def _advising(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedError, MissingFileError, CorruptionError) as error:
+        raise type(error)(f"{error}. columns= can leave out {name!r}") from None
+
+
+def _ends(ends: Any) -> tuple[str | int, ...] | None:
+    if ends is None:
+        return None
+    each = [ends] if isinstance(ends, str | int | np.integer) else list(ends)
+    return tuple(end if isinstance(end, str) else integer("ends", end, least=1) for end in each)

@@ -1,0 +1,166 @@
+"""Finds the dataset at a path, and the reader for its format."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trajstore._errors import ArgumentError, MissingFileError, UnsupportedError
+from trajstore._importing.formats import hdf5
+from trajstore._importing.formats.aloha import Aloha
+from trajstore._importing.formats.d4rl import D4rl
+from trajstore._importing.formats.lerobot import LeRobot
+from trajstore._importing.formats.memmap import Memmap
+from trajstore._importing.formats.minari import Minari
+from trajstore._importing.formats.npz import DreamerNpz, Npz, PlainNpz
+from trajstore._importing.formats.rlds import Rlds
+from trajstore._importing.formats.robomimic import Robomimic
+from trajstore._importing.formats.zarr_buffer import ZarrBuffer
+from trajstore._importing.reader import Choices, Reader, files_in, reading, visible
+from trajstore._segment.schema import listing
+from trajstore._storage.place import PathLike, Place
+
+OPENX_ROOT = "gs://gresearch/robotics"
+
+FORMATS: dict[str, type[Reader]] = {
+    "rlds": Rlds,
+    "lerobot": LeRobot,
+    "minari": Minari,
+    "d4rl": D4rl,
+    "robomimic": Robomimic,
+    "libero": Robomimic,
+    "aloha": Aloha,
+    "zarr": ZarrBuffer,
+    "npz": Npz,
+    "npz-dreamer": DreamerNpz,
+    "npz-plain": PlainNpz,
+    "memmap": Memmap,
+}
+
+_MARKERS = {
+    "dataset_info.json": "rlds",
+    "meta/info.json": "lerobot",
+    "main_data.hdf5": "minari",
+    "0/metadata.json": "minari",
+    "meta/episode_ends/.zarray": "zarr",
+    "meta/episode_ends/zarr.json": "zarr",
+    "storage/storage_metadata.json": "memmap",
+    "meta.json": "memmap",
+}
+_VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
+_MAX_DESCENT = 8
+_MAX_FOLDERS = 256
+
+
+def reader_for(
+    source: PathLike, format: str | None, choices: Choices, options: Mapping[str, Any] | None
+) -> Reader:
+    if format is not None and format not in FORMATS:
+        raise ArgumentError(f"the format must be one of {listing(FORMATS)}, not {format!r}")
+    if isinstance(source, str) and source.startswith("openx:"):
+        place, found = _open_x(source, options), "rlds"
+    else:
+        place, found = _found(Place.of(source, options), format)
+    kind = FORMATS[format or found]
+    for name in ("split", "ends"):
+        if getattr(choices, name) is not None and name not in kind.takes:
+            raise ArgumentError(f"{name}= means nothing in {place}, which is {format or found!r}")
+    with reading(place):
+        return kind(place, choices)
+
+
+def _open_x(source: str, options: Mapping[str, Any] | None) -> Place:
+    if not (parts := re.fullmatch(rf"openx:(\w[\w.-]*)(?:[:/@]({_VERSION.pattern}))?", source)):
+        raise ArgumentError(f"expected 'openx:name' or 'openx:name:0.1.0', not {source!r}")
+    name, version = parts.groups()
+    mirror = os.environ.get("TRAJSTORE_OPENX_ROOT")
+    root = Place.of(mirror or OPENX_ROOT, options, defaults={} if mirror else {"token": "anon"})
+    if version and (root / name / version / "dataset_info.json").exists():
+        return root / name / version
+    versions = list(filter(_VERSION.fullmatch, visible(root / name)))
+    if versions and not version:
+        return root / name / versions[-1]
+    if versions:
+        raise MissingFileError(f"{root / name} has no version {version}, only {listing(versions)}")
+    known = visible(root)
+    close = [x for x in known if name in x] or difflib.get_close_matches(name, known)
+    advice = f"Its datasets are {listing(known, 100)}"
+    if close or not known:
+        unlisted = f"If it cannot be listed, give the version, as in 'openx:{name}:0.1.0'"
+        advice = f"Did you mean {listing(close)}?" if close else unlisted
+    raise MissingFileError(f"{root} has no dataset {name!r}. {advice}")
+
+
+def _found(start: Place, format: str | None) -> tuple[Place, str]:
+    """The dataset that `start` is, or the only one under it; of several versions, the newest."""
+    level, found = [start], list[tuple[Place, str]]()
+    for _ in range(_MAX_DESCENT):
+        known = {place: _recognised(place, format) for place in level}
+        found += filter(None, known.values())
+        level = [folder for place in level if not known[place] for folder in _folders(place)]
+        if len(found) > 1 or not 0 < len(level) <= (_MAX_FOLDERS if start.is_local else 8):
+            break
+    if len(found) > 1:
+        raise _several(start, [place for place, _ in found])
+    if found:
+        return found[0]
+    if not start.is_web and not start.exists():
+        raise MissingFileError(f"{start} does not exist")
+    if format is not None:
+        return start, format  # Its reader will say what it lacks.
+    if start.name.endswith((".pt", ".pth", ".pkl", ".pickle")):
+        raise UnsupportedError(
+            f"{start} is a pickle, which can run code. If you trust it, load it yourself and "
+            "give its episodes to store.extend()"
+        )
+    raise UnsupportedError(
+        f"{start} holds no dataset of a known format; those are {listing(FORMATS)}. If a download "
+        "is unfinished, finish it; format= tells what it lacks"
+    )
+
+
+def _folders(place: Place) -> list[Place]:
+    names = visible(place)[: _MAX_FOLDERS + 1]
+    if versions := list(filter(_VERSION.fullmatch, names)):
+        return [place / versions[-1]]
+    return [place / name for name in names if name.endswith(".zip") or (place / name).is_folder()]
+
+
+def _recognised(place: Place, format: str | None) -> tuple[Place, str] | None:
+    if place.name.endswith(".zip"):
+        return place, "zarr"
+    if not place.name.endswith((*hdf5.SUFFIXES, ".npz")):
+        markers = {m: x for m, x in _MARKERS.items() if not format or FORMATS[x] is FORMATS[format]}
+        for marker, found in markers.items():
+            if (place / marker).exists() and (marker != "meta.json" or Memmap.describes(place)):
+                return place, found
+    if files := files_in(place, *hdf5.SUFFIXES):
+        found = format or _hdf5_format(files[0])
+        if FORMATS[found] is Minari:
+            return files[0].parent, found
+        if found == "d4rl" and len(files) > 1:
+            raise _several(place, files)
+        return files[0] if len(files) == 1 else place, found
+    return (place, "npz") if files_in(place, ".npz") else None
+
+
+def _hdf5_format(file: Place) -> str:
+    with reading(file), hdf5.opened(file) as root:
+        if "data" in root:
+            return "robomimic"
+        if "episode_0" in root or file.name == "main_data.hdf5":
+            return "minari"
+        if "terminals" in root or "timeouts" in root:
+            return "d4rl"
+        if "action" in root and "observations" in root:
+            return "aloha"
+        raise UnsupportedError(
+            f"{file} is laid out as none of Minari, D4RL, robomimic, LIBERO and ALOHA: it holds "
+            f"{listing(root)}. If it is close to one, name that with format="
+        )
+
+
+def _several(start: Place, places: list[Place]) -> ArgumentError:
+    names = [place.path.removeprefix(f"{start.path}/") for place in places]
+    return ArgumentError(f"{start} holds several datasets, so name one: {listing(names)}")

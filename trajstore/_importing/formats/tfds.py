@@ -1,0 +1,156 @@
+"""The features that TFDS describes in `features.json`, and their values in an example."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from trajstore._arrays import Array
+from trajstore._errors import UnsupportedError
+from trajstore._importing import convention
+from trajstore._importing.reader import MAX_BYTES, check_size
+from trajstore._segment.schema import MAX_DEPTH, Column
+from trajstore._segment.values import Stored
+
+Example = Mapping[str, Any]
+
+_AS_TENSORS: dict[str, dict[str, Any]] = {
+    "text": {"dtype": "string"},
+    "classLabel": {"dtype": "int64"},
+    "boundingBox": {"dtype": "float32", "shape": {"dimensions": ["4"]}},
+}
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A leaf of the tree. Its values are stored flat, however many sequences it lies in."""
+
+    path: tuple[str, ...]
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    """-1 where a size is unknown."""
+    encoding: str
+    lengths: tuple[int, ...]
+    """Of the sequences around it, outermost first. -1 if free."""
+
+    @property
+    def key(self) -> str:
+        return "/".join(self.path)
+
+    def rows(self, example: Example) -> Any:
+        """Those of a feature of the steps."""
+        items, inner = self._items(example), self.lengths[1:]
+        shape = (*inner, *self.shape)
+        if self.dtype == "string" and not shape:
+            return convention.texts(items)
+        if self.kind == "image" and not inner:
+            return items
+        rows = self._nested(example, items.load(self.key) if type(items) is Stored else items)
+        if self.dtype == "string" or (-1 in inner and shape.count(-1) > 1):
+            return convention.declared(self.key, Column("json"), convention.plain(rows))
+        if -1 not in shape:
+            return np.asarray(rows).reshape(len(rows), *shape)
+        if -1 in shape[1:]:
+            return rows  # Arrays that may well be of one shape.
+        lists = [np.asarray(row, self.dtype) for row in rows]
+        return convention.declared(self.key, Column("list", self.dtype, shape[1:]), lists)
+
+    def value(self, example: Example) -> Any:
+        """That of a feature of the whole episode: None if it is optional and absent."""
+        if not any(key == self.key or key.startswith(f"{self.key}/") for key in example):
+            return None
+        items = self._items(example)
+        items = self._nested(example, items.rows if type(items) is Stored else items)
+        return items if self.lengths else items[0] if len(items) else []
+
+    def _nested(self, example: Example, items: Any) -> Any:
+        for level in reversed(range(len(self.lengths) - 1)):
+            lengths = list(example[f"{self.key}/ragged_row_lengths_{level}"].integers.values)
+            if sum(lengths) != len(items) or min(lengths, default=0) < 0:
+                raise ValueError(f"the lengths of {self.key!r} do not add up")
+            items = [items[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
+        return items
+
+    def _items(self, example: Example) -> Any:
+        """All its values, one after another."""
+        if self.kind not in ("tensor", "image"):
+            raise UnsupportedError(f"{self.key!r} is a {self.kind}, which cannot be imported")
+        suffix = "/ragged_flat_values" * (len(self.lengths) > 1)
+        if self.kind == "image":
+            files, column = list(example[self.key + suffix].strings.values), None
+            if -1 not in self.shape:
+                column = Column._checked("image", self.dtype, self.shape, False)
+            return convention.frames(self.key, files, column)
+        if self.encoding != "none" and self.shape.count(-1) > 1:
+            sizes = list(example[f"{self.key}/shape{suffix}"].integers.values)
+            shapes = np.reshape(sizes, (-1, len(self.shape))).tolist()
+            cells = example[f"{self.key}/value{suffix}"].strings.values
+            return list(self._unpacked(cells, shapes))
+        stored = example[self.key + suffix]
+        if self.encoding != "none":
+            cells = stored.strings.values
+            if -1 in self.shape:
+                return list(self._unpacked(cells, [self.shape] * len(cells)))
+            check_size(repr(self.key), (len(cells), *self.shape), self.dtype)
+            arrays = list(self._unpacked(cells, [self.shape] * len(cells)))
+            return np.array(arrays, self.dtype).reshape(len(cells), *self.shape)
+        if self.dtype == "string" and not self.shape:
+            return list(stored.strings.values)
+        flat = self._flat(stored)
+        if -1 in self.shape and self.lengths:
+            raise UnsupportedError(f"{self.key!r} does not say how long each of its values is")
+        return flat.reshape(1, *self.shape) if -1 in self.shape else flat.reshape(-1, *self.shape)
+
+    def _flat(self, stored: Any) -> Array:
+        if self.dtype == "string":
+            return np.fromiter(stored.strings.values, object)
+        if "float" in self.dtype:
+            dtype = "float32" if self.dtype == "bfloat16" else self.dtype
+            return np.frombuffer(b"".join(stored.floats.values), "<f4").astype(dtype)
+        integers = np.fromiter(stored.integers.values, np.int64, len(stored.integers.values))
+        cast = integers.astype(self.dtype)
+        if (cast.astype(np.int64) != integers).any():
+            raise ValueError(f"{self.key!r} has a value that is no {self.dtype}")
+        return cast
+
+    def _unpacked(self, cells: Any, shapes: list[Any]) -> Iterator[Array]:
+        room = MAX_BYTES
+        for cell, shape in zip(cells, shapes, strict=True):
+            if self.encoding == "zlib":
+                size = math.prod(shape) * np.dtype(self.dtype).itemsize
+                inflater = zlib.decompressobj()
+                cell = inflater.decompress(cell, (room if size < 0 else min(size, room)) + 1)
+                check_size(repr(self.key), [MAX_BYTES - (room := room - len(cell))], "u1")
+                if not inflater.eof:
+                    raise ValueError(f"a value of {self.key!r} is not of its declared size")
+            yield np.frombuffer(cell, self.dtype).reshape(shape)
+
+
+def leaves(
+    node: Mapping[str, Any], path: tuple[str, ...] = (), lengths: tuple[int, ...] = ()
+) -> Iterator[Feature]:
+    if len(path) + len(lengths) > MAX_DEPTH:
+        raise RecursionError
+    if "featuresDict" in node:
+        for name, child in node["featuresDict"].get("features", {}).items():
+            yield from leaves(child, (*path, name), lengths)
+    elif "sequence" in node:
+        length = int(node["sequence"].get("length", -1))
+        yield from leaves(node["sequence"]["feature"], path, (*lengths, length))
+    elif "video" in node:
+        length, *frame = node["video"]["shape"]["dimensions"]
+        image = {"image": {"shape": {"dimensions": frame}}}
+        yield from leaves(image, path, (*lengths, int(length)))
+    else:
+        kind = next(key for key in node if key not in ("pythonClassName", "description"))
+        spec = _AS_TENSORS.get(kind, node[kind])
+        shape = tuple(map(int, spec.get("shape", {}).get("dimensions", ())))
+        dtype, encoding = spec.get("dtype", "uint8"), spec.get("encoding", "none")
+        yield Feature(
+            path, "tensor" if kind in _AS_TENSORS else kind, dtype, shape, encoding, lengths
+        )

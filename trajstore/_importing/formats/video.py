@@ -1,0 +1,107 @@
+"""Frames of video files, through PyAV."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from trajstore._arrays import Array, Floats, Ints
+from trajstore._errors import SchemaError, needs_extra
+from trajstore._importing.reader import check_size, reading
+from trajstore._segment import images
+from trajstore._segment.schema import Column
+from trajstore._segment.values import Stored
+from trajstore._storage.place import Place
+from trajstore._writing.encodings import Encodings
+
+_BLOCK_BYTES = 32 << 20
+# Others, such as playlists, can make FFmpeg open files and URLs that the user never named.
+_CONTAINERS = "mov,mp4,matroska,webm,avi"
+
+
+class Video:
+    """An open video. `times` are those of its frames, in seconds from the first."""
+
+    def __init__(self, place: Place, is_depth: bool = False) -> None:
+        with needs_extra("formats"):
+            import av
+        self.place = place
+        with reading(place):
+            self._file = place.open()
+            try:
+                self._container = av.open(self._file, options={"format_whitelist": _CONTAINERS})
+                self._stream = stream = self._container.streams.video[0]
+                packets = self._container.demux(stream)
+                stamps = [(x.pts, x.is_discard) for x in packets if x.size and not x.is_corrupt]
+                if len(stamps) < stream.frames or not stamps:
+                    raise ValueError(f"it is cut short: {len(stamps)} of {stream.frames} frames")
+            except BaseException:
+                self._file.close()
+                raise
+            self._stamps = np.sort([stamp for stamp, is_hidden in stamps if not is_hidden])
+            self.times: Floats = (self._stamps - self._stamps[0]) * float(stream.time_base)
+        stream.thread_type = "AUTO"
+        self._converter = av.video.reformatter.VideoReformatter()
+        self._format, size = "rgb24", (stream.height, stream.width)
+        self.column = Column("image", "uint8", (*size, 3))
+        if is_depth and (bits := stream.format.components[0].bits) > 8:
+            self._format, self.column = f"gray{bits}le", Column("image", "uint16", (*size, 1))
+
+    def close(self) -> None:
+        self._container.close()
+        self._file.close()
+
+    def frames(self, numbers: Ints) -> Iterator[Array]:
+        """The frames with these numbers, which must not fall."""
+        wanted = self._stamps[numbers].tolist()
+        decoded = self._from(wanted[0])
+        frame = next(decoded, None)
+        for stamp in wanted:
+            while frame is not None and frame.pts < stamp:
+                frame = next(decoded, None)
+            if frame is None or frame.pts != stamp or frame.is_corrupt:
+                raise ValueError(f"its frame at {float(stamp * self._stream.time_base)} s is lost")
+            pixels = self._converter.reformat(frame, format=self._format).to_ndarray()
+            yield pixels.reshape(self.column.shape)
+
+    def _from(self, stamp: int) -> Iterator[Any]:
+        """Frames from `stamp` or before. With open groups of pictures, a seek can land too late."""
+        back = 0
+        while True:
+            self._container.seek(stamp - back, stream=self._stream)
+            decoded = self._container.decode(self._stream)
+            first = next(decoded, None)
+            if (first is not None and first.pts <= stamp) or stamp - back < self._stamps[0]:
+                return chain([first], decoded)
+            back = 2 * back + int(1 / self._stream.time_base)
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The frames of one episode, yet to be decoded."""
+
+    video: Video
+    numbers: Ints
+
+    def load(self, name: str, encodings: Encodings) -> Array | Stored:
+        """As pixels or, if `encodings` ask for images, as files: then a few are raw at a time."""
+        column, frames = self.video.column, self.video.frames(self.numbers)
+        row = np.dtype((column._array_dtype, column.shape))
+        config = encodings.codecs.get(encodings.path_of(name) or "")
+        if not config or not images.is_codec(config):
+            check_size(self.video.place, (len(self.numbers), *column.shape), column.dtype)
+            with reading(self.video.place):
+                return np.fromiter(frames, row, len(self.numbers))
+        try:
+            images.check_column(column, config)
+        except ValueError as error:
+            raise SchemaError(f"column {name!r} {error}") from None
+        files, count = [], max(1, _BLOCK_BYTES // row.itemsize)
+        with reading(self.video.place):
+            while block := list(islice(frames, count)):
+                files.append(
+                    images.encoded(column, config, images.pixel_cells(column, np.stack(block)))
+                )
+        return Stored(column, np.concatenate(files))

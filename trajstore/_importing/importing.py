@@ -1,0 +1,71 @@
+"""A source into a new store."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from trajstore._importing.dataset import Dataset
+from trajstore._segment import images
+from trajstore._segment.schema import listing
+from trajstore._storage import storage_at
+from trajstore._storage.place import PathLike
+from trajstore._store.store import Store
+from trajstore._writing import job
+from trajstore._writing.encodings import Encodings
+from trajstore._writing.workers import Workers
+
+VIDEO_QUALITY = 95
+
+logger = logging.getLogger("trajstore")
+
+
+def import_dataset(
+    source: PathLike,
+    dest: PathLike,
+    *,
+    format: str | None = None,
+    split: str | None = None,
+    columns: str | Iterable[str] | None = None,
+    max_episodes: int | None = None,
+    missing: Literal["error", "skip", "fill"] = "error",
+    ends: str | int | Iterable[str | int] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    encodings: Mapping[str, Any] | None = None,
+    workers: int | Literal["ray"] = 1,
+) -> Store:
+    """Make a store of a dataset in another format, and return it, open for reading.
+
+    If the import stops, `dest` does not open, and the same call goes on from where it stopped.
+
+    Args:
+        source: A path, an fsspec URL, or "openx:name" for a dataset of Open X-Embodiment.
+        dest: The folder or URL of the new store. Nothing is ever overwritten.
+        format: By default it is detected.
+        split: An RLDS or LeRobot split, or a robomimic mask. RLDS takes "train" by default.
+        columns: The columns or paths to take, by their names in the store. No other is decoded.
+        max_episodes: Take only the first so many.
+        missing: "skip" leaves out, and logs, the episodes whose files are missing or damaged.
+            "fill" reads chunks of Zarr and HDF5 that were never written as their fill value.
+        ends: For D4RL and memmaps, what ends an episode: a flag's name, a number of steps, or a
+            list of those.
+        storage_options: For fsspec: one mapping for both URLs, or one under each protocol.
+        encodings: As for `open`. By default, videos become JPEG frames at quality 95.
+        workers: The number of processes, or "ray" for the cluster that Ray is connected to.
+    """
+    storage, parsed = storage_at(dest, storage_options), Encodings.parse(encodings)
+    pool = Workers(workers)
+    dataset = Dataset(source, format, split, columns, max_episodes, missing, ends, storage_options)
+    lossy = []
+    for name, is_depth in dataset.reader.videos.items():
+        if dataset.wants(name) and parsed.path_of(name) is None:
+            jpeg = {"id": "jpeg", "quality": VIDEO_QUALITY}
+            parsed.codecs[name] = images.LOSSLESS if is_depth else jpeg
+            lossy += [name] * (not is_depth)
+    if lossy:
+        logger.warning(
+            "The videos of %s become JPEG frames at quality %d. encodings= can choose otherwise.",
+            listing(lossy),
+            VIDEO_QUALITY,
+        )
+    dataset.encodings = parsed
+    return Store(job.run(dataset, storage, parsed, pool, trusted=False), None)

@@ -1,0 +1,1 @@
+"""Reading episodes: the gather, the cache, selections, and tables."""

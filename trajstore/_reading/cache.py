@@ -1,0 +1,150 @@
+"""Keeps the narrowest columns decoded, so that gathering one is a single `take`.
+
+Every cached column is one array with the same layout: segment after segment, each with its final
+values reversed in front of its rows, so that `base + row` finds both kinds of address.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trajstore._arrays import Array, Ints, run_starts
+from trajstore._concurrency import Lock
+from trajstore._errors import CorruptionError
+from trajstore._log.state import State
+from trajstore._segment.reader import MissingSegmentError
+from trajstore._segment.segment import Segment
+
+Fill = Callable[[str, Segment, Ints, Array], None]
+"""Decodes some rows of a column of a segment into an array."""
+
+_GROWTH_ROOM = 1.25
+
+
+@dataclass(eq=False)
+class _Arena:
+    wanted: frozenset[str] = frozenset()
+    values: dict[str, Array] = field(default_factory=dict)
+    loaded: dict[str, set[int]] = field(default_factory=dict)
+    capacity: int = 0
+    used: int = 0
+    bases: dict[int, int] = field(default_factory=dict)
+    lookup: tuple[Ints, Ints] = (np.empty(0, np.int64), np.empty(0, np.int64))
+    """`bases` as sorted arrays, replaced in one step so that readers need no lock."""
+
+    def place(self, segments: Collection[Segment]) -> bool:
+        """Reserve rows for those of `segments` that have none, if there is room."""
+        new = [segment for segment in segments if segment.id not in self.bases]
+        if self.used + sum(segment.pieces + segment.rows for segment in new) > self.capacity:
+            return False
+        if new:
+            bases, used = dict(self.bases), self.used
+            for segment in new:
+                bases[segment.id] = used + segment.pieces
+                used += segment.pieces + segment.rows
+            ids, rows = np.array(sorted(bases.items()), dtype=np.int64).T.copy()
+            self.used, self.lookup, self.bases = used, (ids, rows), bases
+        return True
+
+
+class DecodedCache:
+    """Thread-safe. Segments are decoded when first needed."""
+
+    def __init__(self, budget: int, fill: Fill) -> None:
+        self._budget = budget
+        self._fill = fill
+        self._arena = _Arena()
+        self._damaged: set[tuple[str, int]] = set()
+        self._lock = Lock()
+
+    def take(self, state: State, segment: Ints, row: Ints, outs: dict[str, Array]) -> Sequence[str]:
+        """Fill the `outs` that are cached, `[B, T, ...]`. Returns the names of the others."""
+        arena = self._arena
+        if not arena.wanted.issuperset(outs):
+            arena = self._rebuild(state, outs)
+        # An image column that is read as its files has an `out` of objects.
+        if not (names := [x for x in outs if x in arena.values and outs[x].dtype != object]):
+            return list(outs)
+        needed = set((segment if segment.shape[1] == 1 else _distinct(segment)).ravel().tolist())
+        if not all(needed <= arena.loaded[name] for name in names):
+            arena = self._load(state, names, needed)
+            names = [name for name in names if needed <= arena.loaded.get(name, set())]
+        if names:
+            ids, bases = arena.lookup
+            rows = bases[ids.searchsorted(segment)] + row
+            for name in names:
+                arena.values[name].take(rows, 0, outs[name], "clip")  # "raise" would buffer.
+        return [name for name in outs if name not in names]
+
+    def warm(self, state: State, segments: set[int]) -> None:
+        """Decode new segments for the columns that are cached, before a batch has to wait."""
+        if segments and self._arena.values:
+            self._load(state, list(self._arena.values), segments)
+
+    def _load(self, state: State, names: list[str], needed: set[int]) -> _Arena:
+        with self._lock:
+            segments = [state.segments[key] for key in needed]
+            arena = self._arena
+            if not arena.place(segments):
+                arena = self._rebuild(state, ())
+                arena.place(segments)
+            for name in arena.values.keys() & names:
+                for segment in segments:
+                    key = segment.id
+                    if key not in arena.loaded[name] and (name, key) not in self._damaged:
+                        self._load_segment(arena, state, name, segment)
+            return arena
+
+    def _load_segment(self, arena: _Arena, state: State, name: str, segment: Segment) -> None:
+        base, values = arena.bases[segment.id], arena.values[name]
+        try:
+            self._fill(name, segment, np.arange(segment.rows), values[base : base + segment.rows])
+            if state.schema[name].final:
+                finals = np.arange(-segment.pieces, 0)
+                self._fill(name, segment, finals, values[base - segment.pieces : base])
+        except MissingSegmentError:
+            raise
+        except CorruptionError:
+            self._damaged.add((name, segment.id))  # Its sound chunks can still be read one by one.
+        else:
+            arena.loaded[name].add(segment.id)
+
+    def _rebuild(self, state: State, more: Collection[str]) -> _Arena:
+        """Choose the columns anew, and carry over what is decoded of the live segments."""
+        with self._lock:
+            old = self._arena
+            wanted = old.wanted.union(more)
+            if more and wanted == old.wanted:
+                return old
+            # A store that has outgrown its arena will grow on, and each rebuild copies everything.
+            rows = state.segment_rows * (1 if more else _GROWTH_ROOM)
+            chosen, width = [], 0
+            for name in sorted(wanted, key=lambda name: (state.schema[name]._row_bytes, name)):
+                column = state.schema[name]
+                is_numeric = column._is_array and column._row_bytes
+                if is_numeric and (width + column._row_bytes) * rows <= self._budget:
+                    chosen.append(name)
+                    width += column._row_bytes
+            # Rows that are never written take no memory, so room to grow is free until it is used.
+            capacity = min(2 * state.segment_rows, self._budget // width) if width else 0
+            arena = _Arena(wanted, capacity=capacity)
+            kept = [state.segments[key] for key in old.bases if key in state.segments]
+            arena.place(kept)
+            for name in chosen:
+                column = state.schema[name]
+                values = np.empty((capacity, *column.shape), column._array_dtype)
+                arena.values[name] = values
+                arena.loaded[name] = old.loaded.get(name, set()) & arena.bases.keys()
+                for segment in (state.segments[key] for key in arena.loaded[name]):
+                    size = segment.pieces + segment.rows
+                    source, target = (x.bases[segment.id] - segment.pieces for x in (old, arena))
+                    values[target : target + size] = old.values[name][source : source + size]
+            self._arena = arena
+            return arena
+
+
+def _distinct(segment: Ints) -> Ints:
+    """`segment`, `[B, T]`, without most of its repeats."""
+    flat = segment.ravel()
+    return flat[run_starts(flat)]

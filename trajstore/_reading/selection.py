@@ -1,0 +1,69 @@
+"""Some episodes and columns of one state of a store."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from trajstore._arrays import Ints, find
+from trajstore._errors import MissingEpisodeError
+from trajstore._log.state import State
+from trajstore._log.table import Table
+from trajstore._reading.filters import Filter
+from trajstore._reading.source import Source
+from trajstore._segment.schema import Schema, expand, listing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """What a view is at one moment."""
+
+    source: Source
+    state: State
+    episodes: Table
+    """The chosen rows of the index's table of episodes."""
+    filters: tuple[Filter, ...] = ()
+    projections: tuple[tuple[bool, tuple[str, ...]], ...] = ()
+    """Each call of `select` (True) or `drop`. They wait for the schema, if there is none yet."""
+    undecoded: frozenset[str] = frozenset()
+    """The image columns that are read as their files."""
+
+    @cached_property
+    def schema(self) -> Schema:
+        names = list(self.state.schema)
+        for keep, paths in self.projections if names else ():
+            named = expand(paths, names)
+            names = named if keep else [name for name in names if name not in named]
+        columns = {name: self.state.schema[name] for name in names}
+        return {n: x._undecoded if n in self.undecoded else x for n, x in columns.items()}
+
+    def at(self, state: State) -> "Selection":
+        """The same choice from another state."""
+        if state is self.state:
+            return self
+        selection = replace(self, state=state, episodes=state.index.episodes, filters=())
+        for one in self.filters:
+            selection = selection.filtered(one)
+        return selection
+
+    def filtered(self, one: Filter) -> "Selection":
+        mask = one(self.episodes, replace(self, projections=()).table)
+        return replace(self, episodes=self.episodes.rows(mask), filters=(*self.filters, one))
+
+    def table(self) -> "pd.DataFrame":
+        from trajstore._reading.dataframes import episode_table  # pandas is slow to import.
+
+        return episode_table(self)
+
+    def positions(self, ids: Ints) -> Ints:
+        at, found = find(self.episodes.id, ids)
+        if not found.all():
+            known = self.episodes.id
+            span = f"run from {known[0]} to {known[-1]}" if len(known) else "are none"
+            raise MissingEpisodeError(
+                f"no episode {listing(ids[~found].tolist())} here: the ids {span}, and "
+                "`episode_ids` lists them"
+            )
+        return at

@@ -1,0 +1,1 @@
+"""Writing episodes: appends, the step writer, commits and maintenance."""

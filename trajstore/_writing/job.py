@@ -1,0 +1,249 @@
+"""Makes a new store from a numbered series of items, as imports, `map` and `merge` do.
+
+Each commit records how many items are done, so a job that stopped goes on from there. Tasks, in
+this process or others, write segments; only the driver commits them, in order. A task that is run
+twice therefore leaves some files that nobody names, and nothing else.
+"""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import pyarrow as pa
+
+from trajstore._errors import ArgumentTypeError, SchemaError, StoreExistsError, storage_errors
+from trajstore._log.entry import Entry
+from trajstore._log.index import NO_PIECES
+from trajstore._log.state import State
+from trajstore._log.table import Table
+from trajstore._reading.episode import Episode
+from trajstore._reading.source import Options, Source
+from trajstore._segment import segment
+from trajstore._segment.schema import Schema
+from trajstore._segment.segment import Segment
+from trajstore._storage import Storage
+from trajstore._writing import maintenance, packing
+from trajstore._writing.commit import chains_for, commit
+from trajstore._writing.conform import Conformer
+from trajstore._writing.encodings import Encodings
+from trajstore._writing.opening import opened
+from trajstore._writing.workers import Workers
+
+SAVE_SECONDS = 30
+"""The most work that one process keeps in memory before it writes a segment."""
+
+_TASKS_PER_WORKER = 16
+_MAX_TASK_ITEMS = 1000
+
+logger = logging.getLogger("trajstore")
+
+
+class Item(NamedTuple):
+    label: str
+    """What errors call it."""
+    episodes: Iterable[Episode]
+
+
+class Work(Protocol):
+    @property
+    def identity(self) -> Any:
+        """JSON values that are equal only if the items are the same."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def reuses_buffers(self) -> bool:
+        """Whether an episode's arrays may change once the next has been asked for."""
+
+    def items(self, numbers: Iterable[int]) -> Iterator[Item]: ...
+
+
+@dataclass
+class _Written:
+    """Segments that hold all the episodes of some items, numbered from 0."""
+
+    start: int
+    stop: int
+    schema: Schema
+    episodes: int = 0
+    segments: list[Segment] = field(default_factory=list)
+    pieces: Table = NO_PIECES
+    attrs: list[str | None] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Task:
+    work: Work
+    storage: Storage
+    options: Options
+    encodings: Encodings
+    schema: Schema
+
+    def __call__(self, numbers: range) -> list[_Written]:
+        results: list[_Written] = []
+        self.run(numbers, results.append, lambda: None)
+        return results
+
+    def run(
+        self, numbers: range, deliver: Callable[[_Written], None], tick: Callable[[], Any]
+    ) -> None:
+        conformer = Conformer(self.schema, self.encodings, self.options.trusted)
+        written = _Written(numbers.start, numbers.start, self.schema)
+        waiting: list[packing.Checked] = []
+        size, whole, deadline = 0, 0, time.monotonic() + SAVE_SECONDS
+
+        def write() -> None:
+            nonlocal waiting, size, whole
+            episodes, waiting, size, whole = waiting, [], 0, -1
+            self._write(episodes, conformer.schema, written)
+
+        def save() -> None:
+            nonlocal written, whole, deadline
+            write()
+            deliver(written)
+            written = _Written(written.stop, written.stop, written.schema)
+            whole, deadline = 0, time.monotonic() + SAVE_SECONDS
+
+        try:
+            for label, episodes in self.work.items(numbers):
+                for episode in episodes:
+                    if size >= segment.TARGET_BYTES:  # One item may give more than fits in memory.
+                        write()
+                    waiting.append(_checked(conformer, label, episode, self.work.reuses_buffers))
+                    size += waiting[-1].size
+                written.stop, whole = written.stop + 1, len(waiting)
+                tick()
+                if written.segments or size >= segment.TARGET_BYTES or time.monotonic() > deadline:
+                    save()
+        except BaseException:
+            if whole > 0 and not written.segments:  # Keep the items that were finished.
+                del waiting[whole:]
+                with suppress(Exception):
+                    save()
+            raise
+        if written.stop > written.start:
+            save()
+
+    def _write(self, episodes: list[packing.Checked], schema: Schema, written: _Written) -> None:
+        for draft in packing.packed(episodes, 2 * segment.TARGET_BYTES, written.episodes):
+            chains = chains_for(self.options, self.encodings.resolve(schema))
+            one, data = segment.build(schema, chains, draft.steps, draft.finals, len(draft.length))
+            with storage_errors(f"write to {self.storage.url}"):
+                self.storage.put(one.file, data)
+            written.schema, written.pieces = (
+                schema,
+                written.pieces.extended(draft.pieces(schema, one.id)),
+            )
+            written.segments.append(one)
+            written.attrs += draft.attrs
+        written.episodes += len(episodes)
+
+
+def _checked(conformer: Conformer, label: str, episode: Episode, copy: bool) -> packing.Checked:
+    try:
+        return packing.prepare(conformer, {}, episode, copy=copy)
+    except (SchemaError, ArgumentTypeError) as error:
+        raise type(error)(f"{label}: {error}") from None
+
+
+class Unfinished:
+    """The store that a job is making. It refuses to open until `finish`."""
+
+    def __init__(self, storage: Storage, options: Options, identity: Any) -> None:
+        self._job = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        self.source, _ = opened(storage, options, "x", {"unfinished": self._progress(0)})
+        state = self.source.log.state
+        if (found := state.settings.get("unfinished")) is None:
+            raise StoreExistsError(
+                f"there is a store at {storage.url} already, and it is never overwritten"
+            )
+        # With no episode there yet, there is nothing to be mixed up with.
+        self.done: int = found["done"] if state.schema else 0
+        if state.schema and found["job"] != self._job:
+            raise StoreExistsError(
+                f"{storage.url} was begun from another source, or with other arguments: finish it "
+                "with those, or delete it with trajstore.remove()"
+            )
+        self._seen = found
+        if self.done:
+            logger.warning(
+                "Going on with %s, which keeps the %d episodes of an earlier run. To begin anew, "
+                "delete it with trajstore.remove().",
+                storage.url,
+                len(state.index.episodes),
+            )
+
+    def _progress(self, done: int) -> dict[str, Any]:
+        return {"job": self._job, "done": done}
+
+    def commit(self, entry: Callable[[State], Entry], done: int | None, **settings: Any) -> None:
+        """Add to the store, and say that `done` items are in it. None finishes it."""
+        if done is not None:
+            settings["unfinished"] = self._progress(done)
+
+        def propose(state: State) -> Entry:
+            if state.settings.get("unfinished") != self._seen:
+                raise StoreExistsError(f"another process is writing {self.source.storage.url} too")
+            return replace(entry(state), header={"settings": settings})
+
+        commit(self.source, propose)
+        self._seen = settings.get("unfinished")
+
+
+def run(
+    work: Work, storage: Storage, encodings: Encodings, workers: Workers, *, trusted: bool
+) -> Source:
+    """Write the episodes of `work` to a new store, or go on with that."""
+    from tqdm.auto import tqdm
+
+    options = Options(trusted=trusted, codecs=encodings.ids)
+    target = Unfinished(storage, options, [work.identity, encodings.codecs, encodings.kinds])
+    log, done = target.source.log, target.done
+    if done > work.count:
+        raise StoreExistsError(f"{storage.url} has more episodes already than are now asked for")
+    upkeep = maintenance.Upkeep(target.source, sweeps=False)  # Tasks' files look like orphans.
+
+    def deliver(written: _Written) -> None:
+        def entry(state: State) -> Entry:
+            pieces = written.pieces.replace(episode=written.pieces.episode + state.next_episode)
+            schema = None if state.schema else written.schema
+            attrs = pa.array(written.attrs, pa.large_string())
+            return Entry({}, schema, tuple(written.segments), pieces, attrs)
+
+        target.commit(entry, written.stop)
+        upkeep()
+
+    def task() -> _Task:
+        return _Task(work, storage, options, encodings, log.state.schema)
+
+    with tqdm(
+        desc=storage.url.rpartition("/")[2],
+        total=work.count,
+        initial=done,
+        unit=" episodes",
+        delay=1,
+    ) as bar:
+        while workers.are_many and done < work.count and not log.state.schema:
+            task().run(range(done, done := done + 1), deliver, bar.update)  # To fix the schema.
+        if workers.are_many and done < work.count:
+            size = -(-(work.count - done) // (_TASKS_PER_WORKER * workers.count()))
+            bounds = [*range(done, work.count, min(size, _MAX_TASK_ITEMS)), work.count]
+            with closing(
+                workers.map(task(), [range(a, b) for a, b in pairwise(bounds)])
+            ) as results:
+                for written in (one for some in results for one in some):
+                    deliver(written)
+                    bar.update(written.stop - written.start)
+        else:
+            task().run(range(done, work.count), deliver, bar.update)
+    configs = encodings.resolve(log.state.schema) if log.state.schema else {}
+    target.commit(lambda _: Entry(), None, encodings=configs)
+    maintenance.vacuum(target.source)
+    return target.source

@@ -1,0 +1,43 @@
+"""Finds a store in a folder, or creates one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trajstore._errors import CorruptionError, StoreExistsError, StoreNotFoundError, storage_errors
+from trajstore._log import files
+from trajstore._log.log import Log
+from trajstore._reading.source import Options, Source
+from trajstore._segment import segment
+from trajstore._segment.schema import listing
+from trajstore._storage import Storage
+
+
+def opened(
+    storage: Storage, options: Options, mode: str, settings: Mapping[str, Any] | None = None
+) -> tuple[Source, bool]:
+    """The store, and whether this call created it, with those `settings`. Mode "r" never does."""
+    with storage_errors(f"open {storage.url}"):
+        is_new = is_vacant(storage, mode) and mode != "r"
+        created = Log.create(storage, settings) if is_new else None
+        source = Source(storage, options)
+    return source, created == source.log.state.store
+
+
+def is_vacant(storage: Storage, mode: str) -> bool:
+    """Whether there is no store yet. Raises if there is something else."""
+    refusal = StoreExistsError if mode == "x" else StoreNotFoundError
+    try:
+        # In this order, so that a store that another process is just creating looks like one.
+        names = [name for name in storage.files("") if name[0] != "." and name != "lost+found"]
+        segments, logs = storage.files(segment.FOLDER), storage.files(files.FOLDER)
+    except NotADirectoryError:
+        raise refusal(f"{storage.url} is not a store: a file is where a folder must be") from None
+    if any(map(files.NAME.fullmatch, logs)):
+        return False
+    if any(map(segment.FILE_NAME.fullmatch, segments)):
+        raise CorruptionError(f"{storage.url} has segments, but its log is missing")
+    others = [name for name in names if name != files.FOLDER]
+    others += [f"log/{name}" for name in logs if name != "lock" and not name.endswith(".tmp")]
+    if others:
+        raise refusal(f"{storage.url} is not a store: it holds {listing(sorted(others), 5)}")
+    return True
