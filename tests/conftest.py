@@ -1,11 +1,14 @@
 import os
+import shutil
 from pathlib import Path
+from unittest import mock
+from uuid import uuid4
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import trajstore
-from tests.servers import WebServer
+from tests.servers import KEY, SECRET, WebServer, s3_server
 from trajstore._storage import place
 from trajstore._storage.local import LocalStorage
 from trajstore._writing import maintenance
@@ -19,6 +22,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Whatever a test forgets, no client looks beyond this machine.
+os.environ |= {
+    "TRAJSTORE_OPENX_ROOT": os.devnull,
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+    "AWS_ACCESS_KEY_ID": KEY,
+    "AWS_SECRET_ACCESS_KEY": SECRET,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to loopback.
+}
 
 
 @pytest.fixture
@@ -69,3 +85,35 @@ def web(tmp_path, monkeypatch):
     monkeypatch.setattr(place, "FIRST_PAUSE", 0.001)
     with WebServer(tmp_path) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def moto(tmp_path_factory):
+    with s3_server("moto", tmp_path_factory.mktemp("moto")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS's `weed` is not on the PATH")
+    with s3_server("seaweedfs", tmp_path_factory.mktemp("seaweedfs")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(params=["moto", "seaweedfs"])
+def bucket(request):
+    """A URL that holds nothing yet, and the keywords that reach it."""
+    options = {"endpoint_url": request.getfixturevalue(request.param), "key": KEY, "secret": SECRET}
+    return f"s3://bucket/{uuid4().hex}/a b.traj", {"storage_options": options}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    import ray
+
+    # Even with the dashboard and statistics off, that process would ask which cloud it is in.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=200 << 20)
+    yield ray
+    ray.shutdown()

@@ -7,21 +7,46 @@ from pathlib import Path
 
 import pytest
 
+from tests.importing.sources import toy_lerobot, toy_rlds
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:torchrl", "ignore::FutureWarning:torchrl")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
-)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page):
     names = {}
     for example in EXAMPLE.findall(page.read_text()):
         exec(compile(example, str(page), "exec"), names)
+    return names
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torchrl", "ignore::FutureWarning:torchrl")
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if EXAMPLE.search(page.read_text()) and page.name != "ray.md"],
+    ids=lambda page: page.name,
+)
+def test_the_examples_run(page, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRAJSTORE_OPENX_ROOT", str(tmp_path))
+    toy_rlds(tmp_path / "cmu_stretch/0.1.0")
+    if page.name == "buckets.md":
+        monkeypatch.setenv("AWS_ENDPOINT_URL", request.getfixturevalue("moto"))
+    if page.name == "preprocessing.md":
+        toy_lerobot(tmp_path / "downloads/arm", "v3.0", [9, 12])
+        toy_lerobot(tmp_path / "downloads/humanoid", "v2.1", [20])
+    run_examples(page)
     assert list(tmp_path.glob("*.traj"))
+
+
+def test_two_real_robots_are_learned_together(samples, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("downloads").mkdir()
+    Path("downloads/arm").symlink_to(samples / "lerobot/v30_rebot")
+    Path("downloads/humanoid").symlink_to(samples / "lerobot/v21_unitree_g1")
+    losses = run_examples(ROOT / "docs/preprocessing.md")["losses"]
+    assert losses[-1] < losses[0] / 3
 
 
 def test_links_lead_somewhere():

@@ -15,6 +15,7 @@ from trajstore._importing.stream import Stream, stream
 from trajstore._reading.episode import Episode
 from trajstore._reading.verify import Problem
 from trajstore._segment.schema import Column
+from trajstore._store.operations import merge, remove
 from trajstore._store.store import Store, open
 from trajstore._store.view import View
 from trajstore._writing.encodings import Jpeg, Png
@@ -35,7 +36,9 @@ __all__ = [
     "View",
     "Writer",
     "import_dataset",
+    "merge",
     "open",
+    "remove",
     "stream",
 ]
 

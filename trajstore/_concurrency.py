@@ -56,6 +56,10 @@ def concurrently(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[
     return _on_threads(work, tasks, min(REQUESTS, len(tasks)))
 
 
+def each(work: Callable[[Task], Result], tasks: Sequence[Task], *, at_once: bool) -> list[Result]:
+    return concurrently(work, tasks) if at_once else list(map(work, tasks))
+
+
 def _on_threads(
     work: Callable[[Task], Result], tasks: Sequence[Task], threads: int
 ) -> list[Result]:

@@ -72,6 +72,10 @@ class WorkerError(Error, RuntimeError):
     pass
 
 
+class FunctionError(Error, RuntimeError):
+    pass
+
+
 class StorageError(Error, OSError):
     pass
 

@@ -66,10 +66,10 @@ class Dataset:
         """For the frames of videos, which are encoded as they come, to bound the memory."""
         self._copies: set[str] | None = None
 
-    @property
-    def identity(self) -> Any:
+    def identity(self, done: int) -> Any:
         reader, choices = self.reader, self.reader.choices
-        source = [type(reader).__name__, repr(reader.place), reader.count]
+        source = [type(reader).__name__, repr(reader.place)]
+        source += [repr(reader.file(done - 1))] if 0 < done <= reader.count else []
         return [*source, choices.split, choices.ends, self._columns]
 
     def wants(self, name: str) -> bool:

@@ -7,12 +7,9 @@ from typing import Any, Literal
 from trajstore._importing.dataset import Dataset
 from trajstore._segment import images
 from trajstore._segment.schema import listing
-from trajstore._storage import storage_at
 from trajstore._storage.place import PathLike
 from trajstore._store.store import Store
 from trajstore._writing import job
-from trajstore._writing.encodings import Encodings
-from trajstore._writing.workers import Workers
 
 VIDEO_QUALITY = 95
 
@@ -52,10 +49,9 @@ def import_dataset(
         encodings: As for `open`. By default, videos become JPEG frames at quality 95.
         workers: The number of processes, or "ray" for the cluster that Ray is connected to.
     """
-    storage, parsed = storage_at(dest, storage_options), Encodings.parse(encodings)
-    pool = Workers(workers)
+    target = job.Target.of(dest, storage_options, encodings, workers)
     dataset = Dataset(source, format, split, columns, max_episodes, missing, ends, storage_options)
-    lossy = []
+    parsed, lossy = target.encodings, []
     for name, is_depth in dataset.reader.videos.items():
         if dataset.wants(name) and parsed.path_of(name) is None:
             jpeg = {"id": "jpeg", "quality": VIDEO_QUALITY}
@@ -68,4 +64,4 @@ def import_dataset(
             VIDEO_QUALITY,
         )
     dataset.encodings = parsed
-    return Store(job.run(dataset, storage, parsed, pool, trusted=False), None)
+    return Store(job.run(dataset, target), None)

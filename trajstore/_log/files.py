@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from google_crc32c import value as crc32c
 
+from trajstore._concurrency import concurrently
 from trajstore._errors import CorruptionError, Error
 from trajstore._storage import Storage
 
@@ -14,6 +15,8 @@ FOLDER = "log"
 HINT = "log/latest"
 
 NAME = re.compile(r"([0-9]{20})(\.checkpoint)?\.arrow")
+
+_MAX_AHEAD = 1024
 
 
 def entry_file(number: int) -> str:
@@ -42,12 +45,18 @@ class LogFiles:
         except FileNotFoundError:
             return None
 
-    def hinted(self) -> int:
-        """An entry that is known to have been committed, or -1. A torn hint is no hint."""
+    def read_ahead(self, numbers: range) -> dict[str, bytes | None]:
+        """Entries that are about to be needed, where each would cost a round trip."""
+        names = list(map(entry_file, numbers[:_MAX_AHEAD])) if self.storage.is_remote else []
+        return dict(zip(names, concurrently(self.read, names), strict=True))
+
+    def hinted(self) -> tuple[int, int]:
+        """An entry that has been committed, or -1, and a checkpoint. A torn hint is no hint."""
         data = self.read(HINT) or b""
         numbers = data.split()[:2]
         is_whole = len(numbers) == 2 and all(map(bytes.isdigit, numbers))
-        return int(numbers[0]) if is_whole and data == _hint(*map(int, numbers)) else -1
+        entry, checkpoint = map(int, numbers) if is_whole else (-1, 0)
+        return (entry, checkpoint) if data == _hint(entry, checkpoint) else (-1, 0)
 
     def hint(self, entry: int, checkpoint: int) -> None:
         self.storage.replace(HINT, _hint(entry, checkpoint))

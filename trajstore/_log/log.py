@@ -134,13 +134,16 @@ class Log:
         # Only the entry that has our UUID, and the one after it, hold that text.
         return str(state.uuid).encode() in (self.files.read(entry_file(state.number)) or b"")
 
-    def _follow(self, start: State) -> State | None:
+    def _follow(self, start: State, last: int = 0) -> State | None:
         """The newest state, or None if the log no longer reaches back to `start`."""
-        state = start
-        while (data := self.files.read(file := entry_file(state.number + 1))) is not None:
+        state, ahead = start, self.files.read_ahead(range(start.number + 1, last + 1))
+        while (
+            data := ahead.pop(file := entry_file(state.number + 1), None) or self.files.read(file)
+        ) is not None:
             try:
                 with self.files.blaming(file):
                     state = state.after(entries.decode(data))
+                self._checkpoint = self._checkpoint if state.backlog else state.number
             except CorruptionError:
                 if self._stands(start):
                     raise
@@ -150,18 +153,19 @@ class Log:
     def _load(self) -> State:
         """Load the newest checkpoint that leads to the end of the log, or else replay it all."""
         while True:
-            hinted = self.files.hinted()
+            hinted, saved = self.files.hinted()
             numbers, checkpoints = self.files.listing()
             last = max([hinted, *numbers[-1:], *checkpoints[-1:]])
-            if last < 0:
+            if last < 0 and self.files.read(entry_file(0)) is None:
                 raise StoreNotFoundError(f"there is no store at {self._storage.url}")
             problems = []
-            for number in [*reversed(checkpoints), 0]:
+            for number in dict.fromkeys([*reversed(checkpoints), saved, 0]):
                 try:
                     return self._load_from(number, last)
                 except CorruptionError as problem:
                     problems.append(problem)
-            if self.files.listing()[1] == checkpoints:  # Else it was pruned under us.
+            is_same = self.files.listing()[1] == checkpoints and self.files.hinted()[1] == saved
+            if is_same:  # Else it was pruned under us.
                 raise problems[0]
 
     def _load_from(self, number: int, last: int) -> State:
@@ -172,10 +176,10 @@ class Log:
             start = State().after(entries.decode(data))
             if start.number != number:
                 raise ValueError(f"it holds entry {start.number}")
-        state = self._follow(start)
+        self._checkpoint = number
+        state = self._follow(start, last)
         if state is None or state.number < last:
             raise self.files.missing(state.number + 1 if state else number)
-        self._checkpoint = number
         return state
 
 
@@ -207,6 +211,9 @@ def _create(files: LogFiles, file: str, data: bytes) -> bool:
                 files.storage.sync(FOLDER)
         if found is not None:
             return found == data
+    if files.storage.is_remote and not isinstance(failure, PermissionError | FileNotFoundError):
+        with _uncertain():  # A request that timed out may yet arrive.
+            raise failure
     raise failure
 
 

@@ -71,6 +71,7 @@ class State:
         if not is_new.all() and not find(self.index.episodes.id, pieces.episode[~is_new])[1].all():
             raise ValueError("it adds to an episode that was removed")
         next_episode = max(self.next_episode, int(pieces.episode.max(initial=-1)) + 1)
+        next_episode = max(next_episode, int(header.get("next_episode", 0)))
 
         leaving = [int(name[-15:], 16) for name in header.get("retired", ())]
         removed = np.array(header.get("removed", ()), dtype=np.int64)

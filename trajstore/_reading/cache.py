@@ -4,13 +4,14 @@ Every cached column is one array with the same layout: segment after segment, ea
 values reversed in front of its rows, so that `base + row` finds both kinds of address.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from trajstore._arrays import Array, Ints, run_starts
-from trajstore._concurrency import Lock
+from trajstore._concurrency import Lock, each
 from trajstore._errors import CorruptionError
 from trajstore._log.state import State
 from trajstore._segment.reader import MissingSegmentError
@@ -20,6 +21,7 @@ Fill = Callable[[str, Segment, Ints, Array], None]
 """Decodes some rows of a column of a segment into an array."""
 
 _GROWTH_ROOM = 1.25
+_REQUEST_BYTES = 32 << 10  # What a request costs, as a share of a download.
 
 
 @dataclass(eq=False)
@@ -51,9 +53,10 @@ class _Arena:
 class DecodedCache:
     """Thread-safe. Segments are decoded when first needed."""
 
-    def __init__(self, budget: int, fill: Fill) -> None:
+    def __init__(self, budget: int, fill: Fill, is_remote: bool) -> None:
         self._budget = budget
-        self._fill = fill
+        self._fill, self._is_remote = fill, is_remote
+        self._visits: Counter[int] = Counter()
         self._arena = _Arena()
         self._damaged: set[tuple[str, int]] = set()
         self._lock = Lock()
@@ -68,6 +71,8 @@ class DecodedCache:
             return list(outs)
         needed = set((segment if segment.shape[1] == 1 else _distinct(segment)).ravel().tolist())
         if not all(needed <= arena.loaded[name] for name in names):
+            if self._is_remote:
+                self._visits.update(segment[:, 0].tolist())
             arena = self._load(state, names, needed)
             names = [name for name in names if needed <= arena.loaded.get(name, set())]
         if names:
@@ -89,12 +94,20 @@ class DecodedCache:
             if not arena.place(segments):
                 arena = self._rebuild(state, ())
                 arena.place(segments)
-            for name in arena.values.keys() & names:
-                for segment in segments:
-                    key = segment.id
-                    if key not in arena.loaded[name] and (name, key) not in self._damaged:
-                        self._load_segment(arena, state, name, segment)
+            waiting = [
+                (name, segment)
+                for name in arena.values.keys() & names
+                for segment in segments
+                if segment.id not in arena.loaded[name] and self._is_due(state, name, segment)
+            ]
+            each(lambda x: self._load_segment(arena, state, *x), waiting, at_once=self._is_remote)
             return arena
+
+    def _is_due(self, state: State, name: str, segment: Segment) -> bool:
+        """From a server, a column is fetched whole once fetching parts has cost about as much."""
+        spent = (self._visits[segment.id] + 1) * _REQUEST_BYTES
+        is_cheap = not self._is_remote or segment.rows * state.schema[name]._row_bytes <= spent
+        return is_cheap and (name, segment.id) not in self._damaged
 
     def _load_segment(self, arena: _Arena, state: State, name: str, segment: Segment) -> None:
         base, values = arena.bases[segment.id], arena.values[name]

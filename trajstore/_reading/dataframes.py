@@ -77,7 +77,7 @@ def _attribute(cells: list[Any]) -> Any:
 
 def step_table(selection: "Selection", paths: str | Iterable[str] | None) -> pd.DataFrame:
     schema = tabular.chosen(selection, paths)
-    steps = int((selection.episodes.stop - selection.episodes.start).sum())
+    steps = selection.num_steps
     boxed = sum(column._is_array and not tabular.is_spread(column) for column in schema.values())
     size = steps * (tabular.row_bytes(selection, schema) + _INDEX_BYTES + _ARRAY_BYTES * boxed)
     if size < 0.8 * (limit := _memory_limit()):

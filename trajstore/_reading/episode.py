@@ -181,7 +181,13 @@ class Episode(_Group):
         if "final" not in vars(self):
             return self._finals
         given = flatten(self.final, self._names)
-        return {name: reunited(value, self._finals.get(name)) for name, value in given.items()}
+        return {name: self._final_as_read(name, value) for name, value in given.items()}
+
+    def _final_as_read(self, name: str, value: Any) -> Any:
+        """A final frame that has not been changed is still its file."""
+        origin = self._finals.get(name)
+        is_frame = isinstance(origin, Stored) and origin.column.kind == "image"
+        return origin if is_frame and np.array_equal(value, _loaded(name, origin)) else value
 
     def _unread(self, names: list[str]) -> dict[str, Any]:
         return {name: self._leaves[name] for name in names}
@@ -190,11 +196,35 @@ class Episode(_Group):
         """Columns for a store. The user may have changed, in place, those that were read."""
         leaves = self._unread(names)
         for name in self._loaded.keys() & leaves.keys():
-            leaves[name] = reunited(self._loaded[name], leaves[name])
+            leaves[name] = self._reunited(self._loaded[name], name)
             if (column := self._schema.get(name)) and column.kind != "image":
                 rows = values.store(name, column, leaves[name], 1, trusted=True)
                 leaves[name] = Stored(column, rows, True)  # Or its kind would be guessed anew.
         return leaves
+
+    @cached_property
+    def _pictures(self) -> dict[str, dict[bytes, Any]]:
+        """For some image columns, each file by a digest of its picture."""
+        return {}
+
+    def _reunited(self, value: Any, name: str) -> Any:
+        """`value`, with the files of those of its frames that came, unchanged, from a column."""
+        if name not in self._names or not hasattr(value, "shape"):
+            return value
+        column = self._schema.get(name) or getattr(self._leaves[name], "column", None)
+        if column is None or column.kind != "image" or not (numbers := as_numbers(value)):
+            return value
+        if (numbers.dtype, numbers.array.shape[-len(column.shape) :]) != (
+            column.dtype,
+            column.shape,
+        ):
+            return value
+        if name not in self._pictures:
+            parts = [self._unread([name])[name], self._finals.get(name)]
+            cells = np.concatenate([x.rows.ravel() for x in parts if isinstance(x, Stored)])
+            self._pictures[name] = images.fingerprints(column, cells)
+        cells = images.recognised(column, numbers.array, self._pictures[name])
+        return Stored(column, cells) if bytes in map(type, cells.flat) else value
 
 
 class StoredEpisode(Episode):
@@ -206,6 +236,7 @@ class StoredEpisode(Episode):
         at = episodes.id.searchsorted(episode_id)
         self._start, self._stop = int(episodes.start[at]), int(episodes.stop[at])
         self._complete = bool(episodes.complete[at])
+        self._decoded: set[str] = set()
         self._loaded: dict[str, Any] = {}
 
     @property
@@ -245,20 +276,40 @@ class StoredEpisode(Episode):
     def _read(self, names: list[str], start: int, stop: int) -> dict[str, Any]:
         schema, trusted = {x: self._schema[x] for x in names}, self._source.options.trusted
         self._source.check_readable(self._state, names)
+        self._decoded.update(name for name in names if schema[name].kind == "image")
         return {
             name: values.load(name, schema[name], rows, trusted=trusted)
             for name, rows in self._rows(schema, start, stop).items()
         }
 
+    def _handed_on(self, result: Mapping[str, Any]) -> Episode:
+        """What a function made of this episode. What it passed on keeps its kind and files."""
+        made = (
+            result
+            if isinstance(result, Episode)
+            else Episode(result, None, self.attrs, complete=self.complete)
+        )
+        if made is self:
+            return self
+        origins = {id(value): name for name, value in self._loaded.items()}
+
+        def restored(value: Any) -> Any:
+            if isinstance(value, list) and id(value) in origins:
+                return self._passed([origins[id(value)]])[origins[id(value)]]
+            for origin in sorted(self._decoded, key=lambda name: name != origins.get(id(value))):
+                value = self._reunited(value, origin)
+            return value
+
+        steps = {name: restored(value) for name, value in made._unread_items()}
+        finals = {name: restored(value) for name, value in made._passed_finals().items()}
+        return Episode(steps, finals, made.attrs, complete=made.complete)
+
     def _unread(self, names: list[str]) -> dict[str, Any]:
         return self._stored(names, self._start, self._stop)
 
     def _stored(self, names: list[str], start: int, stop: int) -> dict[str, Stored]:
-        schema, trusted = (
-            {x: self._schema[x]._undecoded for x in names},
-            self._source.options.trusted,
-        )
-        rows = self._rows(schema, start, stop)
+        rows = self._rows({name: self._schema[name]._undecoded for name in names}, start, stop)
+        trusted = self._source.options.trusted
         return {name: Stored(self._schema[name], rows[name], trusted) for name in names}
 
     def _rows(self, schema: Schema, start: int, stop: int) -> dict[str, Array]:
@@ -274,23 +325,6 @@ def _loaded(name: str, value: Any) -> Any:
         return value
     loaded = value.load(name)
     return loaded[()] if isinstance(loaded, np.ndarray) else loaded
-
-
-def reunited(value: Any, origin: Any) -> Any:
-    """`value`, with the files of those of its frames that came, unchanged, from `origin`."""
-    if not isinstance(origin, Stored) or value is origin:
-        return value
-    column = origin.column
-    if column.kind != "image":
-        return value
-    numbers = as_numbers(value)
-    if not numbers or (numbers.dtype, numbers.array.shape[-len(column.shape) :]) != (
-        column.dtype,
-        column.shape,
-    ):
-        return value
-    cells = images.recognised(column, numbers.array, origin.rows.ravel())
-    return Stored(column, cells) if bytes in map(type, cells.flat) else value
 
 
 def attrs_text(attrs: Mapping[str, Any]) -> str | None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from trajstore._arrays import Ints, find
 from trajstore._errors import MissingEpisodeError
 from trajstore._log.state import State
@@ -38,6 +40,17 @@ class Selection:
             names = named if keep else [name for name in names if name not in named]
         columns = {name: self.state.schema[name] for name in names}
         return {n: x._undecoded if n in self.undecoded else x for n, x in columns.items()}
+
+    @cached_property
+    def ends(self) -> Ints:
+        """Where each episode ends, if all are laid end to end."""
+        return np.cumsum(self.episodes.stop - self.episodes.start)
+
+    @property
+    def num_steps(self) -> int:
+        if not self.filters:
+            return self.state.index.num_steps
+        return int(self.ends[-1]) if len(self.ends) else 0
 
     def at(self, state: State) -> "Selection":
         """The same choice from another state."""

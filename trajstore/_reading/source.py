@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._arrays import Array, Ints, find
-from trajstore._concurrency import THREADS
+from trajstore._concurrency import THREADS, each
 from trajstore._errors import MissingEpisodeError
 from trajstore._log.log import Log
 from trajstore._log.state import State
@@ -62,7 +62,10 @@ class Source:
                 where = np.full(len(rows), segment.id)
                 reader.read(name, schema[name], {segment.id: segment}, where, rows, [out], THREADS)
 
-            caches = self._caches = reader, DecodedCache(budget - table_bytes, fill)
+            caches = self._caches = (
+                reader,
+                DecodedCache(budget - table_bytes, fill, self.storage.is_remote),
+            )
         return caches
 
     def warm(self, segments: Iterable[Segment]) -> None:
@@ -123,11 +126,14 @@ class Source:
         segment, row = (np.empty((*steps[0].shape, len(steps)), np.int64) for _ in range(2))
         for k, where in enumerate(addresses):
             segment[..., k], row[..., k] = where
-        for name in left:
+
+        def read(name: str) -> None:
             column = state.schema[name]
             shape = () if outs[0][name].dtype == object else column.shape
             flat = [out[name].reshape(steps[0].size, *shape) for out in outs]
             reader.read(name, column, state.segments, segment.ravel(), row.ravel(), flat, threads)
+
+        each(read, list(left), at_once=self.storage.is_remote)
 
     def read_spans(
         self, state: State, schema: Schema, ids: Ints, starts: Ints, stops: Ints

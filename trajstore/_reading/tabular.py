@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from trajstore._arrays import Array
 from trajstore._errors import SchemaError, UnsupportedError
-from trajstore._reading.source import allocate
+from trajstore._reading.blocks import Block, block, blocks, rows_per_block
 from trajstore._segment.numeric import widen
 from trajstore._segment.schema import Column, Schema, element_dtype, expand, listing
 from trajstore._segment.segment import raw_bytes
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 MAX_SPREAD = 128
 """A tensor of up to this many elements becomes one column per element."""
 
-_BATCH_BYTES = 16 << 20
 _SAMPLED_EPISODES = 16
 _OBJECT_BYTES = 64
 
@@ -73,29 +72,20 @@ def step_stream(selection: "Selection", paths: str | Iterable[str] | None) -> An
     for name, column in schema.items():
         if column.kind == "object":
             raise UnsupportedError(f"Arrow cannot hold the objects of {name!r}: leave that out")
-    # A store's own columns keep their names, and cannot begin with an underscore.
-    names = ["_" * (name in schema) + name for name in ("episode", "step")]
+    names = address_labels(schema)
     names += [label for name, column in schema.items() for label in labels(name, column)]
-    source, state, episodes = selection.source, selection.state, selection.episodes
-    ends = (episodes.stop - episodes.start).cumsum()
 
-    def batch(first: int, last: int) -> Any:
-        rows = np.arange(first, last)
-        at = ends.searchsorted(rows, "right")
-        ids, steps = episodes.id[at], rows + episodes.stop[at] - ends[at]
-        stored = allocate(schema, rows.shape)
-        if schema and len(rows):
-            source.gather(state, ids, [steps[:, None]], [stored])
-        arrays = [x for name, column in schema.items() for x in _arrow(column, stored[name])]
-        return pa.record_batch([ids, steps, *arrays], names)
+    def batch(steps: Block) -> Any:
+        arrays = [x for name, column in schema.items() for x in _arrow(column, steps.columns[name])]
+        return pa.record_batch([steps.episode, steps.step, *arrays], names)
 
-    def batches() -> Iterator[Any]:
-        total = int(ends[-1]) if len(ends) else 0
-        size = max(1, _BATCH_BYTES // (64 + row_bytes(selection, schema)))
-        for first in range(0, total, size):
-            yield batch(first, min(first + size, total))
+    batches = map(batch, blocks(selection, schema, rows_per_block(row_bytes(selection, schema))))
+    return pa.RecordBatchReader.from_batches(batch(block(selection, schema, 0, 0)).schema, batches)
 
-    return pa.RecordBatchReader.from_batches(batch(0, 0).schema, batches())
+
+def address_labels(schema: Schema) -> list[str]:
+    """A store's own columns keep their names, and cannot begin with an underscore."""
+    return ["_" * (name in schema) + name for name in ("episode", "step")]
 
 
 def row_bytes(selection: "Selection", schema: Schema) -> int:

@@ -51,8 +51,10 @@ def verify(source: Source) -> list[Problem]:
 
 def _log_problems(log: Log) -> Iterator[Problem]:
     files = log.files
-    last = max(files.hinted(), log.state.number)
+    last = max(files.hinted()[0], log.state.number)
     numbers, checkpoints = files.listing()
+    if not numbers and files.storage.is_remote:  # A web server. Opening read what is needed.
+        return
     for file in [*map(entry_file, numbers), *map(checkpoint_file, checkpoints)]:
         try:
             if (data := files.read(file)) is not None:

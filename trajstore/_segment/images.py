@@ -6,7 +6,7 @@ the frame's pixels as a flat uint8 array, so that a writer can leave the encodin
 
 import hashlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -163,15 +163,20 @@ def decoder(column: Column) -> Callable[[Buffer, Array], None]:
     return decode
 
 
-def recognised(column: Column, frames: Array, files: Array) -> Array:
-    """Cells for `frames`, in which each that is the picture of one of `files` is that file."""
+def fingerprints(column: Column, cells: Array) -> dict[bytes, Any]:
+    """Each of `cells`, `[N]`, by a digest of its picture."""
     decode, known = decoder(column), {}
 
     def learn(position: int) -> None:
-        decode(files[position], frame := np.empty(column.shape, column._array_dtype))
-        known[hashlib.sha256(frame.data).digest()] = files[position]
+        decode(cells[position], frame := np.empty(column.shape, column._array_dtype))
+        known[hashlib.sha256(frame.data).digest()] = cells[position]
 
-    _for_frames(column, learn, range(len(files)), THREADS)
+    _for_frames(column, learn, range(len(cells)), THREADS)
+    return known
+
+
+def recognised(column: Column, frames: Array, known: Mapping[bytes, Any]) -> Array:
+    """Cells for `frames`, in which each that has a `known` picture is that picture's file."""
     cells = pixel_cells(column, frames)
     found = (known.get(hashlib.sha256(cell).digest(), cell) for cell in cells.flat)
     return np.fromiter(found, object, cells.size).reshape(cells.shape)

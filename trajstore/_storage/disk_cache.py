@@ -12,10 +12,12 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import ClassVar
 
 from google_crc32c import value as crc32c
 
-from trajstore._errors import storage_errors
+from trajstore._errors import ArgumentError, storage_errors
+from trajstore._storage.place import PathLike, Place
 
 Key = tuple[str, int]
 """A file's name, and the number of a block of it."""
@@ -29,13 +31,18 @@ _SLOT_BYTES = _PREFIX.size + BLOCK_BYTES
 _KEYS_BYTES = _WAYS * _DIGEST_BYTES
 _SET_BYTES = _KEYS_BYTES + _WAYS * _SLOT_BYTES
 
-MIN_BYTES = 2 << 20
-
 
 @dataclass(frozen=True)
 class DiskCache:
     folder: str
     limit: int
+    MIN_BYTES: ClassVar[int] = 2 << 20
+
+    @classmethod
+    def at(cls, folder: PathLike, limit: int) -> "DiskCache":
+        if not (place := Place.of(folder)).is_local:
+            raise ArgumentError(f"disk_cache must be a local folder, not {place}")
+        return cls(place.path, limit)
 
     def prepare(self) -> None:
         with storage_errors(f"keep a cache in {self.folder}"), self._opened() as file:

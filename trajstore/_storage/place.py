@@ -85,6 +85,7 @@ class _Client:
             elif extra == "s3":
                 pool = {"max_pool_connections": REQUESTS}
                 options["config_kwargs"] = pool | options.get("config_kwargs", {})
+                options.setdefault("max_concurrency", 1)  # Or each read first asks for the size.
             return fsspec.filesystem(self.protocol, **options)
 
     def scrubbed(self, text: str) -> str:

@@ -1,6 +1,5 @@
 """Opening a store, and the calls that change one."""
 
-import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -20,8 +19,10 @@ from trajstore._reading.selection import Selection
 from trajstore._reading.source import CACHE_BYTES, Options, Source
 from trajstore._reading.verify import Problem, verify
 from trajstore._storage import storage_at
+from trajstore._storage.disk_cache import DiskCache
+from trajstore._storage.place import PathLike
 from trajstore._store.view import View
-from trajstore._writing import compaction, maintenance
+from trajstore._writing import compaction, copying, maintenance
 from trajstore._writing.append import Appender
 from trajstore._writing.encodings import Encodings
 from trajstore._writing.opening import opened
@@ -124,6 +125,11 @@ class Store(View):
         self._writable()
         maintenance.vacuum(self._source)
 
+    def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
+        """Copy the store's files as of one moment, and open the copy to read. It keeps the ids."""
+        storage = storage_at(dest, storage_options)
+        return Store(copying.copy(self._source, self._selection.state, storage), None)
+
     def verify(self) -> list[Problem]:
         """Read and check every file. Returns what is wrong: nothing, for a sound store."""
         with storage_errors(f"verify {self.path}"):
@@ -151,18 +157,21 @@ class Store(View):
 
 
 def open(
-    path: str | os.PathLike[str],
+    path: PathLike,
     mode: Literal["r", "a", "x"] = "r",
     *,
     encodings: Mapping[str, Any] | None = None,
     capacity: int | None = None,
     cache_bytes: int = CACHE_BYTES,
     trusted: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    disk_cache: PathLike | None = None,
+    disk_cache_bytes: int = 10 << 30,
 ) -> Store:
-    """Open the store in a folder.
+    """Open the store in a folder, or at a URL.
 
     Args:
-        path: The folder.
+        path: The folder; or s3:// or gs://; or, to read, any other URL that fsspec knows.
         mode: "r" to read; "a" to append, creating the store if need be; "x" to create a new one.
         encodings: By column or path: `Jpeg()`, `Png()`, a numcodecs codec, or None for no
             compression; these are kept with the store. Or "list", "json" or "object", to say what
@@ -171,10 +180,16 @@ def open(
             store, and None leaves it as it is.
         cache_bytes: The most memory that columns kept decoded for sampling may take.
         trusted: Allow pickled objects and unusual codecs, which can run code when read.
+        storage_options: For fsspec: credentials, an endpoint and the like.
+        disk_cache: A folder in which to keep what is fetched from a URL.
+        disk_cache_bytes: The most that the cache in that folder may take.
     """
     if mode not in ("r", "a", "x"):
         raise ArgumentError(f"the mode must be 'r', 'a' (append) or 'x' (create), not {mode!r}")
-    storage, parsed = storage_at(path, None, writes=mode != "r"), Encodings.parse(encodings)
+    limit = _count("disk_cache_bytes", disk_cache_bytes, least=DiskCache.MIN_BYTES)
+    cache = None if disk_cache is None else DiskCache.at(disk_cache, limit)
+    storage = storage_at(path, storage_options, writes=mode != "r", cache=cache)
+    parsed = Encodings.parse(encodings)
     if capacity is not None:
         capacity = _count("capacity", capacity, least=1)
         if mode == "r":

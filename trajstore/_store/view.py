@@ -4,20 +4,26 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Real
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from trajstore._arrays import Ints, find, integers
 from trajstore._errors import ArgumentError, ArgumentTypeError, integer
+from trajstore._reading import exports, tabular
 from trajstore._reading.episode import Episode, StoredEpisode
 from trajstore._reading.filters import ById, ByPredicate, BySplit
 from trajstore._reading.selection import Selection
 from trajstore._segment.schema import Column, expand, listing
+from trajstore._storage.place import PathLike
+from trajstore._writing import job
+from trajstore._writing.mapping import Mapped
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
+
+    from trajstore._store.store import Store
 
 
 class View:
@@ -48,10 +54,7 @@ class View:
 
     @property
     def num_steps(self) -> int:
-        selection = self._selection
-        if not selection.filters:
-            return selection.state.index.num_steps
-        return int((selection.episodes.stop - selection.episodes.start).sum())
+        return self._selection.num_steps
 
     def __len__(self) -> int:
         return len(self._selection.episodes)
@@ -159,6 +162,58 @@ class View:
 
     def to_arrow(self, columns: str | Iterable[str] | None = None) -> "pa.RecordBatchReader":
         """The table of `to_pandas` as a stream, which needs little memory whatever its size."""
-        from trajstore._reading.tabular import step_stream
+        return tabular.step_stream(self._selection, columns)
 
-        return step_stream(self._selection, columns)
+    def to_parquet(self, dest: PathLike) -> None:
+        """Write the table of `to_arrow`, with every column, to a new file. Images stay encoded."""
+        exports.to_parquet(self._selection, dest)
+
+    def to_zarr(self, dest: PathLike) -> None:
+        """Write a new Zarr group of `data/<column>` and `meta/episode_ends`."""
+        exports.to_zarr(self._selection, dest)
+
+    def to_ray(self) -> Any:
+        """A lazy `ray.data.Dataset` with a row a step: `episode`, `step` and every column."""
+        return exports.to_ray(self._selection)
+
+    def map(
+        self,
+        fn: Callable[[Episode], Any],
+        dest: PathLike,
+        *,
+        max_steps: int | None = None,
+        encodings: Mapping[str, Any] | None = None,
+        workers: int | Literal["ray"] = 1,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Store":
+        """Make a new store of what `fn` returns for each episode, in order, and open it to read.
+
+        If it stops, `dest` does not open, and the same call goes on from where it stopped.
+
+        Args:
+            fn: Returns a mapping, which keeps the attributes; an `Episode`, which has its own and
+                its final values; a list or generator of those; or None.
+            dest: The folder or URL of the new store. Nothing is ever overwritten.
+            max_steps: Take whole episodes until they have this many steps.
+            encodings: As for `open`.
+            workers: The number of processes, or "ray" for the cluster that Ray is connected to.
+            storage_options: For fsspec, if `dest` is a URL.
+        """
+        from trajstore._store.store import Store  # It is a kind of view.
+
+        if not callable(fn):
+            raise ArgumentTypeError(f"map takes a function of an episode, not {fn!r}")
+        selection = self._selection
+        count = len(selection.episodes)
+        if max_steps is not None:
+            count = min(
+                count, int(selection.ends.searchsorted(integer("max_steps", max_steps, 1))) + 1
+            )
+        target = job.Target.of(dest, storage_options, encodings, workers)
+        return Store(
+            job.run(Mapped((selection,), fn, count), target, selection.source.options.trusted), None
+        )
+
+    def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
+        """Make a new store of these episodes and columns, numbered from 0, and open it to read."""
+        return self.map(lambda episode: episode, dest, storage_options=storage_options)

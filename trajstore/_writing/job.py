@@ -12,22 +12,30 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from trajstore._errors import ArgumentTypeError, SchemaError, StoreExistsError, storage_errors
+from trajstore._errors import (
+    ArgumentTypeError,
+    SchemaError,
+    StoreExistsError,
+    WorkerError,
+    storage_errors,
+)
 from trajstore._log.entry import Entry
 from trajstore._log.index import NO_PIECES
 from trajstore._log.state import State
 from trajstore._log.table import Table
+from trajstore._progress import progress
 from trajstore._reading.episode import Episode
 from trajstore._reading.source import Options, Source
 from trajstore._segment import segment
 from trajstore._segment.schema import Schema
 from trajstore._segment.segment import Segment
-from trajstore._storage import Storage
+from trajstore._storage import Storage, storage_at
+from trajstore._storage.place import PathLike
 from trajstore._writing import maintenance, packing
 from trajstore._writing.commit import chains_for, commit
 from trajstore._writing.conform import Conformer
@@ -51,9 +59,8 @@ class Item(NamedTuple):
 
 
 class Work(Protocol):
-    @property
-    def identity(self) -> Any:
-        """JSON values that are equal only if the items are the same."""
+    def identity(self, done: int) -> Any:
+        """JSON values that are equal only if the first `done` items are the same."""
 
     @property
     def count(self) -> int: ...
@@ -137,10 +144,8 @@ class _Task:
             one, data = segment.build(schema, chains, draft.steps, draft.finals, len(draft.length))
             with storage_errors(f"write to {self.storage.url}"):
                 self.storage.put(one.file, data)
-            written.schema, written.pieces = (
-                schema,
-                written.pieces.extended(draft.pieces(schema, one.id)),
-            )
+            written.schema = schema
+            written.pieces = written.pieces.extended(draft.pieces(schema, one.id))
             written.segments.append(one)
             written.attrs += draft.attrs
         written.episodes += len(episodes)
@@ -156,8 +161,8 @@ def _checked(conformer: Conformer, label: str, episode: Episode, copy: bool) -> 
 class Unfinished:
     """The store that a job is making. It refuses to open until `finish`."""
 
-    def __init__(self, storage: Storage, options: Options, identity: Any) -> None:
-        self._job = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    def __init__(self, storage: Storage, options: Options, identity: Callable[[int], Any]) -> None:
+        self._identity = identity
         self.source, _ = opened(storage, options, "x", {"unfinished": self._progress(0)})
         state = self.source.log.state
         if (found := state.settings.get("unfinished")) is None:
@@ -166,7 +171,7 @@ class Unfinished:
             )
         # With no episode there yet, there is nothing to be mixed up with.
         self.done: int = found["done"] if state.schema else 0
-        if state.schema and found["job"] != self._job:
+        if state.schema and found != self._progress(self.done):
             raise StoreExistsError(
                 f"{storage.url} was begun from another source, or with other arguments: finish it "
                 "with those, or delete it with trajstore.remove()"
@@ -181,7 +186,8 @@ class Unfinished:
             )
 
     def _progress(self, done: int) -> dict[str, Any]:
-        return {"job": self._job, "done": done}
+        text = json.dumps(self._identity(done), sort_keys=True)
+        return {"job": hashlib.sha256(text.encode()).hexdigest(), "done": done}
 
     def commit(self, entry: Callable[[State], Entry], done: int | None, **settings: Any) -> None:
         """Add to the store, and say that `done` items are in it. None finishes it."""
@@ -191,24 +197,34 @@ class Unfinished:
         def propose(state: State) -> Entry:
             if state.settings.get("unfinished") != self._seen:
                 raise StoreExistsError(f"another process is writing {self.source.storage.url} too")
-            return replace(entry(state), header={"settings": settings})
+            made = entry(state)
+            return replace(made, header=made.header | {"settings": settings})
 
         commit(self.source, propose)
         self._seen = settings.get("unfinished")
 
 
-def run(
-    work: Work, storage: Storage, encodings: Encodings, workers: Workers, *, trusted: bool
-) -> Source:
-    """Write the episodes of `work` to a new store, or go on with that."""
-    from tqdm.auto import tqdm
+class Target(NamedTuple):
+    """Where and how a job writes."""
 
-    options = Options(trusted=trusted, codecs=encodings.ids)
-    target = Unfinished(storage, options, [work.identity, encodings.codecs, encodings.kinds])
-    log, done = target.source.log, target.done
+    storage: Storage
+    encodings: Encodings
+    workers: Workers
+
+    @classmethod
+    def of(cls, dest: PathLike, options: Any, encodings: Any, workers: Any) -> "Target":
+        return cls(storage_at(dest, options), Encodings.parse(encodings), Workers(workers))
+
+
+def run(work: Work, target: Target, trusted: bool = False) -> Source:
+    """Write the episodes of `work` to a new store, or go on with that."""
+    storage, encodings, workers = target
+    options, count = Options(trusted=trusted, codecs=encodings.ids), workers.count()
+    store = Unfinished(storage, options, lambda done: [work.identity(done), vars(encodings)])
+    log, done = store.source.log, store.done
     if done > work.count:
         raise StoreExistsError(f"{storage.url} has more episodes already than are now asked for")
-    upkeep = maintenance.Upkeep(target.source, sweeps=False)  # Tasks' files look like orphans.
+    upkeep = maintenance.Upkeep(store.source, sweeps=False)  # Tasks' files look like orphans.
 
     def deliver(written: _Written) -> None:
         def entry(state: State) -> Entry:
@@ -217,33 +233,38 @@ def run(
             attrs = pa.array(written.attrs, pa.large_string())
             return Entry({}, schema, tuple(written.segments), pieces, attrs)
 
-        target.commit(entry, written.stop)
+        store.commit(entry, written.stop)
         upkeep()
 
     def task() -> _Task:
         return _Task(work, storage, options, encodings, log.state.schema)
 
-    with tqdm(
-        desc=storage.url.rpartition("/")[2],
-        total=work.count,
-        initial=done,
-        unit=" episodes",
-        delay=1,
-    ) as bar:
+    with progress(storage.url, work.count, "episodes", done) as bar:
         while workers.are_many and done < work.count and not log.state.schema:
             task().run(range(done, done := done + 1), deliver, bar.update)  # To fix the schema.
         if workers.are_many and done < work.count:
-            size = -(-(work.count - done) // (_TASKS_PER_WORKER * workers.count()))
-            bounds = [*range(done, work.count, min(size, _MAX_TASK_ITEMS)), work.count]
-            with closing(
-                workers.map(task(), [range(a, b) for a, b in pairwise(bounds)])
-            ) as results:
-                for written in (one for some in results for one in some):
+            with closing(workers.map(task(), _shares(range(done, work.count), count))) as results:
+                for written in chain.from_iterable(results):
+                    _check_arrived(storage, written)
                     deliver(written)
                     bar.update(written.stop - written.start)
         else:
             task().run(range(done, work.count), deliver, bar.update)
     configs = encodings.resolve(log.state.schema) if log.state.schema else {}
-    target.commit(lambda _: Entry(), None, encodings=configs)
-    maintenance.vacuum(target.source)
-    return target.source
+    store.commit(lambda _: Entry(), None, encodings=configs)
+    maintenance.vacuum(store.source)
+    return store.source
+
+
+def _shares(numbers: range, workers: int) -> list[range]:
+    size = min(-(-len(numbers) // (_TASKS_PER_WORKER * workers)), _MAX_TASK_ITEMS)
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
+
+
+def _check_arrived(storage: Storage, written: _Written) -> None:
+    try:
+        storage.read_ranges([(one.file, 0, 1) for one in written.segments])
+    except FileNotFoundError:
+        raise WorkerError(
+            f"a worker's files did not arrive in {storage.url}: all machines must share it"
+        ) from None
