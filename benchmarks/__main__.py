@@ -1,6 +1,7 @@
 """Runs the benchmarks and prints their tables as Markdown."""
 
 import argparse
+import multiprocessing
 import os
 import platform
 import tempfile
@@ -10,16 +11,34 @@ from pathlib import Path
 
 from benchmarks.data import FOLDER
 
-SUITES = ["reading", "writing", "sampling", "cuda"]
+SUITES = ["reading", "loading", "scale", "writing", "sampling", "cameras", "jobs", "cuda"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {SUITES}; by default all")
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"of {SUITES}, by default all; or 'large', which needs 1.6 times the RAM on disk",
+    )
     suites = parser.parse_args().suites or SUITES
-    if unknown := set(suites) - set(SUITES):
+    if unknown := set(suites) - {*SUITES, "large"}:
         parser.error(f"unknown suites {sorted(unknown)}")
-    versions = [f"{name} {version(name)}" for name in ("numpy", "torch", "torchrl", "zarr")]
+    versions = [
+        f"{name} {version(name)}"
+        for name in (
+            "numpy",
+            "torch",
+            "torchrl",
+            "zarr",
+            "pylance",
+            "tensorstore",
+            "h5py",
+            "minari",
+        )
+    ]
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(versions)}")
+    multiprocessing.set_forkserver_preload(["benchmarks.readers"])
     FOLDER.mkdir(exist_ok=True)
     for suite in suites:
         # Not the system's temporary folder, which may be in RAM.

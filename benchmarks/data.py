@@ -1,5 +1,6 @@
 """Real episodes from a random policy, played once and kept for later runs."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ import ale_py
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
+
+import trajstore
 
 Columns = dict[str, NDArray[Any]]
 
@@ -49,6 +52,30 @@ def atari() -> list[Columns]:
 def ant() -> list[Columns]:
     """About 200,000 Ant-v5 steps of 105 float32 values."""
     return _kept("ant", lambda: list(play(gymnasium.make("Ant-v5"), 200_000)))
+
+
+def rendered() -> list[Columns]:
+    """About 5,000 CarRacing frames, 96 x 96 RGB."""
+    return _kept("rendered", lambda: list(play(gymnasium.make("CarRacing-v3"), 5000)))
+
+
+def camera_dataset() -> Path | None:
+    """A LeRobot dataset with a real 640 x 480 camera, if the user has one."""
+    folder = os.environ.get("TRAJSTORE_CAMERA_DATASET")
+    return Path(folder) if folder else None
+
+
+def camera() -> list[Columns]:
+    """Its first two episodes, decoded."""
+    episodes = []
+    for episode in trajstore.stream(camera_dataset(), missing="skip", max_episodes=2):
+        frames = next(iter(episode["observation/images"].values()))
+        zeros = np.zeros(episode.length, np.float32)
+        flags = dict.fromkeys(["terminated", "truncated"], zeros > 0)
+        episodes.append(
+            {"observation": frames, "action": episode["action"], "reward": zeros} | flags
+        )
+    return episodes
 
 
 def joined(episodes: list[Columns]) -> Columns:

@@ -1,8 +1,11 @@
 """Timing in turns, and reporting as Markdown."""
 
+import multiprocessing
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +23,44 @@ def in_turns(
     return {name: statistics.median(some) for name, some in results.items()}
 
 
-def sustained(batches: Callable[[], Iterable[Any]], seconds: float = 0.5) -> Callable[[], float]:
-    """Measures seconds a batch, once the first few have filled caches and queues."""
+def sustained(
+    batches: Callable[[], Iterable[Any]],
+    seconds: float = 0.5,
+    clock: Callable[[], float] = time.perf_counter,
+) -> Callable[[], float]:
+    """Measures `clock` for each batch, once the first few have filled caches and queues."""
 
     def measure() -> float:
         iterator: Iterator[Any] = iter(batches())
         warm = time.perf_counter() + seconds / 4
         while time.perf_counter() < warm:
             next(iterator)
-        count, began = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - began) < seconds:
+        count, end, began = 0, time.perf_counter() + seconds, clock()
+        while time.perf_counter() < end:
             next(iterator)
             count += 1
-        return elapsed / count
+        return (clock() - began) / count
 
     return measure
+
+
+def compared(contenders: Mapping[str, Callable[[], Iterable[Any]]]) -> list[float]:
+    """The sustained seconds a batch of each."""
+    return list(in_turns({name: sustained(one) for name, one in contenders.items()}).values())
+
+
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def megabytes(field: str, file: str = "/proc/self/status") -> float:
+    """A figure of Linux's about a process's memory."""
+    return int(re.findall(rf"^{field}:\s*(\d+)", Path(file).read_text(), re.MULTILINE)[0]) / 1024
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
 
 
 def timed(work: Callable[[], object]) -> float:

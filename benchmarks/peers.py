@@ -1,4 +1,4 @@
-"""The other ways to keep episodes, each at the best settings that we found for it."""
+"""TorchRL and zarr-python as writers and samplers, at the best settings that we found."""
 
 import logging
 from collections.abc import Iterator
@@ -53,14 +53,6 @@ def zarr_group(first: Columns, folder: Path, chunk_rows: int) -> dict[str, zarr.
             compressors=zarr.codecs.ZstdCodec(level=3),
         )
         for name, rows in first.items()
-    }
-
-
-def zarr_read(arrays: dict[str, zarr.Array[Any]], rows: Any) -> Columns:
-    """One request a column, so that zarr fetches all the chunks of a batch concurrently."""
-    return {
-        name: np.asarray(array.oindex[rows.ravel()]).reshape(*rows.shape, *array.shape[1:])
-        for name, array in arrays.items()
     }
 
 

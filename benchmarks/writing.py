@@ -1,7 +1,6 @@
 """Appending episodes, recording steps, and what writing for long does to memory and reading."""
 
 import itertools
-import multiprocessing
 import resource
 import shutil
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import zstandard
 import trajstore
 from benchmarks import data
 from benchmarks.data import Columns
-from benchmarks.measure import at_least, at_most, in_turns, sustained, table, timed
+from benchmarks.measure import at_least, at_most, in_new_process, in_turns, sustained, table, timed
 
 Row = list[str]
 
@@ -144,10 +143,6 @@ def peak_megabytes(path: Path, count: int) -> float:
 
 
 def memory(folder: Path, count: int = 4000) -> Row:
-    peaks = []
-    for steps in (10 * count, count):
-        # Not spawn: a child would start out with this process's peak as its own.
-        with multiprocessing.get_context("forkserver").Pool(1) as pool:
-            peaks.append(pool.apply(peak_megabytes, (folder / "memory", steps)))
+    peaks = [in_new_process(peak_megabytes, folder / "memory", n) for n in (10 * count, count)]
     a, b = (f"{peak:.0f} MB" for peak in peaks)
     return ["Peak memory, 10 million steps", a, "1 million", b, at_most(peaks[0] / peaks[1], 1.2)]

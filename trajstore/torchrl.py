@@ -193,6 +193,8 @@ class Recorder:
         leaves = flatten(batch)
         if "next/done" not in leaves or not getattr(batch, "ndim", 0):
             raise ArgumentError("expected a TensorDict of steps with the key ('next', 'done')")
+        if "collector/mask" in leaves:
+            leaves = flatten(batch := _unpadded(batch))
         shape = tuple(batch.shape)
         if self._writer is None:
             self._writer = self._store.writer(shape[:-1] or None, self._flush_seconds)
@@ -201,22 +203,21 @@ class Recorder:
                 f"the batches have {self._writer._shape} environments, not {shape[:-1]}"
             )
         done = as_array(leaves["next/done"].reshape(*shape, -1).any(-1))
-        valid = as_array(leaves.get("collector/mask", np.ones(shape, bool))).reshape(shape)
 
         # A collector may reset an environment that is not done. Only the numbers tell.
         numbers = as_array(leaves.get(_TRAJECTORY, np.zeros(shape, np.int64))).reshape(shape)
-        after = np.where(done | ~valid, -1, numbers)
+        after = np.where(done, -1, numbers)
         before = np.concatenate(
             [np.broadcast_to(self._running, shape[:-1])[..., None], after[..., :-1]], -1
         )
-        is_reset = (before >= 0) & (before != numbers) & valid
+        is_reset = (before >= 0) & (before != numbers)
         cuts = np.flatnonzero(is_reset.reshape(-1, shape[-1]).any(0)).tolist()
         for start, stop in pairwise(sorted({0, *cuts, shape[-1]})):
             if start in cuts:
                 self._writer.reset(is_reset[..., start])
             part = (..., slice(start, stop))
             steps, following = _columns(flatten(batch[part]) if cuts else leaves, len(shape))
-            self._writer.extend(steps, done=done[part], next=following, valid=valid[part])
+            self._writer.extend(steps, done=done[part], next=following)
             self._running = after[..., stop - 1]
 
     def flush(self) -> None:
@@ -232,6 +233,18 @@ class Recorder:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _unpadded(batch: Any) -> Any:
+    """Rows that are padded trajectories, as one lane of steps."""
+    mask = batch["collector", "mask"].reshape(batch.shape)
+    done = batch["next", "done"].reshape(*batch.shape, -1).any(-1)
+    if not (done & mask).any(-1).all():
+        raise ArgumentError(
+            "a padded batch must hold whole trajectories, since its rows are not environments: "
+            "collect with split_trajs=False"
+        )
+    return batch[mask]
 
 
 def _columns(leaves: dict[str, Any], axes: int) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -62,6 +62,16 @@ def test_ranks_and_workers_divide_the_slices(toy):
     assert [len(drawn(rank, 2, 2, num_batches=9)) for rank in range(2)] == [36, 36]
 
 
+def test_a_rank_whose_episodes_are_too_short_keeps_up(toy, caplog):
+    assert list(SliceStream(trajstore.stream(toy), 9, 4, rank=1, world_size=3)) == []
+    assert "no slices of length 9" in caplog.text
+    for rank, world_size in ((1, 3), (11, 12)):
+        dataset = SliceStream(
+            trajstore.stream(toy), 9, 4, num_batches=2, rank=rank, world_size=world_size
+        )
+        assert len(addresses(dataset)) == 8
+
+
 def test_mistakes_with_a_slice_stream_are_named(toy):
     with pytest.raises(ValueError, match="batch_size=None"):
         next(iter(DataLoader(SliceStream(trajstore.stream(toy), 2, 4))))

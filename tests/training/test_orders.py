@@ -72,7 +72,7 @@ def test_an_epoch_over_ten_billion_slices_takes_no_memory():
     episodes = Table(id=np.arange(10), start=zeros, stop=zeros + 10**9, complete=zeros == 0)
     tracemalloc.start()
     population = orders.Population((Slices.of(Window(1, 0, 0, 1), episodes),))
-    numbers = orders.epoch_numbers(population.count, 10**6, 256, 1, 2)
+    numbers = orders.epoch_numbers(population.count, range(10**6, 10**6 + 1), 256, 1, 2)
     picks = population.numbered(orders.permuted(numbers, population.count, orders.generator_for(0)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -107,6 +107,10 @@ def _found(start: Place, format: str | None) -> tuple[Place, str]:
         return found[0]
     if not start.is_web and not start.exists():
         raise MissingFileError(f"{start} does not exist")
+    if start.is_web and format is None and not start.exists():
+        raise MissingFileError(
+            f"the server has no dataset at {start}: give the folder that has its metadata"
+        )
     if format is not None:
         return start, format  # Its reader will say what it lacks.
     if start.name.endswith((".pt", ".pth", ".pkl", ".pickle")):

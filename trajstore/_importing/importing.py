@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from trajstore._errors import SchemaError
 from trajstore._importing.dataset import Dataset
 from trajstore._segment import images
 from trajstore._segment.schema import listing
@@ -64,4 +65,8 @@ def import_dataset(
             VIDEO_QUALITY,
         )
     dataset.encodings = parsed
-    return Store(job.run(dataset, target), None)
+    try:
+        return Store(job.run(dataset, target), None)
+    except SchemaError as error:
+        error.add_note("To make episodes alike, loop over trajstore.stream() and extend a store.")
+        raise

@@ -55,7 +55,7 @@ class Log:
         first = _stamped(
             Entry({"settings": settings} if settings else {}), State(store=store), uuid4().hex
         )
-        _create(LogFiles(storage), entry_file(0), entries.encode(first))
+        create_if_absent(LogFiles(storage), entry_file(0), entries.encode(first))
         return store
 
     def refresh(self) -> State:
@@ -95,7 +95,7 @@ class Log:
             return True
 
     def _append(self, state: State, following: State, data: bytes) -> bool:
-        if not _create(self.files, entry_file(following.number), data):
+        if not create_if_absent(self.files, entry_file(following.number), data):
             return False
         with _uncertain():
             if not self._stands(state):
@@ -111,7 +111,9 @@ class Log:
 
     def write_checkpoint(self, state: State) -> None:
         """Save `state`, then prune what two sound checkpoints have made redundant."""
-        _create(self.files, checkpoint_file(state.number), entries.encode(state.checkpoint()))
+        create_if_absent(
+            self.files, checkpoint_file(state.number), entries.encode(state.checkpoint())
+        )
         self._checkpoint = state.number
         numbers, checkpoints = self.files.listing()
         sound = (number for number in reversed(checkpoints) if self._is_sound(number))
@@ -197,7 +199,7 @@ def _holds(state: State, writer: str, uuid: str) -> bool:
     return writer in state.writers and state.writers[writer].uuid == uuid
 
 
-def _create(files: LogFiles, file: str, data: bytes) -> bool:
+def create_if_absent(files: LogFiles, file: str, data: bytes) -> bool:
     """Create `file`; False if another did. An error proves nothing, so look at what is there."""
     for _ in range(_CREATE_ATTEMPTS):
         try:

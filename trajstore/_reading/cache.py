@@ -4,8 +4,11 @@ Every cached column is one array with the same layout: segment after segment, ea
 values reversed in front of its rows, so that `base + row` finds both kinds of address.
 """
 
+import os
+import random
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +17,7 @@ from trajstore._arrays import Array, Ints, run_starts
 from trajstore._concurrency import Lock, each
 from trajstore._errors import CorruptionError
 from trajstore._log.state import State
+from trajstore._reading.shared import Attachment, SharedColumns
 from trajstore._segment.reader import MissingSegmentError
 from trajstore._segment.segment import Segment
 
@@ -34,6 +38,8 @@ class _Arena:
     bases: dict[int, int] = field(default_factory=dict)
     lookup: tuple[Ints, Ints] = (np.empty(0, np.int64), np.empty(0, np.int64))
     """`bases` as sorted arrays, replaced in one step so that readers need no lock."""
+    attachment: Attachment | None = None
+    """If `values` are shared with other workers. Then it has no room for more segments."""
 
     def place(self, segments: Collection[Segment]) -> bool:
         """Reserve rows for those of `segments` that have none, if there is room."""
@@ -60,6 +66,8 @@ class DecodedCache:
         self._arena = _Arena()
         self._damaged: set[tuple[str, int]] = set()
         self._lock = Lock()
+        self.shared: SharedColumns | None = None
+        """What a worker should fill in place of an arena of its own."""
 
     def take(self, state: State, segment: Ints, row: Ints, outs: dict[str, Array]) -> Sequence[str]:
         """Fill the `outs` that are cached, `[B, T, ...]`. Returns the names of the others."""
@@ -82,6 +90,12 @@ class DecodedCache:
                 arena.values[name].take(rows, 0, outs[name], "clip")  # "raise" would buffer.
         return [name for name in outs if name not in names]
 
+    def share(self, state: State) -> None:
+        """Make room for workers that are about to start."""
+        if self.shared is None or self.shared.segments.keys() != state.segments.keys():
+            with suppress(OSError):  # Then each has its own.
+                self.shared = SharedColumns.create(state, self._budget)
+
     def warm(self, state: State, segments: set[int]) -> None:
         """Decode new segments for the columns that are cached, before a batch has to wait."""
         if segments and self._arena.values:
@@ -91,7 +105,7 @@ class DecodedCache:
         with self._lock:
             segments = [state.segments[key] for key in needed]
             arena = self._arena
-            if not arena.place(segments):
+            if self._can_join(state) or not arena.place(segments):
                 arena = self._rebuild(state, ())
                 arena.place(segments)
             waiting = [
@@ -100,6 +114,8 @@ class DecodedCache:
                 for segment in segments
                 if segment.id not in arena.loaded[name] and self._is_due(state, name, segment)
             ]
+            if arena.attachment is not None:  # Or workers would queue at the same segments.
+                random.SystemRandom().shuffle(waiting)
             each(lambda x: self._load_segment(arena, state, *x), waiting, at_once=self._is_remote)
             return arena
 
@@ -111,11 +127,18 @@ class DecodedCache:
 
     def _load_segment(self, arena: _Arena, state: State, name: str, segment: Segment) -> None:
         base, values = arena.bases[segment.id], arena.values[name]
-        try:
+
+        def decode() -> None:
             self._fill(name, segment, np.arange(segment.rows), values[base : base + segment.rows])
             if state.schema[name].final:
                 finals = np.arange(-segment.pieces, 0)
                 self._fill(name, segment, finals, values[base - segment.pieces : base])
+
+        try:
+            if arena.attachment is None:
+                decode()
+            else:
+                arena.attachment.once(name, segment, decode)
         except MissingSegmentError:
             raise
         except CorruptionError:
@@ -131,7 +154,8 @@ class DecodedCache:
             if more and wanted == old.wanted:
                 return old
             # A store that has outgrown its arena will grow on, and each rebuild copies everything.
-            rows = state.segment_rows * (1 if more else _GROWTH_ROOM)
+            joins = self._can_join(state, again=True)
+            rows = state.segment_rows * (1 if more or joins else _GROWTH_ROOM)
             chosen, width = [], 0
             for name in sorted(wanted, key=lambda name: (state.schema[name]._row_bytes, name)):
                 column = state.schema[name]
@@ -139,6 +163,9 @@ class DecodedCache:
                 if is_numeric and (width + column._row_bytes) * rows <= self._budget:
                     chosen.append(name)
                     width += column._row_bytes
+            if joins and (shared := self._joined(state, wanted, chosen)):
+                self._arena = shared
+                return shared
             # Rows that are never written take no memory, so room to grow is free until it is used.
             capacity = min(2 * state.segment_rows, self._budget // width) if width else 0
             arena = _Arena(wanted, capacity=capacity)
@@ -155,6 +182,25 @@ class DecodedCache:
                     values[target : target + size] = old.values[name][source : source + size]
             self._arena = arena
             return arena
+
+    def _can_join(self, state: State, again: bool = False) -> bool:
+        """Whether this is a worker, at the state for which its parent made room."""
+        shared = self.shared
+        if shared is None or shared.owner == os.getpid() or (self._arena.attachment and not again):
+            return False
+        return shared.segments.keys() == state.segments.keys()
+
+    def _joined(self, state: State, wanted: frozenset[str], chosen: list[str]) -> _Arena | None:
+        shared = self.shared
+        if shared is None or not (attachment := self._arena.attachment or shared.attach()):
+            self.shared = None
+            return None
+        arena = _Arena(wanted, capacity=shared.rows, attachment=attachment)
+        arena.place([state.segments[key] for key in shared.segments])
+        for name in chosen:
+            arena.values[name] = attachment.values(name, state.schema[name])
+            arena.loaded[name] = set()
+        return arena
 
 
 def _distinct(segment: Ints) -> Ints:

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Container, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,16 @@ class _Group(Mapping[str, Any]):
         return f"<columns {listing(self)} under {self._prefix[:-1]!r}>"
 
 
+class _Tree(dict[str, Any]):
+    """Nested dicts that also take a path."""
+
+    def __missing__(self, path: str) -> Any:
+        try:
+            return reduce(getitem, str(path).split("/"), dict(self))
+        except (LookupError, TypeError):
+            raise MissingColumnError(f"{path!r} has no final value") from None
+
+
 class Episode(_Group):
     """A read-only nested mapping of columns, each with one row a step.
 
@@ -108,7 +119,7 @@ class Episode(_Group):
 
     @cached_property
     def final(self) -> Mapping[str, Any]:
-        return nest({name: _loaded(name, value) for name, value in self._finals.items()})
+        return _Tree(nest({name: _loaded(name, value) for name, value in self._finals.items()}))
 
     @property
     def attrs(self) -> Mapping[str, Any]:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from google_crc32c import value as crc32c
 
 from trajstore._arrays import Ints, find
 from trajstore._errors import MissingEpisodeError
@@ -80,3 +81,8 @@ class Selection:
                 "`episode_ids` lists them"
             )
         return at
+
+
+def digest_of(episodes: Table) -> int:
+    """A number that changes with the episodes and their steps."""
+    return int(crc32c(np.stack([episodes.id, episodes.start, episodes.stop]).tobytes()))

@@ -1,5 +1,7 @@
 """What a store and all its views share: the log, the caches, and the one way to read steps."""
 
+import os
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,7 @@ from trajstore._errors import MissingEpisodeError
 from trajstore._log.log import Log
 from trajstore._log.state import State
 from trajstore._reading.cache import DecodedCache
+from trajstore._reading.shared import SharedColumns
 from trajstore._segment import values
 from trajstore._segment.reader import MissingSegmentError, SegmentReader
 from trajstore._segment.schema import Schema, listing
@@ -46,7 +49,20 @@ class Source:
         self.drop_caches()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.storage, self.options, self.log.state)
+        return Source, (self.storage, self.options, self.log.state), self._share()
+
+    def __setstate__(self, shared: SharedColumns) -> None:
+        self._caches_for(self.log.state)[1].shared = shared
+
+    def expect_workers(self) -> None:
+        """From now on, processes that fork from this one, or get its pickle, share one cache."""
+        _sampled.add(self)
+
+    def _share(self) -> SharedColumns | None:
+        if self not in _sampled or not (state := self.log.state).schema:
+            return None
+        (cache := self._caches_for(state)[1]).share(state)
+        return cache.shared
 
     def drop_caches(self) -> None:
         self._caches: tuple[SegmentReader, DecodedCache] | None = None
@@ -163,6 +179,15 @@ class Source:
     def check_readable(self, state: State, names: Collection[str]) -> None:
         for name in names:
             values.check_usable(name, state.schema[name], trusted=self.options.trusted)
+
+
+def _before_fork() -> None:
+    for source in list(_sampled):
+        source._share()
+
+
+_sampled: weakref.WeakSet[Source] = weakref.WeakSet()
+os.register_at_fork(before=_before_fork)
 
 
 def allocate(

@@ -17,6 +17,9 @@ from trajstore._sampling.slices import Slices
 ENDLESS = ("random", "random_episode")
 FINITE = ("shuffled", "sequential")
 
+UNIFORMS = 3
+"""The random numbers that each slice takes, whatever the order needs of them."""
+
 _FEISTEL_ROUNDS = 4
 _SMALL = 4096  # Up to here, shuffling a table is quicker.
 
@@ -76,50 +79,61 @@ class Population:
             picks.episode[rows], picks.start[rows] = member.address(own)
         return picks
 
-    def random(self, generator: Generator, size: int, *, episode_first: bool = False) -> Picks:
+    def random(self, uniforms: Floats, *, episode_first: bool = False) -> Picks:
+        """A slice for each row of `uniforms`, `[B, UNIFORMS]`: its member, episode and start."""
         if self.weights is None and not episode_first:
-            return self.numbered(generator.integers(self.count, size=size))
+            return self.numbered(_below(self.count, uniforms[:, 2]))
         shares = self.weights or [len(member.nonempty) for member in self.members]
-        source = sources(generator, shares, size)
+        source = sources(uniforms[:, 0], shares)
         picks = Picks(source, np.empty_like(source), np.empty_like(source))
         for index, rows in rows_by_source(source):
             member = self.members[index]
             if episode_first:
-                at, spans = generator.choice(member.nonempty, len(rows)), member.spans
-                numbers = generator.integers(spans.begin[at], spans.end[at]) - spans.begin[0]
+                at = member.nonempty[_below(len(member.nonempty), uniforms[rows, 1])]
+                begin, end = (
+                    x[at] - member.spans.begin[0] for x in (member.spans.begin, member.spans.end)
+                )
+                numbers = begin + _below(end - begin, uniforms[rows, 2])
             else:
-                numbers = generator.integers(member.count, size=len(rows))
+                numbers = _below(member.count, uniforms[rows, 2])
             picks.episode[rows], picks.start[rows] = member.address(numbers)
         return picks
 
 
-def sources(generator: Generator, shares: Sequence[float], size: int) -> Ints:
-    """Draw `size` members in proportion to their `shares`."""
+def _below(counts: Ints | int, uniforms: Floats) -> Ints:
+    """A uniform is at most 1 - 2**-53, so its product with a count never rounds up to that."""
+    return (uniforms * counts).astype(np.int64)
+
+
+def sources(uniforms: Floats, shares: Sequence[float]) -> Ints:
+    """Draw members in proportion to their `shares`."""
     if len(shares) == 1:
-        return np.zeros(size, np.int64)
-    return generator.choice(len(shares), size, p=np.divide(shares, sum(shares)))
+        return np.zeros(len(uniforms), np.int64)
+    ends = np.cumsum(shares)
+    return np.asarray((ends / ends[-1]).searchsorted(uniforms, "right"))
 
 
 def rows_by_source(source: Ints) -> list[tuple[int, Ints]]:
     return [(index, np.flatnonzero(source == index)) for index in np.unique(source).tolist()]
 
 
-def generator_for(seed: int, *counters: int) -> Generator:
-    """A stream of its own for each seed and up to three counters, such as (epoch, batch, rank)."""
-    return Generator(np.random.Philox(key=seed, counter=(0, *counters, 0, 0, 0)[:4]))
+def generator_for(seed: int, *counters: int, skipped: int = 0) -> Generator:
+    """A stream of its own for each seed and counters, after the uniforms of `skipped` slices."""
+    bits = np.random.PCG64(np.random.SeedSequence(seed, spawn_key=counters))
+    return Generator(bits.advance(skipped * UNIFORMS) if skipped else bits)
 
 
 def batches_in_epoch(count: int, batch_size: int, world_size: int) -> int:
     return -(-count // (batch_size * world_size))
 
 
-def epoch_numbers(count: int, batch: int, batch_size: int, rank: int, world_size: int) -> Ints:
-    """The places within an epoch that make up one batch of a rank. Ranks take them in turn.
+def epoch_numbers(count: int, batches: range, batch_size: int, rank: int, world_size: int) -> Ints:
+    """The places within an epoch that make up some batches of a rank. Ranks take turns.
 
     Only a rank that would have nothing for its last batch repeats a place: one from the beginning.
     """
-    first = batch * batch_size * world_size + rank
-    stop = min(first + batch_size * world_size, count)
+    first = batches.start * batch_size * world_size + rank
+    stop = min(batches.stop * batch_size * world_size, count)
     return np.arange(first, stop, world_size) if first < count else np.array([first % count])
 
 

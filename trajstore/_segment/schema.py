@@ -121,6 +121,9 @@ def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
     """The inverse of `flatten`."""
     tree: dict[str, Any] = {}
     for name, leaf in leaves.items():
+        if "/" not in name:
+            tree[name] = leaf
+            continue
         *groups, key = name.split("/")
         branch = tree
         for group in groups:

@@ -228,12 +228,14 @@ class Place:
             try:
                 data = bytes(fs.cat_file(address, start=start, end=start + size, **options))
             except Exception as error:
-                if "range" not in str(error).lower() or start < fs.size(address):
+                if "range" not in str(error).lower() or start < (fs.size(address) or 0):
                     raise
                 return start, b""
             if len(data) == size:
                 return start, data
-            if len(data) == (total := fs.size(address)):
+            if (total := fs.size(address)) is None:  # Only the whole file shows where it ends.
+                return 0, bytes(fs.cat_file(address))
+            if len(data) == total:
                 self._client.ignores_ranges |= start > 0 or total > size
                 return 0, data
             if len(data) != max(0, min(size, total - start)):

@@ -1,5 +1,6 @@
 """A snapshot of some of a store's episodes and columns."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Real
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from trajstore._store.store import Store
+
+logger = logging.getLogger("trajstore")
 
 
 class View:
@@ -112,6 +115,8 @@ class View:
             if set(expand(path, selection.schema)).isdisjoint(images):
                 raise ArgumentError(f"{path!r} is no image column; those are {listing(images)}")
         names = expand(columns, images) if columns else images
+        if swapped := [name for name in names if selection.schema[name].bgr]:
+            logger.warning("The files of %s have red and blue swapped.", listing(swapped))
         return View(replace(selection, undecoded=selection.undecoded.union(names)))
 
     def _projected(self, keep: bool, paths: tuple[str, ...]) -> "View":
@@ -216,4 +221,5 @@ class View:
 
     def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
         """Make a new store of these episodes and columns, numbered from 0, and open it to read."""
-        return self.map(lambda episode: episode, dest, storage_options=storage_options)
+        whole = View(replace(self._selection, undecoded=frozenset()))
+        return whole.map(lambda episode: episode, dest, storage_options=storage_options)

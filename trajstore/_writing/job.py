@@ -155,7 +155,9 @@ def _checked(conformer: Conformer, label: str, episode: Episode, copy: bool) -> 
     try:
         return packing.prepare(conformer, {}, episode, copy=copy)
     except (SchemaError, ArgumentTypeError) as error:
-        raise type(error)(f"{label}: {error}") from None
+        refusal = type(error)(f"{label}: {error}")
+        refusal.add_note("The first episode fixed the columns; trajstore.remove(dest) undoes that.")
+        raise refusal from None
 
 
 class Unfinished:

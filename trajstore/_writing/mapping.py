@@ -6,12 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Ints
 from trajstore._errors import ArgumentTypeError, Error, FunctionError
 from trajstore._reading.episode import Episode, StoredEpisode
-from trajstore._reading.selection import Selection
+from trajstore._reading.selection import Selection, digest_of
 from trajstore._writing.job import Item
 
 Function = Callable[[Episode], Any]
@@ -33,8 +32,7 @@ class Mapped:
         described = []
         for selection, first in zip(self.selections, self._firsts.tolist(), strict=False):
             taken = selection.episodes.rows(np.arange(len(selection.episodes)) < done - first)
-            digest = crc32c(np.stack([taken.id, taken.start, taken.stop]).tobytes())
-            described.append([selection.state.store, repr(selection.schema), digest])
+            described.append([selection.state.store, repr(selection.schema), digest_of(taken)])
         return described
 
     def items(self, numbers: Iterable[int]) -> Iterator[Item]:

@@ -13,7 +13,7 @@ from trajstore._errors import (
     storage_errors,
 )
 from trajstore._log import files
-from trajstore._log.log import Log
+from trajstore._log.log import Log, create_if_absent
 from trajstore._reading.source import Options, Source
 from trajstore._segment import segment
 from trajstore._segment.schema import listing
@@ -38,14 +38,12 @@ def opened(
 
 def _check_exclusive(storage: Storage) -> None:
     """If a server ignores a write's condition, writers erase each other's commits."""
-    probe = f"{files.FOLDER}/{uuid4().hex}.tmp"
+    folder, probe = files.LogFiles(storage), f"{files.FOLDER}/{uuid4().hex}.tmp"
     try:
-        storage.create(probe, b"1")
+        create_if_absent(folder, probe, b"1")
     except FileNotFoundError:
         raise StoreNotFoundError(f"the bucket of {storage.url} does not exist") from None
-    with suppress(OSError):
-        storage.create(probe, b"2")
-    is_exclusive = storage.read(probe) == b"1"
+    is_exclusive = not create_if_absent(folder, probe, b"2")
     storage.delete(probe)
     if not is_exclusive:
         raise UnsupportedError(

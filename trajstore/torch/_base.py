@@ -26,6 +26,8 @@ class Request(NamedTuple):
     draws: dict[int, Draw]
     """By member of a mixture. A single dataset is member 0."""
     source: Ints
+    batch_size: int | None = None
+    """If it is for several batches, to be gathered at once: the size of each."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +94,13 @@ class BatchDataset(Dataset[Any], ABC):
 
     @abstractmethod
     def _gather(self, request: Request, empty: Allocate, threads: int) -> Any: ...
+
+    def _most_at_once(self, batch_size: int) -> int:
+        """How many batches are best gathered together, to share the cost of Python."""
+        return 1
+
+    def _gather_each(self, request: Request, empty: Allocate, threads: int) -> list[Any]:
+        return [self._gather(request, empty, threads)]
 
     @abstractmethod
     def _finish(self, request: Request, gathered: Any) -> Any: ...

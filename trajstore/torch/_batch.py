@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,6 +15,8 @@ from trajstore._reading.selection import Selection
 from trajstore._reading.source import Allocate, Source, allocate
 from trajstore._segment import values
 from trajstore._segment.schema import Column, Schema, ancestors, expand, nest
+
+_CELL_BYTES = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +94,12 @@ class Layout:
             path = f"next/{name}"
             if path in taken or any(group in schema for group in ancestors(path)):
                 raise ArgumentError(f"next= would hide the store's own column {path!r}: drop that")
+        halves = [
+            name
+            for name, column in schema.items()
+            if column.dtype == "bfloat16" and column._is_array
+        ]
+        self._bfloat16 = [*halves, *(f"next/{name}" for name in halves if name in self._next)]
         self._padded = self._grouped(is_padded=True)
         self._inside = self._grouped(is_padded=False)
 
@@ -103,7 +112,18 @@ class Layout:
             groups.setdefault(_Timing(offsets, has_final, has_next), {})[name] = column
         return groups
 
+    @cached_property
+    def slice_bytes(self) -> int:
+        return sum(
+            (column._row_bytes if column._is_array else _CELL_BYTES)
+            * len(timing.offsets or self._steps)
+            * (1 + timing.has_next)
+            for timing, columns in self._inside.items()
+            for column in columns.values()
+        )
+
     def read(self, source: Source, draw: Draw, empty: Allocate, threads: int) -> dict[str, Any]:
+        """The leaves of a batch by path, as arrays and lists."""
         starts, first, stop = draw.starts[:, None], draw.firsts[:, None], draw.stops[:, None]
         window = starts + self._steps
         is_inside = bool(((starts >= first) & (starts + len(self._steps) <= stop)).all())
@@ -120,21 +140,27 @@ class Layout:
                 for name, stored in out.items():
                     batch[prefix + name] = _leaf(source, name, self.schema[name], stored)
             for name in columns if timing.offsets is not None else ():
-                batch[f"_masks/{name}"] = torch.from_numpy(steps[0] == times)
+                batch[f"_masks/{name}"] = steps[0] == times
         mask = np.ones(window.shape, bool) if is_inside else (window >= first) & (window < stop)
-        batch["_episode"] = torch.from_numpy(draw.episodes.copy())
-        batch["_start"] = torch.from_numpy(draw.starts.copy())
-        batch["_length"] = torch.from_numpy(draw.stops.copy())
-        batch["_mask"] = torch.from_numpy(mask)
+        batch["_episode"], batch["_start"] = draw.episodes.copy(), draw.starts.copy()
+        batch["_length"], batch["_mask"] = draw.stops.copy(), mask
         if draw.weights is not None:
-            batch["_weight"] = torch.from_numpy(draw.weights.astype(np.float32))
+            batch["_weight"] = draw.weights.astype(np.float32)
+        return batch
+
+    def batch(self, leaves: dict[str, Any], rows: slice = slice(None)) -> dict[str, Any]:
+        """Some slices of what was read, as nested tensors."""
+        batch: dict[str, Any] = {
+            n: x[rows] if type(x) is list else torch.from_numpy(x[rows]) for n, x in leaves.items()
+        }
+        for name in self._bfloat16:
+            batch[name] = batch[name].view(torch.bfloat16)
         return nest(batch)
 
 
 def _leaf(source: Source, name: str, column: Column, stored: Array) -> Any:
     if column._is_array:
-        tensor = torch.from_numpy(stored)
-        return tensor.view(torch.bfloat16) if column.dtype == "bfloat16" else tensor
+        return stored
     cells = values.load(name, column, stored, trusted=source.options.trusted)
     if column.kind == "list":
         return [list(map(torch.as_tensor, row)) for row in cells]

@@ -20,12 +20,15 @@ from trajstore._log.state import State
 from trajstore._log.writers import is_recording
 from trajstore._reading.selection import Selection
 from trajstore._reading.source import Allocate
-from trajstore._sampling.orders import Population
+from trajstore._sampling.orders import UNIFORMS, Population
 from trajstore._sampling.slices import Slices, Window
 from trajstore._segment.schema import flatten
 from trajstore._store.view import View
 from trajstore.torch._base import BatchDataset, Request, Snapshot
 from trajstore.torch._batch import Draw, Layout
+
+_MAX_AT_ONCE = 16
+_AT_ONCE_BYTES = 4 << 20
 
 
 class SliceDataset(BatchDataset):
@@ -83,6 +86,7 @@ class SliceDataset(BatchDataset):
         self._refreshing = Lock()
         selection = view._selection
         self._source = selection.source
+        self._source.expect_workers()
         self._layout: Layout | None = None
         self._move_to(selection, None)
         # A store that is being recorded may have its first slice a moment from now.
@@ -150,7 +154,23 @@ class SliceDataset(BatchDataset):
     def _gather(self, request: Request, empty: Allocate, threads: int) -> dict[str, Any]:
         return self._read(request.draws[0], empty, threads)
 
+    def _most_at_once(self, batch_size: int) -> int:
+        size = batch_size * self._layout_for(self._source.log.state).slice_bytes
+        most = min(_MAX_AT_ONCE, _AT_ONCE_BYTES // max(size, 1))
+        return 1 if self._source.storage.is_remote else max(most, 1)
+
+    def _gather_each(self, request: Request, empty: Allocate, threads: int) -> list[Any]:
+        layout, leaves = self._leaves(request.draws[0], empty, threads)
+        size = request.batch_size or len(request.source)
+        return [
+            layout.batch(leaves, slice(i, i + size)) for i in range(0, len(request.source), size)
+        ]
+
     def _read(self, draw: Draw, empty: Allocate, threads: int) -> dict[str, Any]:
+        layout, leaves = self._leaves(draw, empty, threads)
+        return layout.batch(leaves)
+
+    def _leaves(self, draw: Draw, empty: Allocate, threads: int) -> tuple[Layout, dict[str, Any]]:
         log, state = self._source.log, self._snapshot.selections[0].state
         if draw.store != state.store:
             raise ArgumentError("the sampler is of another dataset")
@@ -161,7 +181,7 @@ class SliceDataset(BatchDataset):
         layout = self._layout_for(log.state)
         while True:
             try:
-                return layout.read(self._source, draw, empty, threads)
+                return layout, layout.read(self._source, draw, empty, threads)
             except MissingEpisodeError:
                 if draw.spare_seed is None:
                     raise
@@ -182,7 +202,7 @@ class SliceDataset(BatchDataset):
             return replace(draw.rows(rows), position=state.number, state=state)
         snapshot = self.refresh()._snapshot
         snapshot.check_not_empty()
-        picks = snapshot.population.random(generator, len(is_whole))
+        picks = snapshot.population.random(generator.random((len(is_whole), UNIFORMS)))
         weights = None if draw.weights is None else np.ones(len(is_whole))
         return snapshot.request(picks._replace(weight=weights), draw.spare_seed).draws[0]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -72,13 +71,16 @@ class SliceLoader:
         return True  # Or `if loader:` would ask for a length that it may not have.
 
     def __iter__(self) -> Iterator[Any]:
-        return self._sampler._pass(self._batches)
+        sampler, most = self._sampler, 1
+        if sampler._can_draw_ahead and not sampler._follow and not self._transfer.pins:
+            most = self._dataset._most_at_once(sampler._batch_size)
+        return sampler._pass(self._batches, most)
 
     def sample(self, batch_size: int | None = None) -> Any:
         """One random batch of any size, now. It does not move an epoch along."""
         size = self._sampler._batch_size if batch_size is None else batch_size
         request = self._sampler._sample(integer("batch_size", size, least=1))
-        return self._finish(request, self._prepare(request, THREADS))
+        return self._finish(request, *self._prepare(request, THREADS))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. If it is the one just resumed, it goes on from there."""
@@ -99,16 +101,18 @@ class SliceLoader:
             prepared = ((request, self._prepare(request, THREADS)) for request in requests)
         try:
             with closing(prepared):
-                yield from starmap(self._finish, prepared)
+                for request, batches in prepared:
+                    for batch in batches:
+                        yield self._finish(request, batch)
         finally:
             self._transfer.settle()
 
-    def _prepare(self, request: Request, threads: int) -> Any:
+    def _prepare(self, request: Request, threads: int) -> list[Any]:
         """All that can be done ahead: up to the device, unless user code comes between."""
         dataset, transfer = self._dataset, self._transfer
         if dataset._is_final:
-            return transfer.send(dataset._gather(request, transfer.empty, threads))
-        return dataset._gather(request, np.empty, threads)
+            return list(map(transfer.send, dataset._gather_each(request, transfer.empty, threads)))
+        return dataset._gather_each(request, np.empty, threads)
 
     def _finish(self, request: Request, prepared: Any) -> Any:
         if not self._dataset._is_final:

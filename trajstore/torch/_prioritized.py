@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 
-from trajstore._arrays import as_array, integers
+from trajstore._arrays import Floats, as_array, integers
 from trajstore._concurrency import Lock
 from trajstore._errors import ArgumentError
 from trajstore._log.table import Table
@@ -125,24 +126,19 @@ class PrioritizedSampler(SliceSampler):
         for member, slices in zip(self._members, snapshot.population.members, strict=True):
             member.follow(slices)
 
-    def _random(self, snapshot: Snapshot, generator: np.random.Generator, size: int) -> Picks:
+    def _random(self, snapshot: Snapshot, uniforms: Floats) -> Picks:
         with self._lock:
             self._follow_to(snapshot)
             totals, weights = [x.tree.total for x in self._members], snapshot.population.weights
-            if not (
-                all(t for t, w in zip(totals, weights, strict=True) if w)
-                if weights
-                else any(totals)
-            ):
+            needed = compress(totals, weights) if weights else [any(totals)]
+            if not all(needed):
                 raise ArgumentError("there is nothing to draw: every priority of a dataset is 0")
-            source, fractions = (
-                draw_sources(generator, weights or totals, size),
-                generator.random(size),
-            )
+            source, fractions = draw_sources(uniforms[:, 0], weights or totals), uniforms[:, 2]
             if len(self._members) == 1:
                 at, starts, masses = self._members[0].draw(fractions)
             else:
-                at, starts, masses = np.empty_like(source), np.empty_like(source), np.empty(size)
+                at, starts = np.empty_like(source), np.empty_like(source)
+                masses = np.empty(len(source))
                 for i, rows in rows_by_source(source):
                     at[rows], starts[rows], masses[rows] = self._members[i].draw(fractions[rows])
                     if weights:  # The members' shares are meant, so they are no bias to correct.

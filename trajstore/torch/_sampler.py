@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from itertools import count
 from typing import Any, TypeVar
 
-import numpy as np
 import torch.distributed
-from google_crc32c import value as crc32c
 from torch.utils.data import Sampler
 
+from trajstore._arrays import Floats
 from trajstore._errors import ArgumentError, ArgumentTypeError, integer
+from trajstore._reading.selection import digest_of
 from trajstore._sampling import orders
 from trajstore._sampling.orders import Picks
 from trajstore._segment.schema import listing
@@ -19,7 +18,7 @@ from trajstore.torch._base import BatchDataset, Request, Snapshot
 Batch = TypeVar("Batch")
 
 # The first counter of a random stream says what it is for.
-_BATCH, _SHUFFLE, _SAMPLE = (purpose << 60 for purpose in range(3))
+_BATCH, _SHUFFLE, _SAMPLE = range(3)
 
 
 class SliceSampler(Sampler[Request]):
@@ -124,12 +123,13 @@ class SliceSampler(Sampler[Request]):
     def _contents(self) -> list[list[int]]:
         """For each member, its position in the log and a digest of its episodes."""
         return [
-            [one.state.number, crc32c(np.stack([x.id, x.start, x.stop]).tobytes())]
+            [one.state.number, digest_of(one.episodes)]
             for one in self._dataset._snapshot.selections
-            for x in [one.episodes]
         ]
 
-    def _pass(self, load: Callable[[Generator[Request]], Generator[Batch]]) -> Generator[Batch]:
+    def _pass(
+        self, load: Callable[[Generator[Request]], Generator[Batch]], most: int = 1
+    ) -> Generator[Batch]:
         """One epoch of what `load` makes of the requests. Reading ahead does not count."""
         if self._position and not self._is_resumed:
             self._epoch, self._position = self._epoch + 1, 0
@@ -137,7 +137,7 @@ class SliceSampler(Sampler[Request]):
 
         def counted() -> Generator[Batch]:
             self._is_resumed = False
-            with closing(load(self._requests(epoch, first))) as batches:
+            with closing(load(self._requests(epoch, first, most))) as batches:
                 for delivered, batch in enumerate(batches, first + 1):
                     self._epoch, self._position = epoch, delivered
                     yield batch
@@ -146,23 +146,31 @@ class SliceSampler(Sampler[Request]):
 
         return counted()
 
-    def _requests(self, epoch: int, first: int) -> Generator[Request]:
-        snapshot = self._newest()
+    def _requests(self, epoch: int, position: int, most: int) -> Generator[Request]:
+        """Each is for up to `most` batches. They begin with one, so that the first comes soon."""
+        snapshot, size, count = self._newest(), self._batch_size, 1
         length, is_endless = self._length(snapshot), self._order in orders.ENDLESS
-        for position in count(first) if length is None else range(first, length):
-            generator = orders.generator_for(self._seed, _BATCH + self._rank, epoch, position)
+        generator = orders.generator_for(
+            self._seed, _BATCH, self._rank, epoch, skipped=position * size
+        )
+        while length is None or position < length:
+            count = count if length is None else min(count, length - position)
+            uniforms = generator.random((count * size, orders.UNIFORMS))
             if is_endless:
-                snapshot = snapshot if position == first else self._newest()
-                picks = self._random(snapshot, generator, self._batch_size)
+                picks = self._random(snapshot, uniforms)
             else:
-                picks = self._in_order(snapshot, epoch, position)
-            yield self._request(snapshot, picks, generator)
+                picks = self._in_order(snapshot, epoch, position, count)
+            request = self._request(snapshot, picks, uniforms)
+            yield request._replace(batch_size=size) if count > 1 else request
+            position, count = position + -(-len(picks.start) // size), min(2 * count, most)
+            if is_endless and position != length:
+                snapshot = self._newest()
 
     def _sample(self, size: int) -> Request:
         """A batch apart from the epochs. A finite order draws it as "random" does."""
-        generator = orders.generator_for(self._seed, _SAMPLE + self._rank, self._samples)
-        snapshot = self._newest()
-        request = self._request(snapshot, self._random(snapshot, generator, size), generator)
+        generator = orders.generator_for(self._seed, _SAMPLE, self._rank, self._samples)
+        snapshot, uniforms = self._newest(), generator.random((size, orders.UNIFORMS))
+        request = self._request(snapshot, self._random(snapshot, uniforms), uniforms)
         self._samples += 1
         return request
 
@@ -171,19 +179,19 @@ class SliceSampler(Sampler[Request]):
         snapshot.check_not_empty()
         return snapshot
 
-    def _request(self, snapshot: Snapshot, picks: Picks, generator: np.random.Generator) -> Request:
-        return snapshot.request(
-            picks, generator.bit_generator.random_raw() if self._follow else None
-        )
+    def _request(self, snapshot: Snapshot, picks: Picks, uniforms: Floats) -> Request:
+        return snapshot.request(picks, int(uniforms[0, 1] * 2**53) if self._follow else None)
 
-    def _random(self, snapshot: Snapshot, generator: np.random.Generator, size: int) -> Picks:
-        episode_first = self._order == "random_episode"
-        return snapshot.population.random(generator, size, episode_first=episode_first)
+    def _random(self, snapshot: Snapshot, uniforms: Floats) -> Picks:
+        return snapshot.population.random(uniforms, episode_first=self._order == "random_episode")
 
-    def _in_order(self, snapshot: Snapshot, epoch: int, position: int) -> Picks:
+    def _in_order(self, snapshot: Snapshot, epoch: int, position: int, most: int) -> Picks:
+        """Up to `most` batches. A lap's last may be smaller, so it comes alone."""
         total, size = snapshot.population.count, self._batch_size
-        lap, batch = divmod(position, orders.batches_in_epoch(total, size, self._world_size))
-        numbers = orders.epoch_numbers(total, batch, size, self._rank, self._world_size)
+        batches = orders.batches_in_epoch(total, size, self._world_size)
+        lap, batch = divmod(position, batches)
+        chosen = range(batch, max(batch + 1, min(batch + most, batches - 1)))
+        numbers = orders.epoch_numbers(total, chosen, size, self._rank, self._world_size)
         if self._order == "shuffled":
             generator = orders.generator_for(self._seed, _SHUFFLE, epoch, lap)
             numbers = orders.permuted(numbers, total, generator)

@@ -1,7 +1,8 @@
 """Batches of slices from a stream, with nothing saved."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, count, islice
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,6 +25,10 @@ from trajstore.torch._dataset import SliceDataset, transformed
 from trajstore.torch._sampler import ranks
 
 Batch = dict[str, Any]
+Window = tuple[SliceDataset, Ints, Ints]
+"""One buffer's worth: its slices, their order, and its episodes' places in the source."""
+
+logger = logging.getLogger("trajstore")
 
 
 class SliceStream(IterableDataset[Any]):
@@ -85,25 +90,28 @@ class SliceStream(IterableDataset[Any]):
         epoch, self._epoch = self._epoch, self._epoch + 1
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        ours = np.array_split(self._episodes._order(epoch), self._world_size)[self._rank]
-        share = np.array_split(ours, workers)[worker]
+        order = self._episodes._order(epoch)
+        share = np.array_split(np.array_split(order, self._world_size)[self._rank], workers)[worker]
         generator = orders.generator_for(self._episodes._seed, epoch, self._rank, worker)
         if self._num_batches is None:
-            batches = self._batches(
-                self._windows(share, generator, is_all=workers * self._world_size == 1)
-            )
+            batches = self._batches(self._windows(share, generator, len(share) == len(order)))
         else:
             quota = len(range(worker, self._num_batches, workers))
-            laps = (self._windows(share if len(share) else ours, generator, True) for _ in count())
-            batches = islice(self._batches(chain.from_iterable(laps)), quota)
+            batches = islice(self._batches(self._laps(share, order, generator)), quota)
         for batch in batches:
             result = transformed(self._transform, batch)
             yield _WholeBatch(result) if type(result) is dict else result
 
+    def _laps(self, share: Ints, order: Ints, generator: np.random.Generator) -> Iterator[Window]:
+        """Without end. A share that has no slices gives way to the whole source."""
+        while True:
+            if not (yield from self._windows(share, generator, len(share) == len(order))):
+                share = order
+
     def _windows(
         self, share: Ints, generator: np.random.Generator, is_all: bool
-    ) -> Iterator[tuple[SliceDataset, Ints, Ints]]:
-        """Each buffer's worth: its slices, their order, and its episodes' places in the source."""
+    ) -> Generator[Window, None, bool]:
+        """Returns whether there was any slice."""
         numbered, longest, is_empty = self._episodes._numbered(share), 0, True
         while True:
             store, positions = _empty_store(), list[int]()
@@ -114,13 +122,17 @@ class SliceStream(IterableDataset[Any]):
             order = generator.permutation(size) if self._episodes._shuffles else np.arange(size)
             is_empty &= not size
             yield dataset, order, np.array(positions)
+        problem = (
+            f"no slices of length {self._length}: the longest of the {len(share):,} episodes has "
+            f"{longest} steps. Lower length, or use pad=(before, after)"
+        )
         if is_empty and is_all:
-            raise ArgumentError(
-                f"there are no slices of length {self._length}: the longest of the {len(share):,} "
-                f"episodes here has {longest} steps. Lower length, or use pad=(before, after)"
-            )
+            raise ArgumentError(f"there are {problem}")
+        if is_empty and len(share):
+            logger.warning("A worker's share of the stream has %s.", problem)
+        return not is_empty
 
-    def _batches(self, windows: Iterator[tuple[SliceDataset, Ints, Ints]]) -> Iterator[Batch]:
+    def _batches(self, windows: Iterator[Window]) -> Iterator[Batch]:
         parts, room = [], self._batch_size
         for dataset, order, positions in windows:
             while len(order):

@@ -66,10 +66,10 @@ class Transfer:
     def __init__(self, device: torch.device | str | int | None, pin_memory: bool | None) -> None:
         self._device = _checked(device)
         self._is_cuda = self._device is not None and self._device.type == "cuda"
-        self._pins = torch.cuda.is_available() and (
+        self.pins = torch.cuda.is_available() and (
             self._is_cuda if pin_memory is None else pin_memory
         )
-        needs_cuda = self._is_cuda or self._pins
+        needs_cuda = self._is_cuda or self.pins
         self._cuda = Cuda(self._device if self._is_cuda else None) if needs_cuda else None
         self._in_flight: deque[Sent] = deque()
         self._lock = Lock()
@@ -77,13 +77,13 @@ class Transfer:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Memory to gather into."""
         size = math.prod(shape) * dtype.itemsize
-        if self._cuda is None or not self._pins or dtype.hasobject or not size:
+        if self._cuda is None or not self.pins or dtype.hasobject or not size:
             return np.empty(shape, dtype)
         return self._cuda.pinned_bytes(size).numpy().view(dtype).reshape(shape)
 
     def send(self, batch: Any) -> Sent:
         """Begin the transfer, on any thread."""
-        if self._cuda is not None and self._pins:
+        if self._cuda is not None and self.pins:
             batch = map_tensors(self._cuda.pinned, batch)
         if self._cuda is None or not self._is_cuda:
             device = self._device

@@ -80,7 +80,8 @@ class Npz(Reader):
         if not self._is_late:
             return Record(_aligned(loads, shapes), attrs)
         # DreamerV3 alone keeps an action beside the observation at which it was taken.
-        late, early = (_OUTCOMES, _DECISIONS) if self._are_chunks else (_OUTCOMES + _DECISIONS, ())
+        early = _DECISIONS if self._are_chunks and not self.is_late else ()
+        late = _OUTCOMES if early else _OUTCOMES + _DECISIONS
         leaves = {name: Leaf(rows, has_final=True) for name, rows in loads.items()}
         for names, rows in ((late, slice(1, None)), (early, slice(-1))):
             leaves |= {n: Leaf(partial(_part, loads[n], rows)) for n in names if n in loads}

@@ -47,7 +47,9 @@ class Robomimic(Reader):
         data = hdf5.member(hdf5.held(files, file), "data")
         found = hdf5.arrays(demo := hdf5.member(data, name))
         lengths = [len(x) for n, x in found.items() if x.shape and n.startswith("action")]
-        length = lengths[0] if lengths else int(demo.attrs["num_samples"])
+        length = (
+            lengths[0] if lengths else int(demo.attrs.get("num_samples") or len(found["actions"]))
+        )
         initial = {n: x for n, x in found.items() if n.startswith("initial_state/")}
         steps, others = hdf5.divided({n: x for n, x in found.items() if n not in initial}, length)
         leaves = {n: hdf5.leaf(array, self.choices, length) for n, array in steps.items()}

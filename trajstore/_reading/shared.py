@@ -1,0 +1,92 @@
+"""Decoded columns in memory that the worker processes of one parent share. Linux only.
+
+The parent makes an anonymous file, which takes no memory until it is written. It has a flag for
+each column of each segment, and then the columns. A worker decodes a segment's rows under a lock on
+their flag, so that each is decoded once, and later epochs' workers find them there.
+"""
+
+import fcntl
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+from uuid import uuid4
+
+import numpy as np
+
+from trajstore._arrays import Array
+from trajstore._log.state import State
+from trajstore._segment.schema import Column
+from trajstore._segment.segment import Segment
+
+
+@dataclass(frozen=True)
+class SharedColumns:
+    """It pickles as the way to the parent's file, which leads nowhere on another machine."""
+
+    owner: int
+    descriptor: int
+    name: str
+    segments: dict[int, int]
+    """The position of each, by id. Their rows are laid out in that order."""
+    rows: int
+    offsets: dict[str, tuple[int, int]]
+    """For each column, where its flags and its values begin."""
+
+    @classmethod
+    def create(cls, state: State, budget: int) -> Self | None:
+        offsets, size = {}, 0
+        for name, column in state.schema.items():
+            if (
+                column._is_array
+                and 0 < (values := column._row_bytes * state.segment_rows) <= budget
+            ):
+                offsets[name] = size, (size := size + _in_pages(len(state.segments)))
+                size += _in_pages(values)
+        if not offsets or not hasattr(os, "memfd_create"):
+            return None
+        descriptor = os.memfd_create(name := f"trajstore-{uuid4().hex}")
+        os.ftruncate(descriptor, size)
+        positions = {key: position for position, key in enumerate(state.segments)}
+        shared = cls(os.getpid(), descriptor, name, positions, state.segment_rows, offsets)
+        weakref.finalize(shared, os.close, descriptor)
+        return shared
+
+    def attach(self) -> "Attachment | None":
+        """From a worker. None if the parent is elsewhere, or has let go of the file."""
+        for process in ("self", self.owner):  # A fork has inherited it.
+            path = f"/proc/{process}/fd/{self.descriptor}"
+            try:
+                if self.name in os.readlink(path):
+                    return Attachment(self, os.open(path, os.O_RDWR))
+            except OSError:
+                continue
+        return None
+
+
+class Attachment:
+    def __init__(self, shared: SharedColumns, descriptor: int) -> None:
+        self._shared, self._descriptor = shared, descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+    def values(self, name: str, column: Column) -> Array:
+        rows, (_, offset) = self._shared.rows, self._shared.offsets[name]
+        memory = mmap.mmap(self._descriptor, rows * column._row_bytes, offset=offset)
+        return np.frombuffer(memory, column._array_dtype).reshape(rows, *column.shape)
+
+    def once(self, name: str, segment: Segment, decode: Callable[[], None]) -> None:
+        """Call `decode`, unless a worker has done so. A worker that is killed unlocks."""
+        flag = self._shared.offsets[name][0] + self._shared.segments[segment.id]
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, flag)
+        try:
+            if os.pread(self._descriptor, 1, flag) == b"\0":
+                decode()
+                os.pwrite(self._descriptor, b"\1", flag)
+        finally:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, flag)
+
+
+def _in_pages(size: int) -> int:
+    return -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
