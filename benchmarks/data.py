@@ -66,16 +66,13 @@ def camera_dataset() -> Path | None:
 
 
 def camera() -> list[Columns]:
-    """Its first two episodes, decoded."""
-    episodes = []
-    for episode in trajstore.stream(camera_dataset(), missing="skip", max_episodes=2):
-        frames = next(iter(episode["observation/images"].values()))
-        zeros = np.zeros(episode.length, np.float32)
-        flags = dict.fromkeys(["terminated", "truncated"], zeros > 0)
-        episodes.append(
-            {"observation": frames, "action": episode["action"], "reward": zeros} | flags
-        )
-    return episodes
+    """360 frames of its first episode, decoded, as episodes of 60."""
+    [episode] = trajstore.stream(camera_dataset(), missing="skip", max_episodes=1)
+    frames, zeros = next(iter(episode["observation/images"].values())), np.zeros(episode.length, "f4")
+    columns = {"observation": frames, "action": episode["action"], "reward": zeros}
+    columns |= dict.fromkeys(["terminated", "truncated"], zeros > 0)
+    starts = range(0, min(episode.length, 360), 60)
+    return [{name: rows[start : start + 60] for name, rows in columns.items()} for start in starts]
 
 
 def joined(episodes: list[Columns]) -> Columns:

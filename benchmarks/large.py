@@ -70,7 +70,8 @@ def run(folder: Path) -> None:
                 f"{private:,.0f}",
             ]
         )
-    title = f"Beyond RAM: {repeats * once / 1e9:.1f} GB raw, {size_on_disk(folder / 'store') / 1e9:.2f} GB stored"
+    raw, stored = repeats * once / 1e9, size_on_disk(folder / "store") / 1e9
+    title = f"Beyond RAM: {raw:.1f} GB raw, {stored:.2f} GB stored"
     header = ["ms a batch", "trajstore", "trajstore, cold", "TorchRL", "TorchRL, prefetch"]
     table(title, [*header, "vs TorchRL", "cold vs TorchRL", "private MB"], rows)
 

@@ -10,16 +10,24 @@ from pathlib import Path
 from typing import Any
 
 ROUNDS = 7
+_PATIENCE_SECONDS = 4
 
 
 def in_turns(
-    contenders: Mapping[str, Callable[[], float]], rounds: int = ROUNDS
+    contenders: Mapping[str, Callable[[], float]], rounds: int = ROUNDS, hasty: bool = False
 ) -> dict[str, float]:
-    """The median of each contender's measurements. Taking turns spreads noise over all of them."""
+    """The median of each contender's measurements. Taking turns spreads noise over all of them.
+
+    If `hasty`, those that take seconds for a batch get fewer rounds.
+    """
     results: dict[str, list[float]] = {name: [] for name in contenders}
+    spent = dict.fromkeys(contenders, 0.0)
     for _ in range(rounds):
         for name, measure in contenders.items():
-            results[name].append(measure())
+            if spent[name] < _PATIENCE_SECONDS:
+                began = time.perf_counter()
+                results[name].append(measure())
+                spent[name] += time.perf_counter() - began if hasty else 0
     return {name: statistics.median(some) for name, some in results.items()}
 
 

@@ -91,7 +91,7 @@ def run(folder: Path) -> None:
             chosen = {n: replace(x, cache_bytes=work.cache_bytes) for n, x in readers.items()}
             draws = drawn(chosen["trajstore"], work)
             batches = contenders(chosen, storage, columns, work, draws)
-            speeds[label] = in_turns({n: sustained(x) for n, x in batches.items()}, rounds=5)
+            speeds[label] = in_turns({n: sustained(x) for n, x in batches.items()}, 5, hasty=True)
             targets += [[label, *verdict(speeds[label], *x)] for x in work.targets.items()]
             if work is works[0]:
                 raw = sum(rows.nbytes for rows in columns.values()) / 1e6
@@ -172,7 +172,8 @@ def cost(reader: Reader, batches: Callable[[], Iterable[Any]], draws: list[Rows]
             read(np.arange(end - length, end)[None])
 
     whole = timed(iterate)
-    latency = statistics.median(timed(partial(read, rows)) for rows in draws[:9])
+    waiting = iter(draws)
+    [latency] = in_turns({"": lambda: timed(partial(read, next(waiting)))}, 15, hasty=True).values()
     cpu = sustained(batches, clock=time.process_time)()
     peak = in_new_process(peak_megabytes, reader, draws)
     size = size_on_disk(reader.folder) / 1e6

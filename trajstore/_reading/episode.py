@@ -17,6 +17,7 @@ from trajstore._errors import (
     integer,
 )
 from trajstore._log.state import State
+from trajstore._reading import display
 from trajstore._reading.source import Source
 from trajstore._segment import images, values
 from trajstore._segment.numeric import as_numbers
@@ -158,6 +159,12 @@ class Episode(_Group):
         described = [f"{name}: {column}" for name, column in self._schema.items()] or self._names
         parts = [f"{self.length:,} steps", *["incomplete"] * (not self.complete), *described]
         return f"<Episode{'' if self.id is None else f' {self.id}'}: {', '.join(parts)}>"
+
+    def _repr_html_(self) -> str:
+        title = "Episode" if self.id is None else f"Episode {self.id}"
+        summary = f"{self.length:,} steps" + ", incomplete" * (not self.complete)
+        columns = display.columns(self._schema) or display.table(["column"], zip(self._names))
+        return display.page(title, summary, columns, display.table(["attribute", "value"], self.attrs.items()))
 
     @property
     def _episode(self) -> "Episode":  # type: ignore[override]

@@ -1,5 +1,6 @@
 """Some episodes and columns of one state of a store."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from trajstore._log.state import State
 from trajstore._log.table import Table
 from trajstore._reading.filters import Filter
 from trajstore._reading.source import Source
-from trajstore._segment.schema import Schema, expand, listing
+from trajstore._segment.schema import Column, Schema, expand, listing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,6 +66,15 @@ class Selection:
     def filtered(self, one: Filter) -> "Selection":
         mask = one(self.episodes, replace(self, projections=()).table)
         return replace(self, episodes=self.episodes.rows(mask), filters=(*self.filters, one))
+
+    def chosen(self, paths: str | Iterable[str] | None, is_image: Callable[[Column], bool]) -> Schema:
+        """The columns that `paths` name. Without any, all but the images that `select` did not."""
+        if paths is not None:
+            names = expand(paths, self.schema) if self.schema else []
+        else:
+            named = {path for keep, some in self.projections if keep for path in some}
+            names = [x for x in self.schema if x in named or not is_image(self.state.schema[x])]
+        return {name: self.schema[name] for name in names}
 
     def table(self) -> "pd.DataFrame":
         from trajstore._reading.dataframes import episode_table  # pandas is slow to import.

@@ -44,22 +44,12 @@ def labels(name: str, column: Column) -> list[str]:
 
 
 def chosen(selection: "Selection", paths: str | Iterable[str] | None) -> Schema:
-    """The columns that `paths` name. Without any, all but the images that `select` did not name."""
-    schema = selection.schema
-    if paths is not None:
-        names = expand(paths, schema) if schema else []
-    else:
-        named = {path for keep, some in selection.projections if keep for path in some}
-        names = [
-            name
-            for name, column in schema.items()
-            if name in named or not is_image(selection.state.schema[name])
-        ]
-    selection.source.check_readable(selection.state, names)
-    counts = Counter(label for name in names for label in labels(name, schema[name]))
+    schema = selection.chosen(paths, is_image)
+    selection.source.check_readable(selection.state, schema)
+    counts = Counter(label for name, column in schema.items() for label in labels(name, column))
     if twice := [label for label, count in counts.items() if count > 1]:
         raise SchemaError(f"two columns would be labelled {listing(twice)}: leave one out")
-    return {name: schema[name] for name in names}
+    return schema
 
 
 def as_numpy(column: Column, stored: Array) -> Array:

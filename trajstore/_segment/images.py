@@ -35,6 +35,10 @@ def is_file(data: bytes) -> bool:
     return data.startswith((_JPEG, _PNG))
 
 
+def format_of(file: bytes) -> str:
+    return "jpeg" if file.startswith(_JPEG) else "png"
+
+
 def check_column(column: Column, config: Config) -> None:
     """Raises unless the codec can hold the column's frames."""
     channels = column.shape[2] if len(column.shape) == 3 else 1

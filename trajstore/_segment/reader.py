@@ -169,7 +169,7 @@ class SegmentReader:
     ) -> dict[int, Shard]:
         shards = {array: self._metadata.get((array, name)) for array in arrays}
         if missing := [array for array, known in shards.items() if known is None]:
-            members = self._members(name, segments, missing)
+            members = self.members(name, segments, missing)
             ranges = []
             for file, rows, member in members:
                 with self._blaming(name, file):
@@ -188,7 +188,7 @@ class SegmentReader:
         order = np.lexsort((row, array))
         array, row = array[order], row[order]
         runs = run_starts(array)
-        members = self._members(name, segments, array[runs].tolist())
+        members = self.members(name, segments, array[runs].tolist())
         cells = np.empty(len(row), dtype=object)
         ranges, waiting = [], []
         bounds = [*runs.tolist(), len(row)]
@@ -214,7 +214,7 @@ class SegmentReader:
             cells[order[wanted]] = block[row[wanted] - first]
         return cells
 
-    def _members(
+    def members(
         self, name: str, segments: Segments, arrays: list[int]
     ) -> list[tuple[str, int, dict[str, Any]]]:
         """The file, rows and manifest entry of each array: 2 * segment id, plus 1 for finals."""

@@ -11,9 +11,10 @@ import numpy as np
 
 from trajstore._arrays import Ints, find, integers
 from trajstore._errors import ArgumentError, ArgumentTypeError, integer
-from trajstore._reading import exports, tabular
+from trajstore._reading import display, exports, tabular
 from trajstore._reading.episode import Episode, StoredEpisode
 from trajstore._reading.filters import ById, ByPredicate, BySplit
+from trajstore._reading.stats import stats
 from trajstore._reading.selection import Selection
 from trajstore._segment.schema import Column, expand, listing
 from trajstore._storage.place import PathLike
@@ -94,6 +95,11 @@ class View:
         ]
         return "\n".join([head, *columns]) + ">"
 
+    def _repr_html_(self) -> str:
+        title = f"{type(self).__name__} {self._selection.source.storage.url}"
+        summary = f"{len(self):,} episodes, {self.num_steps:,} steps"
+        return display.page(title, summary, display.columns(self.schema))
+
     def refresh(self) -> Self:
         """Catch up with the store, applying the same filters again. Returns itself."""
         self._held = self._selection.at(self._selection.source.log.refresh())
@@ -158,6 +164,18 @@ class View:
     def episodes(self) -> "pd.DataFrame":
         """A row an episode, by id: `length`, `complete`, `total_reward`, and each attribute."""
         return self._selection.table()
+
+    def stats(
+        self,
+        columns: str | Iterable[str] | None = None,
+        quantiles: Iterable[float] = (0.01, 0.5, 0.99),
+    ) -> dict[str, dict[str, Any]]:
+        """For each numeric column: `mean`, `std`, `min`, `max`, `q01` and so on, by element.
+
+        They are float64, over all steps, and leave out the NaNs, which `nans` counts. A quantile's
+        rank is off by at most `rank_error` of the values. Images count only if named, by channel.
+        """
+        return stats(self._selection, columns, quantiles)
 
     def to_pandas(self, columns: str | Iterable[str] | None = None) -> "pd.DataFrame":
         """A row a step, indexed by (episode, step). Images are left out unless named."""

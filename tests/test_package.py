@@ -1,0 +1,47 @@
+"""The layers, and the public names."""
+
+import ast
+import importlib
+import inspect
+import re
+
+import pytest
+
+from tests.test_docs import ROOT
+
+PUBLIC = ["trajstore", "trajstore.torch", "trajstore.gym", "trajstore.torchrl"]
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, file
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_down_the_manuals_table_of_layers():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    depths = {name: depth for depth, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
+    for file in (ROOT / "trajstore").rglob("*.py"):
+        own = file.relative_to(ROOT / "trajstore").parts[0].removesuffix(".py")
+        for name in imports(file):
+            package, part, *_ = [*name.split("."), ""]
+            if package == "trajstore" and part != own:
+                assert depths.get(part, depths["__init__"]) > depths[own], f"{file} imports {name}"
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_reference_has_every_public_name_and_argument(module):
+    reference = (ROOT / "docs/api.md").read_text()
+    for name in importlib.import_module(module).__all__:
+        thing = getattr(importlib.import_module(module), name)
+        members = vars(thing) if inspect.isclass(thing) else {}
+        for label, member in {name: thing, **members}.items():
+            if label.startswith("_"):
+                continue
+            assert re.search(rf"[`.]{label}\b", reference), f"{name}.{label}"
+            if inspect.isfunction(member):
+                for argument in list(inspect.signature(member).parameters)[member is not thing :]:
+                    assert re.search(rf"\b{label}\([^`]*\b{argument}\b", reference), (label, argument)

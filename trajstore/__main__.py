@@ -1,0 +1,3 @@
+from trajstore._cli.main import main
+
+raise SystemExit(main())

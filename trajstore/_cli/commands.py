@@ -1,0 +1,162 @@
+"""One function for each command. Its docstring is the command's help."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+import trajstore
+from trajstore import Store, View
+from trajstore._cli.report import Report, table
+from trajstore._errors import ArgumentError, storage_errors
+from trajstore._pictures import filmstrip, movie, overview
+from trajstore._reading.display import clipped, in_units
+from trajstore._reading.sizes import sizes
+
+_MAX_ELEMENTS = 32
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def info(args: Namespace) -> Report:
+    """Columns, shapes, encodings and sizes."""
+    store = _opened(args)
+    by_column, rows = sizes(store._selection), []
+    for name, column in store.schema.items():
+        encodings, raw, stored = by_column[name]
+        ratio = f"{raw / stored:,.1f}x" if raw and stored else ""
+        rows.append([name, str(column), "yes" * column.final, ", ".join(encodings), in_units(raw), in_units(stored), ratio])
+    columns = {name: asdict(store.schema[name]) | size._asdict() for name, size in by_column.items()}
+    data = _summary(store) | {"capacity": store.capacity, "columns": columns}
+    data["raw_bytes"] = sum(size.raw_bytes or 0 for size in by_column.values())
+    head = _line(store) + (f", {in_units(data['raw_bytes'])} raw" if rows else "")
+    head += f", capacity {store.capacity:,}" if store.capacity else ""
+    header = ["column", "holds", "final", "encoding", "raw", "stored", "ratio"]
+    return Report(data, lambda: head + f"\n\n{table(header, rows, header[4:])}" * bool(rows))
+
+
+def episodes(args: Namespace) -> Report:
+    """A row for each episode: length, reward and attributes."""
+    frame = _opened(args).episodes()
+    header = ["_" * ("episode" in frame) + "episode", *frame.columns]
+    rows = list(frame.astype(object).where(frame.notna(), None).itertuples(name=None))
+    return Report([dict(zip(header, row, strict=True)) for row in rows], lambda: table(header, rows))
+
+
+def stats(args: Namespace) -> Report:
+    """Mean, deviation, extremes and quantiles of each numeric element."""
+    found, rows = _opened(args).stats(args.columns), []
+    keys = ["mean", "std", "min", "q01", "q50", "q99", "max", "nans"]
+    for name, values in found.items():
+        elements = list(np.ndindex(np.shape(values["mean"])))
+        shown = elements if args.columns or len(elements) <= _MAX_ELEMENTS else elements[:3]
+        for at in shown:
+            label = name + f"[{','.join(map(str, at))}]" * bool(at)
+            rows.append([label, *(values[key][at].item() for key in keys)])
+        if len(shown) < len(elements):
+            rows.append([f"{name}: name it for all {len(elements):,}", *[None] * len(keys)])
+    return Report(found, lambda: table(["column", *keys], rows))
+
+
+def show(args: Namespace) -> Report:
+    """Draw the store, or one episode; or make a video of one."""
+    store, is_whole = _opened(args), args.episode is None
+    name = Path(store.path).stem + ("" if is_whole else f"-{args.episode}")
+    file = Path(args.output or f"{name}.png")
+    known = [*_PICTURES, *(() if is_whole else movie.SUFFIXES)]
+    if file.suffix.lower() not in known:
+        raise ArgumentError(f"the output must end in one of {', '.join(known)}; {file} does not")
+    if is_whole and args.columns:
+        raise ArgumentError("--columns is for the picture of an episode")
+    with storage_errors(f"write {file}"):
+        if is_whole:
+            overview.draw(store, file)
+        elif file.suffix.lower() in movie.SUFFIXES:
+            movie.write(_narrowed(store, args), args.episode, file, args.fps)
+        else:
+            filmstrip.draw(_narrowed(store, args), args.episode, file, bool(args.columns))
+    return _written(file)
+
+
+def verify(args: Namespace) -> Report:
+    """Read every file, and name the episodes that damage affects."""
+    store = _opened(args)
+    problems = store.verify()
+    lost = sorted({episode for problem in problems for episode in problem.episodes})
+    lines = [clipped(problem, 1000) for problem in problems] or [f"{_line(store)}, all sound"]
+    if problems:
+        lines.append(f"Affected episodes: {' '.join(map(str, lost)) or 'none'}")
+    if lost:
+        lines.append("To save the others: trajstore copy STORE DEST --skip-damaged")
+    data = {"problems": list(map(asdict, problems)), "episodes": lost}
+    return Report(data, lambda: "\n".join(lines), is_sound=not problems)
+
+
+def import_(args: Namespace) -> Report:
+    """Make a store of a dataset in another format."""
+    encodings: dict[str, Any] = dict.fromkeys(args.png, trajstore.Png())
+    encodings |= dict.fromkeys(args.jpeg, trajstore.Jpeg(args.quality))
+    keys = ("format", "split", "columns", "max_episodes", "missing", "ends", "workers", "storage_options")
+    options = {key: getattr(args, key) for key in keys}
+    return _made(trajstore.import_dataset(args.source, args.dest, encodings=encodings, **options))
+
+
+def export(args: Namespace) -> Report:
+    """Write a Zarr group for diffusion_policy, or a Parquet file."""
+    view, format = _narrowed(_opened(args), args), args.format or Path(args.dest).suffix[1:]
+    if format not in ("zarr", "parquet"):
+        raise ArgumentError(f"{args.dest} ends in neither .zarr nor .parquet: give --format")
+    (view.to_zarr if format == "zarr" else view.to_parquet)(args.dest)
+    return _written(args.dest)
+
+
+def copy(args: Namespace) -> Report:
+    """Copy a store, also while it is written; or some of it."""
+    view = _narrowed(store := _opened(args), args)
+    if args.skip_damaged and (problems := store.verify()):
+        lost = [episode for problem in problems for episode in problem.episodes]
+        view = view.filter(ids=np.setdiff1d(view.episode_ids, np.array(lost, np.int64)))
+    copied = view.copy(args.dest, storage_options=args.storage_options)
+    left_out = len(store) - len(view)
+    return _made(copied, f", without {left_out:,} damaged episodes" * bool(left_out))
+
+
+def compact(args: Namespace) -> Report:
+    """Merge small files, and drop the rows of deleted episodes."""
+    (store := _opened(args, "a")).compact()
+    return _made(store)
+
+
+def vacuum(args: Namespace) -> Report:
+    """Delete the files that the store no longer needs."""
+    (store := _opened(args, "a")).vacuum()
+    return _made(store)
+
+
+def _opened(args: Namespace, mode: Literal["r", "a"] = "r") -> Store:
+    options = {"trusted": args.trusted, "storage_options": args.storage_options}
+    store = trajstore.open(args.store, **options)  # First, since "a" would create one.
+    return store if mode == "r" else trajstore.open(args.store, mode, **options)
+
+
+def _narrowed(store: Store, args: Namespace) -> View:
+    return store.select(*args.columns) if args.columns else store
+
+
+def _summary(store: Store) -> dict[str, Any]:
+    stored = sum(segment.size for segment in store._selection.state.segments.values())
+    return {"path": store.path, "episodes": len(store), "steps": store.num_steps, "stored_bytes": stored}
+
+
+def _line(store: Store) -> str:
+    path, episodes, steps, stored = _summary(store).values()
+    return f"{clipped(path, 1000)}: {episodes:,} episodes, {steps:,} steps, {in_units(stored)} stored"
+
+
+def _made(store: Store, remark: str = "") -> Report:
+    return Report(_summary(store), lambda: _line(store) + remark)
+
+
+def _written(file: str | Path) -> Report:
+    return Report({"path": str(file)}, lambda: f"Wrote {file}")

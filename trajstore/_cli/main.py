@@ -1,0 +1,107 @@
+"""Arguments, errors and exit codes."""
+
+import json
+import os
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from trajstore._cli import commands
+from trajstore._cli.report import Report
+from trajstore._errors import CorruptionError, Error
+from trajstore._importing.detect import FORMATS
+from trajstore._reading.display import clipped
+
+DAMAGED, MISUSED, FAILED, INTERRUPTED = 1, 2, 3, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        report: Report = args.run(args)
+        text = report.json() if args.json else report.text()
+        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return _failed("interrupted", INTERRUPTED)
+    except CorruptionError as error:
+        return _failed(error, DAMAGED)
+    except (Error, OSError, MemoryError) as error:
+        return _failed(str(error) or "out of memory", FAILED)
+    return 0 if report.is_sound else DAMAGED
+
+
+def _failed(message: object, code: int) -> int:
+    print(f"trajstore: {clipped(message, 4000)}", file=sys.stderr)
+    return code
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_failed(f"{message}. See `{self.prog} --help`", MISUSED))
+
+
+def _parser() -> ArgumentParser:
+    parser = _Parser(
+        "trajstore",
+        description="Look into, convert and maintain stores of episodes.",
+        epilog="Exit codes: 0 done, 1 damaged data, 2 bad usage, 3 another failure, 130 interrupted.",
+    )
+    parser.add_argument("--version", action="version", version=version("trajstore"))
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[Namespace], Report], *paths: str, columns: bool = False) -> Any:
+        one = subparsers.add_parser(run.__name__.rstrip("_"), help=run.__doc__, description=run.__doc__)
+        one.set_defaults(run=run)
+        for path in paths:
+            one.add_argument(path, metavar=path.upper())
+        if columns:
+            one.add_argument("--columns", nargs="+", action="extend", metavar="COLUMN", help="only these")
+        one.add_argument("--json", action="store_true", help="print JSON")
+        one.add_argument("--storage-options", type=_options, metavar="JSON", help="for a URL")
+        if "store" in paths:
+            one.add_argument("--trusted", action="store_true", help="allow pickles and any codec")
+        return one.add_argument
+
+    command(commands.info, "store")
+    command(commands.episodes, "store")
+    command(commands.stats, "store", columns=True)
+
+    option = command(commands.show, "store", columns=True)
+    option("episode", type=int, nargs="?", metavar="EPISODE", help="an id")
+    option("-o", "--output", metavar="FILE", help="a .png, .svg or .pdf; for an episode also .mp4")
+    option("--fps", type=float, help="of a video: by default the episode's `fps`, or 30")
+
+    command(commands.verify, "store")
+
+    option = command(commands.import_, "source", "dest", columns=True)
+    option("--format", choices=FORMATS, metavar="FORMAT", help=f"one of {', '.join(FORMATS)}")
+    option("--split", help="an RLDS or LeRobot split, or a robomimic mask")
+    option("--max-episodes", type=int, metavar="N")
+    option("--missing", choices=["error", "skip", "fill"], default="error", help="for absent or damaged files")
+    option("--ends", nargs="+", type=lambda x: int(x) if x.isdecimal() else x, metavar="END", help="flags, or a step limit, that end episodes")
+    option("--jpeg", nargs="+", default=[], metavar="COLUMN", help="store these as JPEG")
+    option("--quality", type=int, default=90, help="for --jpeg; 90 by default")
+    option("--png", nargs="+", default=[], metavar="COLUMN", help="store these as PNG")
+    option("--workers", type=int, default=1, metavar="N", help="processes")
+
+    option = command(commands.export, "store", "dest", columns=True)
+    option("--format", choices=["zarr", "parquet"], help="by default, as DEST ends")
+
+    option = command(commands.copy, "store", "dest", columns=True)
+    option("--skip-damaged", action="store_true", help="leave out the episodes that verify names")
+
+    command(commands.compact, "store")
+    command(commands.vacuum, "store")
+    return parser
+
+
+def _options(text: str) -> Any:
+    """argparse would repeat the text, with its secrets, after any other error."""
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"it is not JSON: {error}") from None

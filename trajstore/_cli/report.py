@@ -1,0 +1,47 @@
+"""What a command found, as text for people or as JSON for scripts."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trajstore._reading.display import clipped
+
+_MAX_CELL = 48
+
+
+class Report(NamedTuple):
+    data: Any
+    text: Callable[[], str]
+    is_sound: bool = True
+
+    def json(self) -> str:
+        return json.dumps(_strict(self.data), allow_nan=False)
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_strict, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]], right: Sequence[str] = ()) -> str:
+    """Numbers, and the columns named in `right`, are set flush right. The first is never cut."""
+    columns = []
+    for position, (label, *cells) in enumerate(zip(header, *rows, strict=True)):
+        texts = [clipped(_cell(x), _MAX_CELL if position else 200) for x in (label, *cells)]
+        is_right = label in right or all(isinstance(x, Number | None) for x in cells)
+        width = max(map(len, texts))
+        columns.append([x.rjust(width) if is_right else x.ljust(width) for x in texts])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""Pictures and videos of what is in a store. They need the `plot` extra."""
