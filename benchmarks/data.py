@@ -68,7 +68,10 @@ def camera_dataset() -> Path | None:
 def camera() -> list[Columns]:
     """360 frames of its first episode, decoded, as episodes of 60."""
     [episode] = trajstore.stream(camera_dataset(), missing="skip", max_episodes=1)
-    frames, zeros = next(iter(episode["observation/images"].values())), np.zeros(episode.length, "f4")
+    frames, zeros = (
+        next(iter(episode["observation/images"].values())),
+        np.zeros(episode.length, "f4"),
+    )
     columns = {"observation": frames, "action": episode["action"], "reward": zeros}
     columns |= dict.fromkeys(["terminated", "truncated"], zeros > 0)
     starts = range(0, min(episode.length, 360), 60)

@@ -1,6 +1,5 @@
 """Random slices of all columns, beside every peer and the floors; and filling and iterating."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -149,7 +148,7 @@ def contenders(
     batches |= {n: partial(map, x, cycle(draws)) for n, x in reads.items() if n not in batches}
     batches["np.take"] = partial(floors.take, columns, draws)
     if work.cache_bytes == SMALL_CACHE:
-        batches["bare decoding"] = floors.bare_decoding(reads["trajstore"], draws[:20])
+        batches |= floors.decoding(reads["trajstore"], draws[:20], columns["observation"][draws[0]])
     return batches
 
 

@@ -39,7 +39,13 @@ def test_info_episodes_and_stats_read_as_tables_and_as_json(run, path):
     assert 0 < sum(x["stored_bytes"] for x in info["columns"].values()) < info["stored_bytes"]
     store.append(store[0] | {"reward": np.float32([np.nan] * 3)})
     assert run("episodes", path).splitlines()[1].split() == ["0", "3", "True", "3", "0"]
-    assert run("episodes", path, "--json")[2] == {"episode": 2, "length": 3, "complete": True, "total_reward": None, "tag": 0}
+    assert run("episodes", path, "--json")[2] == {
+        "episode": 2,
+        "length": 3,
+        "complete": True,
+        "total_reward": None,
+        "tag": 0,
+    }
     assert re.search(r"obs/state\[2\] .* 100500 +0\n", run("stats", path, "--columns", "obs/state"))
     assert run("stats", path, "--json")["reward"]["nans"] == 3
 
@@ -49,7 +55,9 @@ def test_users_text_cannot_steer_the_terminal(run, store):
     for command in ("info", "episodes", "stats"):
         assert "\\x1b[2J" in run(command, store.path)
     assert run("episodes", store.path, "--json")[0]["seed"] == 2**63 + 1
-    assert run("show", store.path) + run("show", store.path, 0) == "Wrote test.png\nWrote test-0.png\n"
+    assert (
+        run("show", store.path) + run("show", store.path, 0) == "Wrote test.png\nWrote test-0.png\n"
+    )
 
 
 def test_an_empty_store_has_answers(run, store):
@@ -98,7 +106,9 @@ def test_pictures_and_videos_show_the_episodes_frames(run, store):
     frames = np.stack([sources.numbered_frame(t) for t in range(41)])
     red = np.broadcast_to(np.uint8([255, 0, 0])[:, None, None], (41, 3, 33, 21))
     columns = {"camera": frames, "first": red, "depth": np.full((41, 40, 40), np.nan, np.float32)}
-    store.append(columns | {"action": np.arange(41), "state": np.ones((41, 30)), "reward": np.ones(41)})
+    store.append(
+        columns | {"action": np.arange(41), "state": np.ones((41, 30)), "reward": np.ones(41)}
+    )
     run("show", store.path, 0, "-o", "strip.png")
     assert (np.asarray(Image.open("strip.png").convert("RGB")) == (255, 0, 0)).all(-1).mean() > 0.05
     run("show", store.path, 0, "-o", "all.mkv")

@@ -44,4 +44,7 @@ def test_the_reference_has_every_public_name_and_argument(module):
             assert re.search(rf"[`.]{label}\b", reference), f"{name}.{label}"
             if inspect.isfunction(member):
                 for argument in list(inspect.signature(member).parameters)[member is not thing :]:
-                    assert re.search(rf"\b{label}\([^`]*\b{argument}\b", reference), (label, argument)
+                    assert re.search(rf"\b{label}\([^`]*\b{argument}\b", reference), (
+                        label,
+                        argument,
+                    )

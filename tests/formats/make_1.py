@@ -1,6 +1,6 @@
-"""How `1.traj` was written, and the values that it must give in every release.
+"""How the stores in `1/` were written, and the values that they must give in every release.
 
-The store is never written again: `python -m tests.formats.make_1 DEST` only shows how it came about.
+They are never written again. This only shows how they came about.
 """
 
 import io
@@ -19,7 +19,7 @@ from trajstore._segment.schema import DTYPES
 
 LISTED = [
     # id, tag, start, stop, complete
-    (1, 1, 0, 700, True),
+    (1, 1, 0, 150, True),
     (3, 3, 0, 2, False),
     (4, 4, 0, 5, True),
     (6, 6, 0, 2, False),
@@ -38,11 +38,15 @@ def columns(tag, steps):
     colours = np.stack([picture(code) + np.uint8([0, 1, 2]) for code in codes])
     return {
         "dtypes": numbers | {"bfloat16": torch.tensor(codes % 100, dtype=torch.bfloat16)},
-        "codecs": dict.fromkeys(["zstd", "none", "blosc", "gzip", "delta"], codes[:, None].repeat(8, 1)),
+        "codecs": dict.fromkeys(
+            ["zstd", "none", "blosc", "gzip", "delta"], codes[:, None].repeat(8, 1)
+        ),
         "jpeg": np.stack(list(map(picture, codes))),
         "bgr": colours,
         "depth": np.broadcast_to(codes[:, None, None], (len(codes), 2, 3)).astype(np.uint16),
-        "float depth": np.broadcast_to(codes[:, None, None] / 8, (len(codes), 2, 3)).astype(np.float32),
+        "float depth": np.broadcast_to(codes[:, None, None] / 8, (len(codes), 2, 3)).astype(
+            np.float32
+        ),
         "reward": codes / 4,
         "empty": np.zeros((len(codes), 0, 2)),
         "..": {"zarr.json": codes, "é\\%": codes},
@@ -88,7 +92,12 @@ def _record(writer, tag, steps, done):
 def write(folder):
     """`whole` is a copy that was written on. `trimmed` has a capacity and a pruned log."""
     state.CHECKPOINT_EVERY, log.HISTORY = 3, 100
-    encodings = {"jpeg": trajstore.Jpeg(100), "list": "list", "object": "object", "codecs/none": None}
+    encodings = {
+        "jpeg": trajstore.Jpeg(100),
+        "list": "list",
+        "object": "object",
+        "codecs/none": None,
+    }
     encodings |= dict.fromkeys(["depth", "float depth"], trajstore.Png())
     encodings |= {"codecs/zstd": numcodecs.Zstd(5), "codecs/blosc": numcodecs.Blosc("lz4")}
     encodings |= {"codecs/gzip": numcodecs.GZip(), "codecs/delta": numcodecs.Delta("i8")}

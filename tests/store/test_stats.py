@@ -57,7 +57,15 @@ def test_memory_does_not_grow_with_the_steps(store, monkeypatch):
 
 def test_images_count_only_when_named_and_by_channel(store):
     last = np.broadcast_to(np.uint8([1, 2, 3]), (5, 8, 8, 3))
-    store.append({"last": last, "first": last.transpose(0, 3, 1, 2), "grey": last[..., 1], "t": ["a"] * 5, "done": np.arange(5) == 4})
+    store.append(
+        {
+            "last": last,
+            "first": last.transpose(0, 3, 1, 2),
+            "grey": last[..., 1],
+            "t": ["a"] * 5,
+            "done": np.arange(5) == 4,
+        }
+    )
     assert {name: x["mean"] for name, x in store.stats().items()} == {"done": 0.2}
     means = [x["mean"].tolist() for x in store.stats(["last", "first", "grey"]).values()]
     assert means == [[1, 2, 3], [[[1]], [[2]], [[3]]], 2]
@@ -68,7 +76,9 @@ def test_images_count_only_when_named_and_by_channel(store):
 def test_odd_values_give_what_they_should(store):
     with pytest.raises(ValueError, match="no steps"):
         store.stats()
-    store.append({"x": [[np.nan, np.inf, 0.1]] * 2 + [[np.nan, 1, 0.1]], "h": torch.ones(3).bfloat16()})
+    store.append(
+        {"x": [[np.nan, np.inf, 0.1]] * 2 + [[np.nan, 1, 0.1]], "h": torch.ones(3).bfloat16()}
+    )
     found = store.stats()
     np.testing.assert_equal(found["x"]["mean"], [np.nan, np.inf, 0.1])
     np.testing.assert_equal(found["x"]["std"], [np.nan, np.nan, 0])
@@ -79,9 +89,13 @@ def test_odd_values_give_what_they_should(store):
 
 @pytest.mark.parametrize("method", ["standard", "range", "quantile"])
 def test_normalising_is_finite_and_can_be_undone(store, method):
-    rows = np.stack([np.arange(101.0), np.full(101, 0.1), np.arange(101) == 50], 1).astype(np.float32)
+    rows = np.stack([np.arange(101.0), np.full(101, 0.1), np.arange(101) == 50], 1).astype(
+        np.float32
+    )
     frames = np.arange(100, dtype=np.uint8).reshape(100, 1, 1, 1) * np.ones((4, 4, 3), np.uint8)
-    store.append({"o": {"x": rows[:-1]}, "frame": frames, "choice": np.arange(100)}, {"o/x": rows[-1]})
+    store.append(
+        {"o": {"x": rows[:-1]}, "frame": frames, "choice": np.arange(100)}, {"o/x": rows[-1]}
+    )
     saved = json.dumps(store.stats(list(store.schema)), default=lambda x: x.tolist())
     normalize = Normalize(json.loads(saved), method)
     dataset = SliceDataset(store, 1, next="o", transform=normalize)

@@ -1,7 +1,9 @@
 import os
 import pickle
+import sys
 import tracemalloc
-from itertools import islice
+from itertools import count, islice
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 import trajstore
 from tests.episodes import assert_same, filled
 from trajstore._segment import segment
+from trajstore._storage import local
 from trajstore.torch import SliceDataset, SliceLoader, SliceSampler
 
 
@@ -134,3 +137,48 @@ def test_memory_and_open_files_level_off(path, monkeypatch):
     tracemalloc.stop()
     assert levels[2][0] < levels[0][0] + 200_000 < 10 << 20
     assert levels[2][1] <= levels[0][1]
+
+
+class Counting(SliceDataset):
+    """Gives how many ranges of segments were read, beside each batch."""
+
+    def __getitem__(self, request):
+        with mock.patch.object(os, "pread", wraps=os.pread) as pread:
+            batch = super().__getitem__(request)
+        return batch, sum(call.args[1] > 1 for call in pread.call_args_list)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs memfd")
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_workers_share_one_decoded_cache_that_outlives_them(path, context):
+    store = filled(path, [9, 7, 8]).drop("note")
+    dataset = Counting(store, 2, next="obs")
+    sampler = SliceSampler(dataset, 32, num_batches=4)
+    loader = DataLoader(
+        dataset, None, sampler=sampler, num_workers=2, multiprocessing_context=context
+    )
+    epochs = [list(loader), list(loader)]
+    assert [sum(reads for _, reads in epoch) > 0 for epoch in epochs] == [True, False]
+    for batch, _ in epochs[0] + epochs[1]:
+        expected = SliceDataset(trajstore.open(path, cache_bytes=0).drop("note"), 2, next="obs")
+        assert_same(batch, expected.read(batch["_episode"], batch["_start"]))
+
+
+@pytest.mark.parametrize("order", ["random", "random_episode", "shuffled"])
+def test_batches_that_are_gathered_together_are_those_gathered_alone(path, order):
+    dataset = SliceDataset(filled(path, [30, 70]), 3, pad=(1, 1), next="obs")
+    options = {"order": order, "num_batches": 75, "rank": 1, "world_size": 2}
+    alone = [dataset[request] for request in SliceSampler(dataset, 4, **options)]
+    assert_same(together := list(SliceLoader(dataset, 4, **options)), alone)
+    assert together[-2]["action"].untyped_storage().nbytes() == together[-2]["action"].nbytes
+
+
+def test_once_a_read_waits_for_the_disk_the_others_are_announced(path, monkeypatch):
+    storage = filled(path, [3])._source.storage
+    ranges, advised = [("log/latest", offset, 1) for offset in range(4)], []
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, offset, *__: advised.append(offset))
+    monkeypatch.setattr(local, "_blocks_read", lambda: 0)
+    warm = storage.read_ranges(ranges)
+    assert not advised
+    monkeypatch.setattr(local, "_blocks_read", count().__next__)
+    assert (storage.read_ranges(ranges), advised) == (warm, [0, 1, 2, 3])

@@ -101,3 +101,15 @@ def test_a_collectors_batches_go_in_and_come_back(store, envs, resets):
             assert torch.equal(returned[key], original[key]), key
         assert stored.complete == original["next", "done"][-1]
     assert store.episodes().total_reward.sum() == 8 * size
+
+
+def test_padded_trajectories_are_never_spliced(store):
+    lengths, steps = torch.tensor([[3], [1]]), torch.arange(3)
+    batch = TensorDict({"x": 10 * lengths + steps, "collector": {"mask": steps < lengths}}, [2, 3])
+    batch["next", "done"] = (steps == lengths - 1)[..., None]
+    with Recorder(store) as recorder:
+        recorder.extend(batch)
+        recorder.extend(batch[1:])
+        with pytest.raises(ValueError, match="split_trajs=False"):
+            recorder.extend(batch[:, :2])
+    assert [x["x"].tolist() for x in store] == [[30, 31, 32], [10], [10]]

@@ -26,11 +26,23 @@ def info(args: Namespace) -> Report:
     for name, column in store.schema.items():
         encodings, raw, stored = by_column[name]
         ratio = f"{raw / stored:,.1f}x" if raw and stored else ""
-        rows.append([name, str(column), "yes" * column.final, ", ".join(encodings), in_units(raw), in_units(stored), ratio])
-    columns = {name: asdict(store.schema[name]) | size._asdict() for name, size in by_column.items()}
+        rows.append(
+            [
+                name,
+                str(column),
+                "yes" * column.final,
+                ", ".join(encodings),
+                in_units(raw),
+                in_units(stored),
+                ratio,
+            ]
+        )
+    columns = {
+        name: asdict(store.schema[name]) | size._asdict() for name, size in by_column.items()
+    }
     data = _summary(store) | {"capacity": store.capacity, "columns": columns}
-    data["raw_bytes"] = sum(size.raw_bytes or 0 for size in by_column.values())
-    head = _line(store) + (f", {in_units(data['raw_bytes'])} raw" if rows else "")
+    data["raw_bytes"] = total = sum(size.raw_bytes or 0 for size in by_column.values())
+    head = _line(store) + (f", {in_units(total)} raw" if rows else "")
     head += f", capacity {store.capacity:,}" if store.capacity else ""
     header = ["column", "holds", "final", "encoding", "raw", "stored", "ratio"]
     return Report(data, lambda: head + f"\n\n{table(header, rows, header[4:])}" * bool(rows))
@@ -41,7 +53,9 @@ def episodes(args: Namespace) -> Report:
     frame = _opened(args).episodes()
     header = ["_" * ("episode" in frame) + "episode", *frame.columns]
     rows = list(frame.astype(object).where(frame.notna(), None).itertuples(name=None))
-    return Report([dict(zip(header, row, strict=True)) for row in rows], lambda: table(header, rows))
+    return Report(
+        [dict(zip(header, row, strict=True)) for row in rows], lambda: table(header, rows)
+    )
 
 
 def stats(args: Namespace) -> Report:
@@ -97,7 +111,16 @@ def import_(args: Namespace) -> Report:
     """Make a store of a dataset in another format."""
     encodings: dict[str, Any] = dict.fromkeys(args.png, trajstore.Png())
     encodings |= dict.fromkeys(args.jpeg, trajstore.Jpeg(args.quality))
-    keys = ("format", "split", "columns", "max_episodes", "missing", "ends", "workers", "storage_options")
+    keys = (
+        "format",
+        "split",
+        "columns",
+        "max_episodes",
+        "missing",
+        "ends",
+        "workers",
+        "storage_options",
+    )
     options = {key: getattr(args, key) for key in keys}
     return _made(trajstore.import_dataset(args.source, args.dest, encodings=encodings, **options))
 
@@ -146,12 +169,19 @@ def _narrowed(store: Store, args: Namespace) -> View:
 
 def _summary(store: Store) -> dict[str, Any]:
     stored = sum(segment.size for segment in store._selection.state.segments.values())
-    return {"path": store.path, "episodes": len(store), "steps": store.num_steps, "stored_bytes": stored}
+    return {
+        "path": store.path,
+        "episodes": len(store),
+        "steps": store.num_steps,
+        "stored_bytes": stored,
+    }
 
 
 def _line(store: Store) -> str:
     path, episodes, steps, stored = _summary(store).values()
-    return f"{clipped(path, 1000)}: {episodes:,} episodes, {steps:,} steps, {in_units(stored)} stored"
+    return (
+        f"{clipped(path, 1000)}: {episodes:,} episodes, {steps:,} steps, {in_units(stored)} stored"
+    )
 
 
 def _made(store: Store, remark: str = "") -> Report:

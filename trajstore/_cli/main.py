@@ -22,7 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         report: Report = args.run(args)
         text = report.json() if args.json else report.text()
-        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+        print(
+            text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding),
+            flush=True,
+        )
     except BrokenPipeError:  # As after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
@@ -48,18 +51,22 @@ def _parser() -> ArgumentParser:
     parser = _Parser(
         "trajstore",
         description="Look into, convert and maintain stores of episodes.",
-        epilog="Exit codes: 0 done, 1 damaged data, 2 bad usage, 3 another failure, 130 interrupted.",
+        epilog="Exit codes: 0 done, 1 damage, 2 bad usage, 3 another failure, 130 interrupted.",
     )
     parser.add_argument("--version", action="version", version=version("trajstore"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[[Namespace], Report], *paths: str, columns: bool = False) -> Any:
-        one = subparsers.add_parser(run.__name__.rstrip("_"), help=run.__doc__, description=run.__doc__)
+        one = subparsers.add_parser(
+            run.__name__.rstrip("_"), help=run.__doc__, description=run.__doc__
+        )
         one.set_defaults(run=run)
         for path in paths:
             one.add_argument(path, metavar=path.upper())
         if columns:
-            one.add_argument("--columns", nargs="+", action="extend", metavar="COLUMN", help="only these")
+            one.add_argument(
+                "--columns", nargs="+", action="extend", metavar="COLUMN", help="only these"
+            )
         one.add_argument("--json", action="store_true", help="print JSON")
         one.add_argument("--storage-options", type=_options, metavar="JSON", help="for a URL")
         if "store" in paths:
@@ -81,8 +88,19 @@ def _parser() -> ArgumentParser:
     option("--format", choices=FORMATS, metavar="FORMAT", help=f"one of {', '.join(FORMATS)}")
     option("--split", help="an RLDS or LeRobot split, or a robomimic mask")
     option("--max-episodes", type=int, metavar="N")
-    option("--missing", choices=["error", "skip", "fill"], default="error", help="for absent or damaged files")
-    option("--ends", nargs="+", type=lambda x: int(x) if x.isdecimal() else x, metavar="END", help="flags, or a step limit, that end episodes")
+    option(
+        "--missing",
+        choices=["error", "skip", "fill"],
+        default="error",
+        help="for absent or damaged files",
+    )
+    option(
+        "--ends",
+        nargs="+",
+        type=lambda x: int(x) if x.isdecimal() else x,
+        metavar="END",
+        help="flags, or a step limit, that end episodes",
+    )
     option("--jpeg", nargs="+", default=[], metavar="COLUMN", help="store these as JPEG")
     option("--quality", type=int, default=90, help="for --jpeg; 90 by default")
     option("--png", nargs="+", default=[], metavar="COLUMN", help="store these as PNG")

@@ -9,6 +9,7 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 
+from trajstore._arrays import run_lengths, run_starts
 from trajstore._errors import SchemaError, UnsupportedError
 from trajstore._log.index import NO_PIECES, PIECE_COLUMNS
 from trajstore._log.table import Table
@@ -127,10 +128,13 @@ def _placed(pieces: Table, segments: tuple[Segment, ...]) -> Table:
     numbers = [pieces.episode, pieces.step, pieces.length, pieces.segment, pieces.row, pieces.slot]
     if max(column.view(np.uint64).max() for column in numbers) >= MAX_STEP:
         raise ValueError("a piece has a number that is negative or too large")
+    # Pieces of one segment mostly stand together, and are checked together.
+    runs = run_starts(pieces.segment)
     records = np.array([(one.id, one.rows, one.pieces) for one in segments], dtype=np.int64)
-    ids, rows, slots = (column[pieces.segment] for column in records.T)
-    if not (
-        (pieces.length > 0) & (pieces.row + pieces.length <= rows) & (pieces.slot < slots)
-    ).all():
+    ids, rows, slots = records[pieces.segment[runs]].T
+    ends, last_slots = (
+        np.maximum.reduceat(x, runs) for x in (pieces.row + pieces.length, pieces.slot)
+    )
+    if pieces.length.min() < 1 or (ends > rows).any() or (last_slots >= slots).any():
         raise ValueError("a piece lies outside its segment")
-    return pieces.replace(segment=ids)
+    return pieces.replace(segment=ids.repeat(run_lengths(runs, len(pieces))))

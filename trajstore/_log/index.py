@@ -61,6 +61,12 @@ class Index:
     def num_steps(self) -> int:
         return self._end(len(self.pieces)) - int(self.pieces.position[0]) if self.pieces else 0
 
+    def positions(self, ids: Ints) -> Ints:
+        """Where episodes that are here stand. Unless some were deleted, that takes no search."""
+        known = self.episodes.id
+        is_dense = len(known) and known[-1] - known[0] == len(known) - 1
+        return ids - known[0] if is_dense else known.searchsorted(ids)
+
     def locate(self, episodes: Ints, steps: Ints) -> tuple[Ints, Ints]:
         """The segment and row of `steps`, `[B, T]`, of the episodes at positions `[B]`.
 

@@ -78,7 +78,8 @@ class State:
         trimmed = np.array(sorted(header.get("trimmed", ())), dtype=np.int64).reshape(-1, 2)
         index, thinned = self.index.changed(np.array(leaving, np.int64), pieces, removed, trimmed)
         if "checkpoint" not in header:  # A new segment's pieces may all have been dropped.
-            leaving += {one.id for one in entry.segments}.difference(pieces.segment.tolist())
+            used = pieces.segment[run_starts(pieces.segment)].tolist()
+            leaving += {one.id for one in entry.segments}.difference(used)
         if len(thinned):
             leaving += thinned[~np.isin(thinned, index.pieces.segment)].tolist()
         segments = self.segments | {segment.id: segment for segment in entry.segments}
@@ -115,7 +116,7 @@ class State:
             retired=retired,
             writers=self._writers(header, trimmed[:, 0], index),
             vacuumed=header["number"] if header.get("vacuum") else self.vacuumed,
-            backlog=0 if is_due else backlog,
+            backlog=0 if is_due or header.get("saved") else backlog,
         )
 
     def _writers(self, header: Header, trimmed: Ints, index: Index) -> dict[str, WriterRecord]:

@@ -29,15 +29,24 @@ def draw(view: View, episode_id: int, file: Path, are_named: bool) -> None:
     """Unless the view's columns `are_named`, the most telling ones are chosen."""
     episode, seen = view[episode_id], cameras(view)
     curves = _curves(view, seen, are_named)
-    strips = {name: _strip(view, episode, name) for name in seen[: _MAX_NAMED if are_named else _MAX_CAMERAS]}
+    strips = {
+        name: _strip(view, episode, name)
+        for name in seen[: _MAX_NAMED if are_named else _MAX_CAMERAS]
+    }
     if not strips and not curves:
         raise ArgumentError("there is no column of numbers to draw")
     heights = [_PLOT_WIDTH * x.shape[0] / x.shape[1] for x in strips.values()]
     heights += [_PANEL_HEIGHT * (0.6 if not view.schema[name].shape else 1) for name in curves]
     start, stop = episode.start - 0.5, episode.start + episode.length - 0.5
-    steps = np.arange(episode.start, episode.start + episode.length, -(-episode.length // _MAX_STEPS))
-    with canvas(file, _title(view, episode), _WIDTH, sum(heights) + 0.27 * len(heights) + 0.7) as figure:
-        panels = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+    steps = np.arange(
+        episode.start, episode.start + episode.length, -(-episode.length // _MAX_STEPS)
+    )
+    with canvas(
+        file, _title(view, episode), _WIDTH, sum(heights) + 0.27 * len(heights) + 0.7
+    ) as figure:
+        panels = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[
+            :, 0
+        ]
         for axes, name in zip(panels, [*strips, *curves], strict=True):
             axes.set_title(clipped(name, 80))
             if name in strips:
@@ -64,13 +73,21 @@ def _curves(view: View, seen: list[str], are_named: bool) -> list[str]:
     sizes = {
         name: math.prod(column.shape)
         for name, column in view.schema.items()
-        if column._is_array and column._row_bytes and name not in seen and "complex" not in str(column)
+        if column._is_array
+        and column._row_bytes
+        and name not in seen
+        and "complex" not in str(column)
     }
     if are_named:
         return list(sizes)[:_MAX_NAMED]
-    names = [x for x in sizes if x not in _BOOKKEEPING and x != "reward" and sizes[x] <= _MAX_ELEMENTS]
+    names = [
+        x for x in sizes if x not in _BOOKKEEPING and x != "reward" and sizes[x] <= _MAX_ELEMENTS
+    ]
     actions = sorted((x for x in names if x.startswith("action")), key=lambda x: -sizes[x])
-    others = sorted((x for x in names if x not in actions), key=lambda x: ("state" not in x, not x.startswith("obs")))
+    others = sorted(
+        (x for x in names if x not in actions),
+        key=lambda x: ("state" not in x, not x.startswith("obs")),
+    )
     chosen = [*actions[: max(2, _MAX_PANELS - len(others))], *others][:_MAX_PANELS]
     return chosen + ["reward"] * ("reward" in sizes)
 
@@ -87,7 +104,9 @@ def _strip(view: View, episode: Episode, name: str) -> Array:
     count = episode.length if count / 2 < episode.length < 1.5 * count else count
     chosen = frames(((np.arange(count) + 0.5) * episode.length / count).astype(np.int64))
     gap = max(1, width // 80)
-    return np.hstack(list(np.pad(chosen, [(0, 0), (0, 0), (gap, gap), (0, 0)], constant_values=255)))
+    return np.hstack(
+        list(np.pad(chosen, [(0, 0), (0, 0), (gap, gap), (0, 0)], constant_values=255))
+    )
 
 
 def _plot(axes: Any, steps: Ints, values: Array, span: tuple[float, float]) -> None:
@@ -97,12 +116,27 @@ def _plot(axes: Any, steps: Ints, values: Array, span: tuple[float, float]) -> N
         low, high = np.fmin.reduce(series), np.fmax.reduce(series)
         scaled = np.where(high > low, (series - low) / np.where(high > low, high - low, 1), 0.5)
         extent = (*span, series.shape[1] - 0.5, -0.5)
-        axes.imshow(scaled.T, "RdBu_r", extent=extent, aspect="auto", vmin=-0.1, vmax=1.1, interpolation="nearest")
-        axes.set_title("each element from its least (blue) to its greatest (red)", loc="right", fontsize=7.5, color=GREY)
+        axes.imshow(
+            scaled.T,
+            "RdBu_r",
+            extent=extent,
+            aspect="auto",
+            vmin=-0.1,
+            vmax=1.1,
+            interpolation="nearest",
+        )
+        axes.set_title(
+            "each element from its least (blue) to its greatest (red)",
+            loc="right",
+            fontsize=7.5,
+            color=GREY,
+        )
     elif series.shape[1] > 1:
         axes.plot(steps, series, marker="." if len(steps) < 30 else None)
     elif values.dtype.kind == "f":
         axes.plot(steps, series, color=BLUE, marker="." if len(steps) < 30 else None)
     else:
         axes.plot(steps, series, ".", color=BLUE, markersize=2.5 if len(steps) > 200 else 5)
-    axes.locator_params("y", nbins=3, integer=values.dtype.kind != "f" or series.shape[1] > _MAX_LINES)
+    axes.locator_params(
+        "y", nbins=3, integer=values.dtype.kind != "f" or series.shape[1] > _MAX_LINES
+    )

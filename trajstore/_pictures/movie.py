@@ -44,7 +44,9 @@ def write(view: View, episode_id: int, file: Path, fps: float | None) -> None:
 
 def _frames(view: View, episode_id: int, steps: Array) -> Iterator[Array]:
     sample = steps[:: -(-len(steps) // _BLOCK)]
-    ranges = {name: value_range(values_at(view, episode_id, name, sample)) for name in cameras(view)}
+    ranges = {
+        name: value_range(values_at(view, episode_id, name, sample)) for name in cameras(view)
+    }
     for first in range(0, len(steps), _BLOCK):
         some = steps[first : first + _BLOCK]
         parts = [as_rgb(values_at(view, episode_id, n, some), *x) for n, x in ranges.items()]

@@ -54,7 +54,9 @@ def _sizes(axes: Any, by_column: dict[str, Size]) -> None:
     names = sorted(by_column, key=lambda name: -by_column[name].stored_bytes)[:_MAX_COLUMNS]
     shown, rows = [by_column[name] for name in names], np.arange(len(names))
     raw = [max(size.raw_bytes or 0, size.stored_bytes, 1) for size in shown]
-    labels = [in_units(x.stored_bytes) + f" of {in_units(x.raw_bytes)}" * bool(x.raw_bytes) for x in shown]
+    labels = [
+        in_units(x.stored_bytes) + f" of {in_units(x.raw_bytes)}" * bool(x.raw_bytes) for x in shown
+    ]
     axes.bar_label(axes.barh(rows, raw, color=PALE), labels, padding=3, fontsize=8)
     axes.barh(rows, [size.stored_bytes for size in shown], color=BLUE)
     axes.set_yticks(rows, [clipped(name, 32) for name in names])

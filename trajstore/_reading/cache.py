@@ -7,7 +7,7 @@ values reversed in front of its rows, so that `base + row` finds both kinds of a
 import os
 import random
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -33,6 +33,7 @@ class _Arena:
     wanted: frozenset[str] = frozenset()
     values: dict[str, Array] = field(default_factory=dict)
     loaded: dict[str, set[int]] = field(default_factory=dict)
+    whole: dict[str, Mapping[int, Segment]] = field(default_factory=dict)
     capacity: int = 0
     used: int = 0
     bases: dict[int, int] = field(default_factory=dict)
@@ -40,6 +41,15 @@ class _Arena:
     """`bases` as sorted arrays, replaced in one step so that readers need no lock."""
     attachment: Attachment | None = None
     """If `values` are shared with other workers. Then it has no room for more segments."""
+
+    def is_whole(self, name: str, state: State) -> bool:
+        """Whether a column is decoded in every segment. It may say no when it is."""
+        if self.whole.get(name) is state.segments:
+            return True
+        loaded = self.loaded[name]
+        if is_whole := len(loaded) == len(state.segments) and loaded.issuperset(state.segments):
+            self.whole[name] = state.segments
+        return is_whole
 
     def place(self, segments: Collection[Segment]) -> bool:
         """Reserve rows for those of `segments` that have none, if there is room."""
@@ -77,12 +87,15 @@ class DecodedCache:
         # An image column that is read as its files has an `out` of objects.
         if not (names := [x for x in outs if x in arena.values and outs[x].dtype != object]):
             return list(outs)
-        needed = set((segment if segment.shape[1] == 1 else _distinct(segment)).ravel().tolist())
-        if not all(needed <= arena.loaded[name] for name in names):
-            if self._is_remote:
-                self._visits.update(segment[:, 0].tolist())
-            arena = self._load(state, names, needed)
-            names = [name for name in names if needed <= arena.loaded.get(name, set())]
+        if not all(arena.is_whole(name, state) for name in names):
+            needed = set(
+                (segment if segment.shape[1] == 1 else _distinct(segment)).ravel().tolist()
+            )
+            if not all(needed <= arena.loaded[name] for name in names):
+                if self._is_remote:
+                    self._visits.update(segment[:, 0].tolist())
+                arena = self._load(state, names, needed)
+                names = [name for name in names if needed <= arena.loaded.get(name, set())]
         if names:
             ids, bases = arena.lookup
             rows = bases[ids.searchsorted(segment)] + row

@@ -164,7 +164,9 @@ class Episode(_Group):
         title = "Episode" if self.id is None else f"Episode {self.id}"
         summary = f"{self.length:,} steps" + ", incomplete" * (not self.complete)
         columns = display.columns(self._schema) or display.table(["column"], zip(self._names))
-        return display.page(title, summary, columns, display.table(["attribute", "value"], self.attrs.items()))
+        return display.page(
+            title, summary, columns, display.table(["attribute", "value"], self.attrs.items())
+        )
 
     @property
     def _episode(self) -> "Episode":  # type: ignore[override]

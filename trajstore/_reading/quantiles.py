@@ -31,7 +31,9 @@ class Sketch:
             joined, even = np.concatenate(waiting, axis=1), count - count % 2
             self._levels[level] = [joined[:, even:].copy()]
             self._halvings, self.error = self._halvings + 1, self.error + (1 << level)
-            ranked = np.sort(joined[:, :even], axis=1, kind="stable" if joined.itemsize == 1 else None)
+            ranked = np.sort(
+                joined[:, :even], axis=1, kind="stable" if joined.itemsize == 1 else None
+            )
             # The choice of odd or even ones alternates without a period, so errors mostly cancel.
             self.add(ranked[:, self._halvings.bit_count() % 2 :: 2].copy(), level + 1)
 

@@ -67,7 +67,9 @@ class Selection:
         mask = one(self.episodes, replace(self, projections=()).table)
         return replace(self, episodes=self.episodes.rows(mask), filters=(*self.filters, one))
 
-    def chosen(self, paths: str | Iterable[str] | None, is_image: Callable[[Column], bool]) -> Schema:
+    def chosen(
+        self, paths: str | Iterable[str] | None, is_image: Callable[[Column], bool]
+    ) -> Schema:
         """The columns that `paths` name. Without any, all but the images that `select` did not."""
         if paths is not None:
             names = expand(paths, self.schema) if self.schema else []

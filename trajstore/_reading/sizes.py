@@ -26,7 +26,11 @@ def sizes(selection: Selection) -> dict[str, Size]:
     keys = list(state.segments)
     for first in range(0, len(keys), _AT_ONCE):
         for name, column in selection.schema.items():
-            arrays = [2 * key + i for key in keys[first : first + _AT_ONCE] for i in range(1 + column.final)]
+            arrays = [
+                2 * key + i
+                for key in keys[first : first + _AT_ONCE]
+                for i in range(1 + column.final)
+            ]
             try:
                 members = reader.members(name, state.segments, arrays) if column._row_bytes else []
             except MissingSegmentError:

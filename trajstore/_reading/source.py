@@ -16,6 +16,7 @@ from trajstore._log.state import State
 from trajstore._reading.cache import DecodedCache
 from trajstore._reading.shared import SharedColumns
 from trajstore._segment import values
+from trajstore._segment.plan import Addresses
 from trajstore._segment.reader import MissingSegmentError, SegmentReader
 from trajstore._segment.schema import Schema, listing
 from trajstore._segment.segment import Segment
@@ -75,8 +76,8 @@ class Source:
             reader = SegmentReader(self.storage, self.options.trusts, table_bytes)
 
             def fill(name: str, segment: Segment, rows: Ints, out: Array) -> None:
-                where = np.full(len(rows), segment.id)
-                reader.read(name, schema[name], {segment.id: segment}, where, rows, [out], THREADS)
+                wanted = Addresses(np.full(len(rows), segment.id), rows)
+                reader.read(name, schema[name], {segment.id: segment}, wanted, [out], THREADS)
 
             caches = self._caches = (
                 reader,
@@ -107,7 +108,7 @@ class Source:
         state = self.log.state
         episodes = None if state is snapshot else _positions(state, ids, steps)
         if episodes is None and snapshot is not None:
-            state, episodes = snapshot, snapshot.index.episodes.id.searchsorted(ids)
+            state, episodes = snapshot, snapshot.index.positions(ids)
         while episodes is not None:
             try:
                 return self._gather(state, episodes, steps, outs, cache, threads)
@@ -142,12 +143,13 @@ class Source:
         segment, row = (np.empty((*steps[0].shape, len(steps)), np.int64) for _ in range(2))
         for k, where in enumerate(addresses):
             segment[..., k], row[..., k] = where
+        wanted = Addresses(segment.ravel(), row.ravel())
 
         def read(name: str) -> None:
             column = state.schema[name]
             shape = () if outs[0][name].dtype == object else column.shape
             flat = [out[name].reshape(steps[0].size, *shape) for out in outs]
-            reader.read(name, column, state.segments, segment.ravel(), row.ravel(), flat, threads)
+            reader.read(name, column, state.segments, wanted, flat, threads)
 
         each(read, list(left), at_once=self.storage.is_remote)
 
@@ -173,7 +175,9 @@ class Source:
         """The stored form of a column at addresses `[N]`."""
         out = allocate({name: state.schema[name]._undecoded}, row.shape)[name]
         reader = self._caches_for(state)[0]
-        reader.read(name, state.schema[name], state.segments, segment, row, [out], THREADS)
+        reader.read(
+            name, state.schema[name], state.segments, Addresses(segment, row), [out], THREADS
+        )
         return out
 
     def check_readable(self, state: State, names: Collection[str]) -> None:
@@ -202,7 +206,7 @@ def allocate(
 
 def _positions(state: State, ids: Ints, steps: Sequence[Ints]) -> Ints | None:
     """The episodes' positions in the index, if it has all those steps."""
-    return None if _lost(state, ids, steps).any() else state.index.episodes.id.searchsorted(ids)
+    return None if _lost(state, ids, steps).any() else state.index.positions(ids)
 
 
 def _lost(state: State, ids: Ints, steps: Sequence[Ints]) -> Array:

@@ -46,7 +46,10 @@ def stats(
     summaries = {name: _Summary(name, column) for name, column in schema.items()}
     # Each value is widened to float64, so a block is sized by its elements.
     size = rows_per_block(sum(8 * math.prod(column.shape) for column in schema.values()))
-    with progress(selection.source.storage.url, selection.num_steps, "steps") as bar, np.errstate(all="ignore"):
+    with (
+        progress(selection.source.storage.url, selection.num_steps, "steps") as bar,
+        np.errstate(all="ignore"),
+    ):
         for block in blocks(selection, schema, size):
             for name, rows in block.columns.items():
                 summaries[name].add(as_numpy(schema[name], rows))
@@ -72,7 +75,9 @@ class _Summary:
         self._shape, self._is_picture = column.shape, is_picture(column)
         self._axis = axis = channel_axis(column.shape)
         if self._is_picture:  # One value a channel, in a shape that broadcasts to a frame.
-            self._shape = () if axis is None else (column.shape[axis], *[1] * (len(column.shape) - axis - 1))
+            self._shape = (
+                () if axis is None else (column.shape[axis], *[1] * (len(column.shape) - axis - 1))
+            )
         if (series := math.prod(self._shape)) > MAX_ELEMENTS:
             raise TooLargeError(
                 f"column {name!r} has {series:,} elements, and statistics take up to "
@@ -110,8 +115,10 @@ class _Summary:
             "min": self._min,
             "max": self._max,
         }
-        for fraction, values in zip(fractions, self._sketch.quantiles(fractions, self._count), strict=True):
-            exact = {0: self._min, 1: self._max}.get(fraction)
+        for fraction, values in zip(
+            fractions, self._sketch.quantiles(fractions, self._count), strict=True
+        ):
+            exact = {0.0: self._min, 1.0: self._max}.get(fraction)
             found[f"q{100 * fraction:02g}"] = np.fmin(values, self._max) if exact is None else exact
         found["nans"] = self._total - self._count
         shaped: dict[str, Any] = {key: x.reshape(self._shape)[()] for key, x in found.items()}

@@ -12,7 +12,7 @@ from trajstore._arrays import Array
 from trajstore._errors import SchemaError, UnsupportedError
 from trajstore._reading.blocks import Block, block, blocks, rows_per_block
 from trajstore._segment.numeric import widen
-from trajstore._segment.schema import Column, Schema, element_dtype, expand, listing
+from trajstore._segment.schema import Column, Schema, element_dtype, listing
 from trajstore._segment.segment import raw_bytes
 
 if TYPE_CHECKING:

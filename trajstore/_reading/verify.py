@@ -16,6 +16,7 @@ from trajstore._log.log import Log, oldest_kept
 from trajstore._log.state import State
 from trajstore._log.table import Table
 from trajstore._reading.source import Source, allocate
+from trajstore._segment.plan import Addresses
 from trajstore._segment.reader import SegmentReader
 from trajstore._segment.schema import listing
 from trajstore._segment.segment import Segment
@@ -100,9 +101,9 @@ def _unreadable(
         for name, column in state.schema.items():
             rows = np.concatenate([steps, ~pieces.slot]) if column.final else steps
             out = allocate({name: column._undecoded}, rows.shape)[name]
-            where = np.full(len(rows), segment.id)
+            wanted = Addresses(np.full(len(rows), segment.id), rows)
             with suppress(NotAllowedError, UnsupportedError):  # The file's checksum covers these.
-                reader.read(name, column, state.segments, where, rows, [out], THREADS)
+                reader.read(name, column, state.segments, wanted, [out], THREADS)
     except CorruptionError as error:
         if len(pieces) == 1:
             return {int(pieces.episode[0]): error}

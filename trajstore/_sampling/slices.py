@@ -65,5 +65,6 @@ class Slices:
         """The position of the episode, and the start, of the slices with these `numbers`."""
         spans = self.spans
         numbers = numbers + spans.begin[0]
-        at = spans.end.searchsorted(numbers, "right")
+        order, at = numbers.argsort(), np.empty_like(numbers)  # Searching in order is much faster.
+        at[order] = spans.end.searchsorted(numbers[order], "right")
         return at, spans.first[at] + (numbers - spans.begin[at]) * self.window.stride

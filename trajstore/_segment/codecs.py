@@ -105,10 +105,11 @@ def decode(chain: Chain, frames: Sequence[Buffer], sizes: list[int]) -> Array:
     else:
         for config in reversed(chain):
             decoded = list(map(_numcodec(config).decode, decoded))
-    chunks = [np.frombuffer(x.tobytes() if isinstance(x, np.ndarray) else x, "u1") for x in decoded]
-    if list(map(len, chunks)) != sizes:
+    if chain:
+        decoded = [x.tobytes() if isinstance(x, np.ndarray) else x for x in decoded]
+    if list(map(len, decoded)) != sizes:
         raise ValueError("a chunk decodes to the wrong size")
-    return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+    return np.frombuffer(b"".join(decoded), np.uint8)
 
 
 def _capped(config: Config) -> Callable[[Buffer, int], Any]:

@@ -1,53 +1,84 @@
 """Which chunks a read needs, and how threads share them. Pure arithmetic, with no loop."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from trajstore._arrays import Ints, run_lengths, run_starts
 
+_CHUNK_BITS = 23  # More than a segment has rows.
 
-class Plan(NamedTuple):
-    """Each task decodes some chunks side by side and takes a stretch of the wanted rows from them.
 
-    Neighbouring chunks of one task make a range, which is read from the file in one go.
+class Addresses:
+    """The rows that a read wants, in order. They serve every column, so work on them is shared.
+
+    A row is given as (segment id, row), where a negative row, `~slot`, is the final value of the
+    piece with that slot. It is held as (array, row): 2 * segment id, plus 1 for final values.
     """
 
-    array: Ints
-    chunk: Ints
-    """With `array`, each chunk to decode: task by task, in file order, and once in a task."""
+    def __init__(self, segment: Ints, row: Ints) -> None:
+        self.array, self.row = 2 * segment, row
+        if len(row) and row.min() < 0:
+            is_final = row < 0
+            self.array, self.row = self.array + is_final, np.where(is_final, ~row, row)
+
+    @cached_property
+    def runs(self) -> Ints:
+        """Where each run begins: rows that repeat or follow the one before, as a slice's do."""
+        begins = np.ones(len(self.row), dtype=bool)
+        begins[1:] = (self.row[1:] - self.row[:-1]).view(np.uint64) > 1  # Negative is huge.
+        begins[1:] |= self.array[1:] != self.array[:-1]
+        return begins.nonzero()[0]
+
+    @cached_property
+    def arrays(self) -> tuple[list[int], Ints]:
+        """The distinct arrays, and which of them each run is in."""
+        keys, which = np.unique(self.array[self.runs], return_inverse=True)
+        return keys.tolist(), which
+
+
+class Plan(NamedTuple):
+    """Each task decodes some spans of chunks side by side, and takes a stretch of rows."""
+
+    spans: list[list[int]]
+    """The array's number, first chunk and end of each. No chunk is in a task twice."""
     place: Ints
     """For each wanted row, where it stands among the decoded rows of its task."""
-    ranges: Ints
-    """The first chunk of each range."""
     tasks: list[list[int]]
-    """The first wanted row, chunk and range of each task, and then where the last one ends."""
+    """The first wanted row and first span of each task, and then where the last one ends."""
 
 
-def plan(array: Ints, row: Ints, chunk_rows: Ints, task_rows: int) -> Plan:
-    """Plan to read each `row` of its `array`, whose chunks have `chunk_rows`. All are `[N]`."""
-    chunk, within = np.divmod(row, chunk_rows)
+def plan(wanted: Addresses, chunk_rows: Ints, task_rows: int) -> Plan:
+    """`chunk_rows` are those of each of `wanted.arrays`. A task decodes about `task_rows` rows."""
+    row, runs, which = wanted.row, wanted.runs, wanted.arrays[1]
+    lengths = run_lengths(runs, len(row))
+    if lengths.max() > task_rows:
+        cut = np.union1d(runs, np.arange(0, len(row), task_rows))
+        runs, which = cut, which[runs.searchsorted(cut, "right") - 1]
+        lengths = run_lengths(runs, len(row))
+    size = chunk_rows[which]
+    first, end = row[runs] // size, row[runs + lengths - 1] // size + 1
+    decoded = (end - first) * size
+    task = (decoded.cumsum() - decoded) // task_rows
 
-    # A visit is a run of wanted rows from one chunk. Tasks take equal shares of the visits.
-    visits = run_starts(array, chunk)
-    rows = chunk_rows[visits]
-    task = (rows.cumsum() - rows) // task_rows
-    task_visits = run_starts(task)
+    # On one line, with the arrays of each task far apart, the runs that meet make one span.
+    origin = (task * len(chunk_rows) + which) << _CHUNK_BITS
+    order = (origin + first).argsort()
+    starts, reach = (origin + first)[order], np.maximum.accumulate((origin + end)[order])
+    begins = np.ones(len(runs), dtype=bool)
+    np.greater(starts[1:], reach[:-1], out=begins[1:])
+    heads = begins.nonzero()[0]
+    leader = order[heads]
+    chunks = reach[heads + run_lengths(heads, len(runs)) - 1] - starts[heads]
 
-    # Sorting within each task brings the visits to one chunk together, and its neighbours after.
-    order = np.lexsort((chunk[visits], array[visits], task))
-    array, chunk, rows = array[visits[order]], chunk[visits[order]], rows[order]
-    distinct = run_starts(task, array, chunk)
-    array, chunk, rows, task = array[distinct], chunk[distinct], rows[distinct], task[distinct]
-    task_chunks = run_starts(task)
-    ranges = run_starts(task, array, chunk - np.arange(len(chunk)))
-
+    task_spans = run_starts(task[leader])
+    rows = chunks * size[leader]
     bases = rows.cumsum() - rows
-    bases -= bases[task_chunks].repeat(run_lengths(task_chunks, len(bases)))
-    visit_bases = np.empty_like(visits)
-    visit_bases[order] = bases.repeat(run_lengths(distinct, len(visits)))
-    place = within + visit_bases.repeat(run_lengths(visits, len(row)))
+    bases -= bases[task_spans].repeat(run_lengths(task_spans, len(heads)))
+    shifts = np.empty_like(runs)
+    shifts[order] = (bases - first[leader] * size[leader])[begins.cumsum() - 1]
 
-    firsts = np.array([visits[task_visits], task_chunks, ranges.searchsorted(task_chunks)])
-    tasks = [*firsts.T.tolist(), [len(row), len(chunk), len(ranges)]]
-    return Plan(array, chunk, place, ranges, tasks)
+    spans = np.array([which[leader], first[leader], first[leader] + chunks]).T.tolist()
+    tasks = np.array([runs[run_starts(task)], task_spans]).T.tolist()
+    return Plan(spans, row + shifts.repeat(lengths), [*tasks, [len(row), len(heads)]])

@@ -1,30 +1,27 @@
 """Reads rows of one column from any number of segments.
 
-A row is addressed by (segment id, row). A negative row, `~slot`, is the final value of the piece
-with that slot. Each kind of read asks the storage once for all the ranges that it needs.
+Each kind of read asks the storage once for all the ranges that it needs.
 """
 
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, groupby, pairwise
-from operator import attrgetter, sub
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
 
-from trajstore._arrays import Array, Ints, run_lengths, run_starts
+from trajstore._arrays import Array, Ints, run_starts
 from trajstore._concurrency import in_parallel
 from trajstore._errors import CorruptionError, Error, storage_errors
 from trajstore._segment import codecs, images, shard, table
-from trajstore._segment.codecs import Buffer
 from trajstore._segment.lru import LRU
-from trajstore._segment.plan import plan
+from trajstore._segment.plan import Addresses, plan
 from trajstore._segment.schema import Column
 from trajstore._segment.segment import Segment
-from trajstore._segment.shard import Shard
+from trajstore._segment.shard import Shard, Span
 from trajstore._storage import Storage
 
 _METADATA_BYTES = 32 << 20
@@ -50,27 +47,24 @@ class SegmentReader:
         name: str,
         column: Column,
         segments: Segments,
-        segment: Ints,
-        row: Ints,
+        wanted: Addresses,
         outs: Sequence[Array],
         threads: int,
     ) -> None:
-        """Fill each of the K contiguous `outs`, `[N, ...]`, from `segment` and `row`, `[N * K]`.
+        """Fill each of the K contiguous `outs`, `[N, ...]`, from the N * K rows that are `wanted`.
 
-        `outs[k]` gets addresses k, K + k, 2K + k and so on. With a column and its next values
+        `outs[k]` gets rows k, K + k, 2K + k and so on. With a column and its next values
         interleaved like that, the chunks that they share are decoded once. An image column gives
         its files to `outs` of objects, and its frames to any other.
         """
-        if not len(row) or not column._row_bytes:
+        if not len(wanted.row) or not column._row_bytes:
             return
-        is_final = row < 0
-        array, row = 2 * segment + is_final, np.where(is_final, ~row, row)
         if column.kind == "tensor":
-            self._read_tensor(name, column, segments, array, row, outs, threads)
+            self._read_tensor(name, column, segments, wanted, outs, threads)
         elif column.kind == "image":
-            self._read_images(name, column, segments, array, row, outs, threads)
+            self._read_images(name, column, segments, wanted, outs, threads)
         else:
-            cells = self._read_table(name, column, segments, array, row)
+            cells = self._read_table(name, column, segments, wanted.array, wanted.row)
             for k, out in enumerate(outs):
                 out[:] = cells[k :: len(outs)]
 
@@ -79,32 +73,19 @@ class SegmentReader:
         name: str,
         column: Column,
         segments: Segments,
-        array: Ints,
-        row: Ints,
+        wanted: Addresses,
         outs: Sequence[Array],
         threads: int,
     ) -> None:
-        runs = run_starts(array)
-        keys = array[runs].tolist()
-        shards = self._shards(name, column, segments, set(keys))
-        chunk_rows = np.array([shards[key].chunk_rows for key in keys])
-        task_rows = max(1, shard.TASK_BYTES // column._row_bytes)
-        work = plan(array, row, chunk_rows.repeat(run_lengths(runs, len(row))), task_rows)
-
-        owners, chunks = [shards[key] for key in work.array.tolist()], work.chunk.tolist()
-        begins = [owner.bounds[chunk] for owner, chunk in zip(owners, chunks, strict=True)]
-        ends = [owner.bounds[chunk + 1] for owner, chunk in zip(owners, chunks, strict=True)]
-        spans = pairwise([*work.ranges.tolist(), len(chunks)])
-        data = self._fetch(
-            name, [(owners[a].file, begins[a], ends[b - 1] - begins[a]) for a, b in spans]
-        )
-        sizes = list(map(sub, ends, begins))
+        shards = list(self._shards(name, column, segments, wanted.arrays[0]).values())
+        chunk_rows = np.array([one.chunk_rows for one in shards])
+        work = plan(wanted, chunk_rows, max(1, shard.TASK_BYTES // column._row_bytes))
+        spans = [(one := shards[i], one.bounds[a : b + 1].tolist()) for i, a, b in work.spans]
+        data = self._fetch(name, [(one.file, x[0], x[-1] - x[0]) for one, x in spans])
 
         def run(task: int) -> None:
-            (start, first, low), (stop, last, high) = work.tasks[task : task + 2]
-            stored = memoryview(b"".join(data[low:high]))
-            frames = [stored[a:b] for a, b in pairwise(accumulate(sizes[first:last], initial=0))]
-            decoded = self._decode(name, column, owners[first:last], frames)
+            (start, low), (stop, high) = work.tasks[task : task + 2]
+            decoded = self._decode(name, column, spans[low:high], data[low:high])
             for k, out in enumerate(outs):
                 skip = start + (k - start) % len(outs)
                 places, at = work.place[skip : stop : len(outs)], skip // len(outs)
@@ -117,20 +98,21 @@ class SegmentReader:
         name: str,
         column: Column,
         segments: Segments,
-        array: Ints,
-        row: Ints,
+        wanted: Addresses,
         outs: Sequence[Array],
         threads: int,
     ) -> None:
-        shards = self._shards(name, column, segments, set(array.tolist()))
-        wanted: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for position, address in enumerate(zip(array.tolist(), row.tolist(), strict=True)):
-            wanted[address].append(position)
+        shards = self._shards(name, column, segments, wanted.arrays[0])
+        places: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for position, address in enumerate(
+            zip(wanted.array.tolist(), wanted.row.tolist(), strict=True)
+        ):
+            places[address].append(position)
         ranges = []
-        for key, number in wanted:
+        for key, number in places:
             bounds = shards[key].bounds
             ranges.append((shards[key].file, bounds[number], bounds[number + 1] - bounds[number]))
-        frames = list(zip(ranges, self._fetch(name, ranges), wanted.values(), strict=True))
+        frames = list(zip(ranges, self._fetch(name, ranges), places.values(), strict=True))
         decode = None if outs[0].dtype == object else images.decoder(column)
         count = max(1, images.TASK_BYTES // column._row_bytes) if decode else len(frames)
 
@@ -148,24 +130,18 @@ class SegmentReader:
 
         in_parallel(run, range(0, len(frames), count), threads)
 
-    def _decode(
-        self, name: str, column: Column, owners: list[Shard], frames: Sequence[Buffer]
-    ) -> Array:
-        """The rows of some chunks, one after another."""
-        parts, start = [], 0
-        for _, group in groupby(owners, attrgetter("chain")):
-            alike = slice(start, start := start + len(list(group)))
-            try:
-                parts.append(shard.decode(column, owners[alike], frames[alike]))
-            except Exception:
-                for owner, frame in zip(owners[alike], frames[alike], strict=True):
-                    with self._blaming(name, owner.file):  # One at a time, to find the file.
-                        shard.decode(column, [owner], [frame])
-                raise
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    def _decode(self, name: str, column: Column, spans: list[Span], data: list[bytes]) -> Array:
+        """The rows of some spans, one after another."""
+        try:
+            return shard.decode(column, spans, data)
+        except Exception:
+            for span, stored in zip(spans, data, strict=True):
+                with self._blaming(name, span[0].file):  # One at a time, to find the file.
+                    shard.decode(column, [span], [stored])
+            raise
 
     def _shards(
-        self, name: str, column: Column, segments: Segments, arrays: set[int]
+        self, name: str, column: Column, segments: Segments, arrays: list[int]
     ) -> dict[int, Shard]:
         shards = {array: self._metadata.get((array, name)) for array in arrays}
         if missing := [array for array, known in shards.items() if known is None]:
@@ -178,7 +154,7 @@ class SegmentReader:
             indexes = self._fetch(name, ranges)
             for array, (file, _, member), index in zip(missing, members, indexes, strict=True):
                 with self._blaming(name, file):
-                    shards[array] = shard.parse(file, member, *shard.checked([index]))
+                    shards[array] = shard.parse(file, member, shard.checked(index))
                 self._metadata.put((array, name), shards[array], len(index) // 2 + 1000)
         return shards
 
@@ -248,9 +224,9 @@ class SegmentReader:
                 raise MissingSegmentError(
                     f"cannot read column {name!r}: {error.filename} is missing"
                 ) from None
-        for data, (file, _, size) in zip(fetched, ranges, strict=True):
-            if len(data) != size:
-                raise self._damaged(name, file, "it is cut short")
+        if sum(map(len, fetched)) != sum(map(itemgetter(2), ranges)):
+            file = next(x[0] for x, data in zip(ranges, fetched, strict=True) if len(data) != x[2])
+            raise self._damaged(name, file, "it is cut short")
         return fetched
 
     @contextmanager

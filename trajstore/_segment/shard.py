@@ -20,6 +20,7 @@ from trajstore._segment.schema import MAX_ROW_BYTES, Column
 TASK_BYTES = 2 << 20
 """Raw bytes that a thread codes at once: enough to outweigh the GIL, few enough for a CPU cache."""
 
+_SMALL_CHUNK = 8192
 _TOLERANCE = 1.15
 _SAMPLED_CHUNKS = 8
 _FILE_HEADER = struct.Struct("<II")  # The number of values, and the size of the only one.
@@ -92,8 +93,7 @@ def encode_files(files: Array) -> bytes:
 
 
 def file_in(chunk: Buffer) -> Buffer:
-    [payload] = checked([chunk])
-    return payload[_FILE_HEADER.size :]
+    return checked(chunk)[_FILE_HEADER.size :]
 
 
 def _assemble(frames: list[bytes]) -> bytes:
@@ -103,11 +103,11 @@ def _assemble(frames: list[bytes]) -> bytes:
     return b"".join(join.from_iterable(pairs))
 
 
-def checked(chunks: Sequence[Buffer]) -> list[Buffer]:
-    """Each of `chunks` without the checksum that ends it. Raises unless all are intact."""
-    if set(map(crc32c, chunks)) != {_RESIDUE}:
+def checked(chunk: Buffer) -> Buffer:
+    """`chunk` without the checksum that ends it. Raises unless it is intact."""
+    if crc32c(chunk) != _RESIDUE:
         raise ValueError("a checksum does not match")
-    return [chunk[:-4] for chunk in chunks]
+    return chunk[:-4]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -121,10 +121,28 @@ class Shard:
     """Chunk i is bytes `bounds[i]` to `bounds[i + 1]` of the file. Indexing gives plain ints."""
 
 
-def decode(column: Column, owners: list[Shard], chunks: Sequence[Buffer]) -> Array:
-    """The rows of stored `chunks`, each from one of `owners`, which all have one chain."""
-    sizes = [owner.chunk_rows * column._row_bytes for owner in owners]
-    decoded = codecs.decode(owners[0].chain, checked(chunks), sizes)
+Span = tuple[Shard, list[int]]
+"""Neighbouring chunks, by their bounds."""
+
+
+def decode(column: Column, spans: list[Span], data: list[bytes]) -> Array:
+    """The rows of `spans`, from the stored bytes of each."""
+    groups: list[tuple[Chain, list[Buffer], list[int]]] = []
+    chain = None
+    for (owner, bounds), stored in zip(spans, data, strict=True):
+        if owner.chain != chain:
+            chain, frames, sizes = owner.chain, list[Buffer](), list[int]()
+            groups.append((chain, frames, sizes))
+        size, start, base = owner.chunk_rows * column._row_bytes, 0, bounds[0]
+        # Slicing bytes copies them, which for a small chunk is quicker than making a view.
+        chunks = stored if bounds[1] - base < _SMALL_CHUNK else memoryview(stored)
+        for bound in bounds[1:]:
+            if crc32c(chunk := chunks[start : (start := bound - base)]) != _RESIDUE:
+                raise ValueError("a checksum does not match")
+            frames.append(chunk[:-4])
+            sizes.append(size)
+    parts = [codecs.decode(*group) for group in groups]
+    decoded = parts[0] if len(parts) == 1 else np.concatenate(parts)
     return decoded.view(column._array_dtype).reshape(-1, *column.shape)
 
 

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import resource
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
+_CAN_ADVISE = hasattr(os, "posix_fadvise") and hasattr(resource, "RUSAGE_THREAD")
 
 
 @dataclass(frozen=True)
@@ -25,19 +27,36 @@ class LocalStorage:
             return file.read()
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        """Once a read has had to wait for the disk, the disk is told of all the others."""
         data = [b""] * len(ranges)
         by_file: dict[str, list[int]] = defaultdict(list)
         for position, (name, _, _) in enumerate(ranges):
             by_file[name].append(position)
+        blocks, done = _blocks_read() if len(ranges) > 2 and _CAN_ADVISE else None, 0
         for name, positions in by_file.items():
             descriptor = os.open(self._path(name), os.O_RDONLY)
             try:
                 for position in positions:
                     _, offset, size = ranges[position]
                     data[position] = os.pread(descriptor, size, offset)
+                    done += 1  # It looks after 1, 2, 4 and so on.
+                    if blocks is not None and not done & (done - 1) and _blocks_read() > blocks:
+                        self._advise(ranges, by_file)
+                        blocks = None
             finally:
                 os.close(descriptor)
         return data
+
+    def _advise(
+        self, ranges: Sequence[tuple[str, int, int]], by_file: dict[str, list[int]]
+    ) -> None:
+        for name, positions in by_file.items():
+            descriptor = os.open(self._path(name), os.O_RDONLY)
+            try:
+                for position in positions:
+                    os.posix_fadvise(descriptor, *ranges[position][1:], os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(descriptor)
 
     def put(self, name: str, data: bytes) -> None:
         _write(self._path(name), data)
@@ -88,6 +107,10 @@ class LocalStorage:
 
     def _path(self, name: str) -> str:
         return f"{self.url}/{name}"
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 def _write(path: str, data: bytes) -> None:

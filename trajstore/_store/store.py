@@ -33,7 +33,7 @@ class Store(View):
     """Episodes on disk, from `trajstore.open`.
 
     A store sees its own commits at once, and those of other handles after `refresh()`. It is
-    picklable, thread-safe and fork-safe, and holds no open file, so it need not be closed.
+    picklable, thread-safe and fork-safe, and holds no data file open, so it need not be closed.
     """
 
     def __init__(self, source: Source, encodings: Encodings | None) -> None:
@@ -90,7 +90,9 @@ class Store(View):
         A list is checked whole before any of it is written. An iterator cannot be read twice, so
         if it raises or yields a bad episode, the episodes before that are kept.
         """
-        return Appender(self._source, self._writable(), self._upkeep).extend(episodes)
+        ids = Appender(self._source, self._writable(), self._upkeep).extend(episodes)
+        maintenance.settle(self._source, len(ids))
+        return ids
 
     def writer(
         self, num_envs: int | Sequence[int] | None = None, flush_seconds: float | None = 5

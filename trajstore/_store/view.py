@@ -14,8 +14,8 @@ from trajstore._errors import ArgumentError, ArgumentTypeError, integer
 from trajstore._reading import display, exports, tabular
 from trajstore._reading.episode import Episode, StoredEpisode
 from trajstore._reading.filters import ById, ByPredicate, BySplit
-from trajstore._reading.stats import stats
 from trajstore._reading.selection import Selection
+from trajstore._reading.stats import stats
 from trajstore._segment.schema import Column, expand, listing
 from trajstore._storage.place import PathLike
 from trajstore._writing import job

@@ -255,6 +255,7 @@ def run(work: Work, target: Target, trusted: bool = False) -> Source:
     configs = encodings.resolve(log.state.schema) if log.state.schema else {}
     store.commit(lambda _: Entry(), None, encodings=configs)
     maintenance.vacuum(store.source)
+    maintenance.settle(store.source, len(log.state.index.episodes))
     return store.source
 
 

@@ -21,6 +21,7 @@ SETTLE_SECONDS = 0.5
 """How long a vacuum lets commits that are under way finish, before it condemns their files."""
 
 _ORPHAN_SECONDS = 3600
+_MANY_EPISODES = 10_000
 _MAX_REWRITES = 8  # For one commit. The next goes on where it stopped.
 
 logger = logging.getLogger("trajstore")
@@ -56,6 +57,13 @@ def delete(source: Source, ids: Ints) -> None:
         return Entry({"removed": present.tolist()}) if len(present) else None
 
     commit(source, propose)
+
+
+def settle(source: Source, added: int) -> None:
+    """After many episodes were `added` at once, save those who open the store their replay."""
+    if added >= _MANY_EPISODES and source.log.state.backlog:
+        with suppress(OSError):
+            commit(source, lambda _: Entry({"saved": True}))
 
 
 def set_capacity(source: Source, capacity: int) -> None:

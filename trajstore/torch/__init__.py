@@ -9,7 +9,8 @@ from trajstore.torch._sampler import SliceSampler
 from trajstore.torch._stream import SliceStream
 
 __all__ = [
-    "Mixture", "Normalize",
+    "Mixture",
+    "Normalize",
     "PrioritizedSampler",
     "SliceDataset",
     "SliceLoader",

@@ -27,8 +27,8 @@ from trajstore._store.view import View
 from trajstore.torch._base import BatchDataset, Request, Snapshot
 from trajstore.torch._batch import Draw, Layout
 
-_MAX_AT_ONCE = 16
-_AT_ONCE_BYTES = 4 << 20
+_MAX_AT_ONCE = 32
+_AT_ONCE_BYTES = 30 << 20  # From 32 MiB on, malloc maps fresh pages each time.
 
 
 class SliceDataset(BatchDataset):

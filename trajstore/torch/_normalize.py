@@ -32,7 +32,9 @@ class Normalize:
         method: Literal["standard", "range", "quantile"] = "standard",
     ) -> None:
         if method != "standard" and method not in _BOUNDS:
-            raise ArgumentError(f"method must be one of {listing(['standard', *_BOUNDS])}, not {method!r}")
+            raise ArgumentError(
+                f"method must be one of {listing(['standard', *_BOUNDS])}, not {method!r}"
+            )
         keys = _BOUNDS.get(method, ("mean", "std"))
         self._columns: dict[str, tuple[Tensor, Tensor]] = {}
         for name, found in stats.items():
@@ -50,7 +52,9 @@ class Normalize:
         leaves = flatten(batch)
         for path, x in leaves.items():
             name = path if path in self._columns else path.removeprefix("next/")
-            if name in self._columns and (x.is_floating_point() or (x.dtype == torch.uint8 and x.ndim > 3)):
+            if name in self._columns and (
+                x.is_floating_point() or (x.dtype == torch.uint8 and x.ndim > 3)
+            ):
                 centre, scale = self._factors(name, x)
                 leaves[path] = (x.to(centre.dtype) - centre) / scale
         return nest(leaves)
