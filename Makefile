@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test check bench
+.PHONY: demo test check bench release
 
 demo: .venv/atari.installed
 	$(BIN)/python examples/atari.py
@@ -17,6 +17,9 @@ check: .venv/dev.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ONLY)
+
+release:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/release
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

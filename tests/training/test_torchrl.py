@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import SamplerWithoutReplacement, SliceSampler
 from torchrl.envs import GymEnv, RewardScaling, SerialEnv, StepCounter, TransformedEnv

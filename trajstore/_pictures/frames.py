@@ -14,7 +14,7 @@ _MIN_SIDE = 4
 def cameras(view: View) -> list[str]:
     return [
         name
-        for name, column in view.schema.items()
+        for name, column in sorted(view.schema.items())
         if is_picture(column)
         and sorted(column.shape)[-2] >= _MIN_SIDE
         and "complex" not in str(column)

@@ -60,7 +60,7 @@ def _sizes(axes: Any, by_column: dict[str, Size]) -> None:
     axes.bar_label(axes.barh(rows, raw, color=PALE), labels, padding=3, fontsize=8)
     axes.barh(rows, [size.stored_bytes for size in shown], color=BLUE)
     axes.set_yticks(rows, [clipped(name, 32) for name in names])
-    axes.set(title="Size by column: stored, of raw", xscale="log", xlabel="bytes")
+    axes.set(title="Stored and raw size, log scale", xscale="log", xlabel="bytes")
     axes.set_xlim(10, max(max(raw), 100) ** 1.75)
     axes.set_xticks([10**power for power in range(3, len(str(max(raw))), 3)], minor=False)
     axes.xaxis.set_major_formatter(lambda size, _: in_units(size))
