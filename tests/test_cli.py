@@ -51,7 +51,9 @@ def test_info_episodes_and_stats_read_as_tables_and_as_json(run, path):
 
 
 def test_users_text_cannot_steer_the_terminal(run, store):
-    store.append({"\x1b[2J$\\frac{$": [1.0]}, attrs={"note": "a\nb\x1b[2J", "seed": 2**63 + 1})
+    store.append(
+        {"\x1b[2J$\\frac{$腕": [1e308, -1e308]}, attrs={"note": "a\nb\x1b[2J", "seed": 2**63 + 1}
+    )
     for command in ("info", "episodes", "stats"):
         assert "\\x1b[2J" in run(command, store.path)
     assert run("episodes", store.path, "--json")[0]["seed"] == 2**63 + 1
@@ -64,7 +66,7 @@ def test_an_empty_store_has_answers(run, store):
     assert "0 episodes" in run("info", store.path) + run("verify", store.path)
     assert run("episodes", store.path, "--json") == []
     assert "length" in run("episodes", store.path)
-    assert "no episodes" in run("show", store.path, code=3)
+    assert "no episodes" in run("show", store.path, code=2)
 
 
 def test_verify_names_the_episodes_and_the_rest_can_be_saved(run, path):
@@ -75,6 +77,8 @@ def test_verify_names_the_episodes_and_the_rest_can_be_saved(run, path):
     assert "damaged" in run("copy", path, "saved", code=1)
     assert "without 1 damaged" in run("copy", path, "saved", "--skip-damaged")
     assert [x[0] for x in inventory(trajstore.open("saved"))] == [0, 2]
+    next(path.glob("log/*1.arrow")).write_bytes(b"")
+    assert "does not open" in run("verify", path, "--json", code=1)["problems"][0]["message"]
 
 
 @pytest.mark.parametrize(
@@ -87,11 +91,11 @@ def test_verify_names_the_episodes_and_the_rest_can_be_saved(run, path):
         ("show test.traj 9", 3, "no episode 9"),
         ("show test.traj 99999999999999999999", 3, "no episode"),
         ("show test.traj 0 -o absent/x.png", 3, "could not write"),
-        ("show test.traj -o x.mp4", 3, ".png"),
-        ("show test.traj 0 -o x.mp4", 3, "no camera"),
+        ("show test.traj -o x.mp4", 2, ".png"),
+        ("show test.traj 0 -o x.mp4", 2, "no camera"),
         ("stats test.traj --columns x", 3, "no column 'x'"),
-        ("export test.traj x.csv", 3, "--format"),
-        ("import test.traj x", 3, "known format"),
+        ("export test.traj x.csv", 2, "--format"),
+        ("import test.traj x", 3, "--format tells"),
     ],
 )
 def test_an_error_is_one_line_and_makes_nothing(run, path, tmp_path, arguments, code, message):

@@ -237,7 +237,7 @@ def test_zarr_is_exported_as_diffusion_policy_reads_it(path, tmp_path):
 
 def test_an_export_writes_zeros_and_refuses_what_it_cannot_hold(store, tmp_path):
     store.append({"x": torch.zeros(3, dtype=torch.bfloat16), "info": [{}] * 3})
-    with pytest.raises(ValueError, match="drop.*'info'"):
+    with pytest.raises(ValueError, match="leave out 'info'"):
         store.to_zarr(tmp_path / "x.zarr")
     store.drop("info").to_zarr(tmp_path / "x.zarr")
     assert_same(next(iter(trajstore.stream(tmp_path / "x.zarr")))["x"], np.zeros(3, np.float32))

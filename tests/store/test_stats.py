@@ -87,6 +87,17 @@ def test_odd_values_give_what_they_should(store):
         store.stats(quantiles=[99])
 
 
+def test_infinities_and_rare_values_keep_their_rank(store):
+    rare = np.full(200_000, np.nan)
+    rare[[5, 70_000, 150_000]] = [3, 1, 2]
+    store.extend({"rare": x, "masked": np.where(x == x, -np.inf, 0)} for x in np.split(rare, 4))
+    found = store.stats(quantiles=[0.5])["rare"]
+    assert (found["q50"], found["rank_error"]) == (2, 0)
+    store.append({"rare": [0.0] * 3, "masked": [-np.inf, 1, np.inf]})
+    found = store.filter(ids=[4]).stats()["masked"]
+    assert [found[key] for key in ("q01", "q50", "q99")] == [-np.inf, 1, np.inf]
+
+
 @pytest.mark.parametrize("method", ["standard", "range", "quantile"])
 def test_normalising_is_finite_and_can_be_undone(store, method):
     rows = np.stack([np.arange(101.0), np.full(101, 0.1), np.arange(101) == 50], 1).astype(
@@ -108,6 +119,7 @@ def test_normalising_is_finite_and_can_be_undone(store, method):
     assert torch.equal(batch["next"]["o"]["x"][:-1, 0], x[1:])
     assert torch.allclose(batch["frame"][:, 0, 0, 0, 0], x[:, 0])
     assert torch.equal(batch["choice"][:, 0], torch.arange(100))
+    assert torch.equal(normalize.inverse("choice", batch["choice"]), batch["choice"])
     assert np.allclose(normalize.inverse("o/x", x), rows[:-1], atol=1e-5)
 
 

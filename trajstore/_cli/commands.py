@@ -10,7 +10,7 @@ import numpy as np
 import trajstore
 from trajstore import Store, View
 from trajstore._cli.report import Report, table
-from trajstore._errors import ArgumentError, storage_errors
+from trajstore._errors import ArgumentError, CorruptionError, storage_errors
 from trajstore._pictures import filmstrip, movie, overview
 from trajstore._reading.display import clipped, in_units
 from trajstore._reading.sizes import sizes
@@ -95,7 +95,15 @@ def show(args: Namespace) -> Report:
 
 def verify(args: Namespace) -> Report:
     """Read every file, and name the episodes that damage affects."""
-    store = _opened(args)
+    try:
+        store = _opened(args)
+    except CorruptionError as error:
+        text = f"{error}. The store does not open: see 'Damage' in docs/durability.md"
+        data: dict[str, Any] = {
+            "problems": [asdict(trajstore.Problem("log", text))],
+            "episodes": [],
+        }
+        return Report(data, lambda: clipped(text, 1000), is_sound=False)
     problems = store.verify()
     lost = sorted({episode for problem in problems for episode in problem.episodes})
     lines = [clipped(problem, 1000) for problem in problems] or [f"{_line(store)}, all sound"]
@@ -110,7 +118,10 @@ def verify(args: Namespace) -> Report:
 def import_(args: Namespace) -> Report:
     """Make a store of a dataset in another format."""
     encodings: dict[str, Any] = dict.fromkeys(args.png, trajstore.Png())
-    encodings |= dict.fromkeys(args.jpeg, trajstore.Jpeg(args.quality))
+    if args.quality is not None and not args.jpeg:
+        raise ArgumentError("--quality is for the columns that --jpeg names")
+    jpeg = trajstore.Jpeg() if args.quality is None else trajstore.Jpeg(args.quality)
+    encodings |= dict.fromkeys(args.jpeg, jpeg)
     keys = (
         "format",
         "split",

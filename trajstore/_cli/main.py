@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
@@ -10,11 +11,20 @@ from typing import Any, NoReturn
 
 from trajstore._cli import commands
 from trajstore._cli.report import Report
-from trajstore._errors import CorruptionError, Error
+from trajstore._errors import ArgumentError, CorruptionError, Error
 from trajstore._importing.detect import FORMATS
 from trajstore._reading.display import clipped
 
 DAMAGED, MISUSED, FAILED, INTERRUPTED = 1, 2, 3, 130
+
+_ADVICE = {
+    r" (missing|ends|format)='([\w-]+)'": r" --\1 \2",
+    r" (columns|split|format|ends)=(?= |$)": r" --\1",
+    r" trusted=True": " --trusted",
+    r" drop\('.*?'\)": " --columns",
+    r" verify\(\)": " `trajstore verify`",
+}
+"""Errors name Python's arguments. Here they are options."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,13 +42,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _failed("interrupted", INTERRUPTED)
     except CorruptionError as error:
         return _failed(error, DAMAGED)
-    except (Error, OSError, MemoryError) as error:
-        return _failed(str(error) or "out of memory", FAILED)
+    except ArgumentError as error:
+        return _failed(error, MISUSED)
+    except Exception as error:
+        return _failed(error if isinstance(error, Error) else repr(error), FAILED)
     return 0 if report.is_sound else DAMAGED
 
 
 def _failed(message: object, code: int) -> int:
-    print(f"trajstore: {clipped(message, 4000)}", file=sys.stderr)
+    text = clipped(message, 4000)
+    for advice, option in _ADVICE.items():
+        text = re.sub(advice, option, text)
+    print(f"trajstore: {text}", file=sys.stderr)
     return code
 
 
@@ -102,7 +117,7 @@ def _parser() -> ArgumentParser:
         help="flags, or a step limit, that end episodes",
     )
     option("--jpeg", nargs="+", default=[], metavar="COLUMN", help="store these as JPEG")
-    option("--quality", type=int, default=90, help="for --jpeg; 90 by default")
+    option("--quality", type=int, help="for --jpeg; 90 by default")
     option("--png", nargs="+", default=[], metavar="COLUMN", help="store these as PNG")
     option("--workers", type=int, default=1, metavar="N", help="processes")
 

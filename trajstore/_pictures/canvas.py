@@ -1,5 +1,6 @@
 """The look that all pictures share."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,7 +35,8 @@ def canvas(file: Path, title: str, width: float, height: float) -> Iterator[Any]
     with needs_extra("plot"):
         import matplotlib
         from matplotlib.figure import Figure
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The picture shows it plainly.
         figure = Figure((width, height), dpi=120, layout="constrained")
         figure.suptitle(clipped(title, 150), x=0.008, ha="left", fontsize=11, weight="bold")
         yield figure

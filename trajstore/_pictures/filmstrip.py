@@ -111,7 +111,7 @@ def _strip(view: View, episode: Episode, name: str) -> Array:
 
 def _plot(axes: Any, steps: Ints, values: Array, span: tuple[float, float]) -> None:
     series = values.reshape(len(steps), -1).astype(np.float64)
-    series[~np.isfinite(series)] = np.nan
+    series[~(np.abs(series) < 1e100)] = np.nan  # No axis reaches that far.
     if series.shape[1] > _MAX_LINES:
         low, high = np.fmin.reduce(series), np.fmax.reduce(series)
         scaled = np.where(high > low, (series - low) / np.where(high > low, high - low, 1), 0.5)

@@ -6,19 +6,21 @@ from trajstore._arrays import Array, Ints
 from trajstore._reading.source import allocate
 from trajstore._reading.stats import channel_axis, is_picture
 from trajstore._reading.tabular import as_numpy
+from trajstore._segment.schema import Column
 from trajstore._store.view import View
 
 _MIN_SIDE = 4
 
 
 def cameras(view: View) -> list[str]:
-    return [
-        name
-        for name, column in sorted(view.schema.items())
-        if is_picture(column)
-        and sorted(column.shape)[-2] >= _MIN_SIDE
-        and "complex" not in str(column)
-    ]
+    return [name for name, column in sorted(view.schema.items()) if _is_camera(column)]
+
+
+def _is_camera(column: Column) -> bool:
+    if not is_picture(column) or "complex" in str(column):
+        return False
+    is_cloud = len(column.shape) == 2 and channel_axis(column.shape) is not None
+    return not is_cloud and sorted(column.shape)[-2] >= _MIN_SIDE
 
 
 def values_at(view: View, episode_id: int, name: str, steps: Ints) -> Array:

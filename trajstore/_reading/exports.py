@@ -33,7 +33,7 @@ def to_zarr(selection: Selection, dest: PathLike) -> None:
 
     schema = selection.schema
     if odd := [name for name, x in schema.items() if not x._is_array and x.kind != "text"]:
-        raise UnsupportedError(f"Zarr takes numbers and text: drop() the columns {listing(odd)}")
+        raise UnsupportedError(f"Zarr takes numbers and text, so leave out {listing(odd)}")
     keys = {name: name.replace("/", "_").replace("\\", "_").lstrip(".") for name in schema}
     counts = Counter(keys.values())
     if twice := [name for name, key in keys.items() if counts[key] > 1 or not key]:

@@ -27,15 +27,16 @@ class Sketch:
         if level == len(self._levels):
             self._levels.append([])
         (waiting := self._levels[level]).append(values)
-        if (count := sum(part.shape[1] for part in waiting)) > self._rows:
-            joined, even = np.concatenate(waiting, axis=1), count - count % 2
-            self._levels[level] = [joined[:, even:].copy()]
-            self._halvings, self.error = self._halvings + 1, self.error + (1 << level)
-            ranked = np.sort(
-                joined[:, :even], axis=1, kind="stable" if joined.itemsize == 1 else None
-            )
-            # The choice of odd or even ones alternates without a period, so errors mostly cancel.
-            self.add(ranked[:, self._halvings.bit_count() % 2 :: 2].copy(), level + 1)
+        if sum(part.shape[1] for part in waiting) > self._rows:
+            joined = np.concatenate(waiting, axis=1)
+            joined.sort(axis=1, kind="stable" if joined.itemsize == 1 else None)
+            count = int(np.count_nonzero(joined == joined, axis=1).max())  # NaNs sort last.
+            even = count - count % 2 if 2 * count > self._rows else 0
+            self._levels[level] = [joined[:, even:count].copy()]
+            if even:
+                self._halvings, self.error = self._halvings + 1, self.error + (1 << level)
+                # Odd and even ones take turns without a period, so that errors mostly cancel.
+                self.add(joined[:, self._halvings.bit_count() % 2 : even : 2].copy(), level + 1)
 
     def quantiles(self, fractions: Sequence[float], counts: Ints) -> Floats:
         """`[len(fractions), series]`, over each series' first `counts` in order: NaNs sort last."""
@@ -50,5 +51,6 @@ class Sketch:
                 values[order.take(ends.searchsorted(rank, "right"), mode="clip")]
                 for rank in (np.floor(ranks), np.ceil(ranks))
             )
-            result[:, series] = np.where(low == high, low, low + (high - low) * (ranks % 1))
+            is_low = (low == high) | np.isinf(low)
+            result[:, series] = np.where(is_low, low, low + (high - low) * (ranks % 1))
         return result

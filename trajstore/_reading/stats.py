@@ -28,8 +28,9 @@ def is_picture(column: Column) -> bool:
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
-    """Of a picture. None if it is grey."""
-    if len(shape) > 2 and shape[-1] <= 4:
+    """Of a picture, or of a cloud of points. None if it is grey."""
+    is_cloud = len(shape) == 2 and shape[0] > 4 * _MAX_CHANNELS and shape[1] <= _MAX_CHANNELS
+    if is_cloud or (len(shape) > 2 and shape[-1] <= 4):
         return len(shape) - 1
     return len(shape) - 3 if len(shape) > 2 and shape[-3] <= _MAX_CHANNELS else None
 
@@ -119,7 +120,8 @@ class _Summary:
             fractions, self._sketch.quantiles(fractions, self._count), strict=True
         ):
             exact = {0.0: self._min, 1.0: self._max}.get(fraction)
-            found[f"q{100 * fraction:02g}"] = np.fmin(values, self._max) if exact is None else exact
+            found[f"q{100 * fraction:02g}"] = values if exact is None else exact
         found["nans"] = self._total - self._count
         shaped: dict[str, Any] = {key: x.reshape(self._shape)[()] for key, x in found.items()}
-        return shaped | {"rank_error": self._sketch.error / self._total}
+        fewest = int(self._count.min(where=self._count > 0, initial=self._total))
+        return shaped | {"rank_error": min(1.0, self._sketch.error / fewest)}

@@ -63,6 +63,8 @@ class Normalize:
         """Normalised values, such as a policy's actions, in the column's own units."""
         if column not in self._columns:
             raise MissingColumnError(f"no statistics of {column!r}, only {listing(self._columns)}")
+        if not values.is_floating_point():  # It was left as it was.
+            return values
         centre, scale = self._factors(column, values)
         return values * scale + centre
 

@@ -67,13 +67,10 @@ class LeRobot(Reader):
         self.count = len(self._episodes)
 
     def _lines(self) -> tuple[list[Row], dict[int, str]]:
-        tables: list[list[Row]] = []
-        for file in (self.place / "meta/episodes.jsonl", self.place / "meta/tasks.jsonl"):
-            with reading(file):
-                is_absent = tables and not file.exists()
-                lines = [] if is_absent else file.read().decode("utf-8-sig").split("\n")
-                tables.append([json.loads(line) for line in lines if line.strip()])
-        return tables[0], {row["task_index"]: row["task"] for row in tables[1]}
+        with reading(file := self.place / "meta/tasks.jsonl"):
+            tasks = {x["task_index"]: x["task"] for x in _json_lines(file)} if file.exists() else {}
+        with reading(file := self.place / "meta/episodes.jsonl"):
+            return _json_lines(file), tasks
 
     def _tables(self) -> tuple[list[Row], dict[int, str]]:
         folder = self.place / "meta/episodes"
@@ -196,6 +193,11 @@ class _Steps:
     def _group(self, key: str, group: int) -> Any:
         check_size(self._place, [self._groups[group].total_byte_size], "u1")
         return self._parquet.read_row_group(group, [key], use_threads=False)[key]
+
+
+def _json_lines(file: Place) -> list[Row]:
+    lines = file.read().decode("utf-8-sig").split("\n")
+    return [json.loads(line) for line in lines if line.strip()]
 
 
 def _rows(file: Place) -> list[Row]:
