@@ -95,7 +95,7 @@ def test_verify_names_the_episodes_and_the_rest_can_be_saved(run, path):
         ("show test.traj 0 -o x.mp4", 2, "no camera"),
         ("stats test.traj --columns x", 3, "no column 'x'"),
         ("export test.traj x.csv", 2, "--format"),
-        ("import test.traj x", 3, "--format tells"),
+        ("import test.traj x", 2, "a store already"),
     ],
 )
 def test_an_error_is_one_line_and_makes_nothing(run, path, tmp_path, arguments, code, message):

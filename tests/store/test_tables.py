@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.episodes import code, filled
-from trajstore._reading import dataframes, tabular
+from trajstore._reading import blocks, dataframes
 
 
 def test_episodes_has_a_row_an_episode(path):
@@ -40,7 +40,7 @@ def test_steps_spread_vectors_and_leave_out_images(path):
 
 
 def test_arrow_streams_the_same_table_in_bounded_batches(path, monkeypatch):
-    monkeypatch.setattr(tabular, "_BATCH_BYTES", 2000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2000)
     view = filled(path, [40, 1, 30]).filter(ids=[0, 2])
     reader = view.to_arrow()
     assert max(batch.num_rows for batch in view.to_arrow()) < 20

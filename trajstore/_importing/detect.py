@@ -18,6 +18,7 @@ from trajstore._importing.formats.rlds import Rlds
 from trajstore._importing.formats.robomimic import Robomimic
 from trajstore._importing.formats.zarr_buffer import ZarrBuffer
 from trajstore._importing.reader import Choices, Reader, files_in, reading, visible
+from trajstore._log.files import HINT, entry_file
 from trajstore._segment.schema import listing
 from trajstore._storage.place import PathLike, Place
 
@@ -49,6 +50,7 @@ _MARKERS = {
     "meta.json": "memmap",
 }
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
+_STORE = "trajstore"
 _MAX_DESCENT = 8
 _MAX_FOLDERS = 256
 
@@ -97,7 +99,9 @@ def _found(start: Place, format: str | None) -> tuple[Place, str]:
     level, found = [start], list[tuple[Place, str]]()
     for _ in range(_MAX_DESCENT):
         known = {place: _recognised(place, format) for place in level}
-        found += filter(None, known.values())
+        if known.get(start) == (start, _STORE):
+            raise ArgumentError(f"{start} is a store already: open it, or copy it")
+        found += [pair for pair in known.values() if pair and pair[1] != _STORE]
         level = [folder for place in level if not known[place] for folder in _folders(place)]
         if len(found) > 1 or not 0 < len(level) <= (_MAX_FOLDERS if start.is_local else 8):
             break
@@ -134,6 +138,8 @@ def _folders(place: Place) -> list[Place]:
 def _recognised(place: Place, format: str | None) -> tuple[Place, str] | None:
     if place.name.endswith(".zip"):
         return place, "zarr"
+    if place.is_local and any((place / name).exists() for name in (HINT, entry_file(0))):
+        return place, _STORE
     if not place.name.endswith((*hdf5.SUFFIXES, ".npz")):
         markers = {m: x for m, x in _MARKERS.items() if not format or FORMATS[x] is FORMATS[format]}
         for marker, found in markers.items():

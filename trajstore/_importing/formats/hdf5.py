@@ -45,9 +45,10 @@ def arrays(group: Any) -> dict[str, Any]:
 
 
 def _walk(root: Any) -> Iterator[tuple[str, Any]]:
-    waiting = [("", root)]
-    for count, (prefix, group) in enumerate(waiting):
-        if prefix.count("/") > MAX_DEPTH or count + len(group) > MAX_COLUMNS:
+    waiting, count = [("", root)], 0
+    while waiting:  # Depth first, so that a loop of links is soon too deep.
+        prefix, group = waiting.pop()
+        if prefix.count("/") > MAX_DEPTH or (count := count + len(group)) > MAX_COLUMNS:
             raise UnsupportedError(
                 f"{root.file.filename} is past the limit of {MAX_DEPTH} levels or "
                 f"{MAX_COLUMNS:,} arrays an episode"

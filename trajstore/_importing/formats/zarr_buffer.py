@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -107,22 +107,23 @@ class _Group:
 
     def __init__(self, place: Place, choices: Choices) -> None:
         self._place, self._fills = place, choices.fills
-        self._zip = zipfile.ZipFile(place.open()) if place.name.endswith(".zip") else None
-        self._root, self._folders = "", defaultdict[str, set[str]](set)
-        if self._zip is not None:
-            names = [name for name in self._zip.namelist() if not name.startswith("__MACOSX")]
-            if not (roots := [name.partition(_ENDS)[0] for name in names if f"{_ENDS}/" in name]):
-                raise KeyError(_ENDS)
-            self._root = min(roots, key=len)  # Zipping the folder puts its name in front.
-            for name in names:
-                keys = name.split("/")[: MAX_DEPTH + 4]
-                for depth, key in enumerate(keys):
-                    self._folders["/".join(keys[:depth])].add(key)
+        self._zip, self._root, self._folders = None, "", defaultdict[str, set[str]](set)
+        with ExitStack() as stack:
+            if place.name.endswith(".zip"):
+                self._zip = stack.enter_context(zipfile.ZipFile(stack.enter_context(place.open())))
+                self._index([x for x in self._zip.namelist() if not x.startswith("__MACOSX")])
+            self.close = stack.pop_all().close
 
-    def close(self) -> None:
-        if self._zip is not None and (file := self._zip.fp):
-            self._zip.close()
-            file.close()
+    def _index(self, names: list[str]) -> None:
+        if not (roots := [name.partition(_ENDS)[0] for name in names if f"{_ENDS}/" in name]):
+            raise UnsupportedError(
+                f"{self._place} has no {_ENDS}: if it is of another format, unzip it"
+            )
+        self._root = min(roots, key=len)  # Zipping the folder puts its name in front.
+        for name in names:
+            keys = name.split("/")[: MAX_DEPTH + 4]
+            for depth, key in enumerate(keys):
+                self._folders["/".join(keys[:depth])].add(key)
 
     def _read(self, key: str) -> bytes | None:
         try:
