@@ -128,8 +128,9 @@ def frame_numbers(frames):
 def write_video(file, numbers, codec="libx264", rate=30):
     file.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(file), "w") as container:
-        stream = container.add_stream(codec, rate, options={"g": "12", "bf": "2"})
-        stream.width, stream.height, stream.pix_fmt = 96, 32, "yuv420p"
+        stream = container.add_stream(
+            codec, rate, options={"g": "12", "bf": "2"}, width=96, height=32, pix_fmt="yuv420p"
+        )
         for number in numbers:
             frame = av.VideoFrame.from_ndarray(numbered_frame(number).copy(), "rgb24")
             container.mux(stream.encode(frame))

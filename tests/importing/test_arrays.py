@@ -230,3 +230,10 @@ def test_real_files_match_value_by_value(samples, imported):
         with np.load(file) as arrays:
             assert_same(episode["image"], arrays["image"][:-1])
             assert_same(episode["action"], arrays["action"][1:])
+
+
+def test_padded_trajectories_lose_their_padding(tmp_path, imported):
+    rows = torch.stack([collected(0, 4), collected(0, 4, env=1)])
+    rows["collector", "mask"] = torch.arange(4) < torch.tensor([[2], [4]])
+    rows.memmap(tmp_path)
+    assert actions(imported(tmp_path)) == [([0, 1], False), ([100, 101, 102, 103], True)]

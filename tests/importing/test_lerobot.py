@@ -113,3 +113,18 @@ def test_real_recordings_match_their_tables(samples, imported):
     table = pq.read_table(samples / "lerobot/v30_rebot/data/chunk-000/file-000.parquet")
     [episode] = imported(samples / "lerobot/v30_rebot")
     assert episode["observation/state"].tolist() == table["observation.state"].to_pylist()
+
+
+def test_depth_videos_keep_their_twelve_bits(tmp_path, imported):
+    source = sources.toy_lerobot(tmp_path / "toy", "v2.1", [3])
+    file = source / "meta/info.json"
+    file.write_text(
+        file.read_text().replace('"video",', '"video", "info": {"is_depth_map": true},')
+    )
+    depth = np.random.default_rng(0).integers(4096, size=(3, 32, 32), dtype=np.uint16)
+    with av.open(str(next(source.rglob("*.mp4"))), "w", format="matroska") as video:
+        stream = video.add_stream("ffv1", 30, width=32, height=32, pix_fmt="gray12le")
+        for frame in depth:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "gray12le")))
+        video.mux(stream.encode())
+    assert_same(imported(source)[0][CAMERA], depth[..., None])

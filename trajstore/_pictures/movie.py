@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,10 +35,12 @@ def write(view: View, episode_id: int, file: Path, fps: float | None) -> None:
         av.open(opened, "w") as container,
         progress(file, len(steps), "frames") as bar,
     ):
-        stream = container.add_stream("h264", Fraction(rate).limit_denominator(1001))
-        for number, pixels in enumerate(_frames(view, episode_id, steps)):
-            if not number:
-                stream.height, stream.width, stream.pix_fmt = *pixels.shape[:2], "yuv420p"
+        first = next(frames := _frames(view, episode_id, steps))
+        size: dict[str, Any] = {"height": first.shape[0], "width": first.shape[1]}
+        stream = container.add_stream(
+            "h264", Fraction(rate).limit_denominator(1001), pix_fmt="yuv420p", **size
+        )
+        for pixels in chain([first], frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
             bar.update()
         container.mux(stream.encode())

@@ -1,8 +1,4 @@
-"""A TensorDict saved with `memmap`, or a TorchRL replay buffer saved with `dumps`.
-
-Both are read as lanes of steps, `[lanes, time, ...]`: one lane for a flat one, else one for each
-environment or stored trajectory.
-"""
+"""A TensorDict saved with `memmap`, or a TorchRL replay buffer saved with `dumps`."""
 
 import json
 import math
@@ -14,10 +10,10 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from trajstore._arrays import Array, Bools
+from trajstore._arrays import Array, Bools, Ints
 from trajstore._errors import ArgumentError, UnsupportedError
 from trajstore._importing import convention
-from trajstore._importing.formats import flat
+from trajstore._importing.formats.lanes import Lanes
 from trajstore._importing.reader import Choices, Files, Leaf, Reader, Record, check_size, reading
 from trajstore._segment.numeric import to_user
 from trajstore._segment.schema import DTYPES, MAX_COLUMNS, MAX_DEPTH, element_dtype, listing
@@ -31,7 +27,8 @@ _FLAGS = (
     ("terminated", "truncated"),
 )
 _NUMBERS = ("episode", "collector/traj_ids")
-_BOOKKEEPING = ("index", "collector/traj_ids", "collector/mask")
+_MASK = "collector/mask"
+_BOOKKEEPING = ("index", "collector/traj_ids", _MASK)
 
 
 class _Entry(NamedTuple):
@@ -50,15 +47,15 @@ class Memmap(Reader):
             raise UnsupportedError(f"a memmap is read from a disk: download {place} first")
         root = place / "storage" if (place / "storage/storage_metadata.json").exists() else place
         self._entries = dict(_entries(root, ""))
-        self._batch = tuple(_json(root / "meta.json")["shape"])
-        if not self._batch:
+        if not (batch := tuple(_json(root / "meta.json")["shape"])):
             raise UnsupportedError(f"{root} has no batch size, so there is no telling its steps")
-        check_size(root, self._batch, bool)
-        self._is_time_first, self._valid, self._oldest = False, self._batch[0], 0
-        self._has_wrapped = False
-        if (root / "storage_metadata.json").exists():
-            self._measure(root)
-        self._find_episodes()
+        check_size(root, batch, bool)
+        self._lanes = Lanes.of_batch(batch)
+        if (storage := root / "storage_metadata.json").exists():
+            writer = _json(file) if (file := root.parent / "writer/metadata.json").exists() else {}
+            self._lanes = Lanes.of_buffer(batch, _json(storage)["len"], writer)
+        self._starts, self._stops, self._complete = self._episodes()
+        self.count = len(self._stops)
         self._blank = [name for name in self._entries if self._has_blank_finals(name)]
 
     @staticmethod
@@ -66,131 +63,54 @@ class Memmap(Reader):
         """Whether a folder's `meta.json` is TensorDict's."""
         return b'"_type"' in (place / "meta.json").read()
 
-    def _measure(self, root: Place) -> None:
-        """A buffer is a ring along its first axis: time if `ndim=2`, when `len` counts steps."""
-        length = _json(root / "storage_metadata.json")["len"]
-        writer = _json(file) if (file := root.parent / "writer/metadata.json").exists() else {}
-        (rows, *rest), cursor = self._batch, writer.get("cursor")
-        envs = math.prod(rest)
-        is_filling = cursor is not None and writer.get("write_count", cursor) < rows
-        self._is_time_first = bool(rest) and (
-            length > rows or (is_filling and length == (cursor or 0) * envs)
-        )
-        if rest and cursor is None and length < rows and not length % envs:
-            raise UnsupportedError(
-                f"without {file}, there is no telling which axis of {root} is time"
-            )
-        self._valid = length // envs if self._is_time_first else length
-        if not 0 <= self._valid <= rows:
-            raise ValueError(f"it declares {length} rows, and has room for {rows}")
-        self._oldest = (cursor or 0) % rows if self._valid == rows else 0
-        self._has_wrapped = bool(self._oldest) or writer.get("write_count", 0) > rows
-
-    @property
-    def _is_ring_of_steps(self) -> bool:
-        return self._is_time_first or len(self._batch) == 1
-
-    def _find_episodes(self) -> None:
-        names, ends = self._entries, self.choices.ends
+    def _episodes(self) -> tuple[Ints, Ints, Bools]:
+        known, ends = self._entries, self.choices.ends
         if ends is None:
-            flags: list[str] = next(
-                filter(None, ([x for x in some if x in names] for some in _FLAGS)), []
-            )
-            ends = (*flags, *(name for name in _NUMBERS if name in names))
-        if unknown := [end for end in ends if isinstance(end, str) and end not in names]:
-            raise ArgumentError(
-                f"ends= names {listing(unknown)}, but there are only {listing(names)}"
-            )
-        lanes, self._length = self._lanes(np.broadcast_to(False, self._batch)).shape
-        if self._is_ring_of_steps:
-            self._length = self._valid
-        else:
-            lanes = lanes // self._batch[0] * self._valid
-        is_end, is_break = (np.zeros((lanes, self._length), dtype=bool) for _ in range(2))
-        has_flags = False
-        for name in (end for end in ends if isinstance(end, str)):
-            if name in _NUMBERS:
-                numbers = self._whole(name).reshape(*is_end.shape, -1)
-                is_break[:, :-1] |= (numbers[:, 1:] != numbers[:, :-1]).any(axis=2)
-            else:
-                is_end |= self._flags(name, is_end.shape)
-                has_flags = True
-        is_real = np.ones_like(is_end)
-        if "collector/mask" in names:  # Trajectories that were padded to one length.
-            is_real = self._flags("collector/mask", is_end.shape)
-            is_break[:, :-1] |= is_real[:, 1:] != is_real[:, :-1]
-        if not has_flags:  # Then only a lane that was still being written is known to be cut off.
-            is_end |= is_break
-            is_end[:, -1:] |= not self._is_ring_of_steps or any(x in _NUMBERS for x in ends)
-        is_break[:, -1:] = True
-        stops, _ = flat.bounds((is_end | is_break).ravel(), ends)
-        starts = np.append(0, stops[:-1])[: len(stops)]
-        complete = (is_end | ~is_break).ravel()[stops - 1] | np.isin(
-            stops - starts, [x for x in ends if isinstance(x, int)]
+            flags = next((some for some in _FLAGS if known.keys() & some), ())
+            ends = tuple(name for name in (*flags, *_NUMBERS) if name in known)
+        names = [end for end in ends if isinstance(end, str)]
+        if unknown := [name for name in names if name not in known]:
+            raise ArgumentError(f"ends= names {listing(unknown)}; there are only {listing(known)}")
+        return self._lanes.episodes(
+            flags=[self._array(name) for name in names if name not in _NUMBERS],
+            numbers=[self._array(name) for name in names if name in _NUMBERS],
+            mask=self._array(_MASK) if _MASK in known else None,
+            limits=[end for end in ends if isinstance(end, int)],
         )
-        kept = is_real.ravel()[starts]
-        self._starts, self._stops, self._complete = starts[kept], stops[kept], complete[kept]
-        self.count = len(self._stops)
 
     def _has_blank_finals(self, name: str) -> bool:
         """TorchRL's downloads have an `episode` column, and zeros for the finals that they lack."""
         twin = self._entries.get(f"next/{name}")
-        is_seen = name.partition("/")[0] not in (*_OUTCOMES, "done")
-        if not (twin and twin.dtype in DTYPES and is_seen and "episode" in self._entries):
+        is_paired = twin and twin.dtype in DTYPES and twin.file.exists()
+        if not is_paired or "episode" not in self._entries or name in (*_OUTCOMES, "done"):
             return False
-        if len(self._batch) > 1 or not self.count or not twin.file.exists():
-            return False
-        rows, lasts = self._array(f"next/{name}"), (self._stops - 1 + self._oldest) % self._batch[0]
-        return not any(rows[last].any() for last in lasts)
-
-    def _flags(self, name: str, shape: tuple[int, ...]) -> Bools:
-        return np.asarray(self._whole(name).reshape(*shape, -1).any(axis=2))
-
-    def _lanes(self, array: Array) -> Array:
-        """`[lanes, time, ...]`, in the order of the file."""
-        values = array.shape[len(self._batch) :]
-        if self._is_ring_of_steps:
-            return array.reshape(self._batch[0], math.prod(self._batch[1:]), *values).swapaxes(0, 1)
-        return array.reshape(math.prod(self._batch[:-1]), self._batch[-1], *values)
-
-    def _whole(self, name: str) -> Array:
-        array, axis = self._lanes(self._array(name)), int(self._is_ring_of_steps)
-        check_size(self._entries[name].file, array.shape, array.dtype)
-        per_row = array.shape[axis] // self._batch[0]
-        rows = np.arange(self._valid * per_row) + self._oldest * per_row
-        return np.asarray(array.take(rows, axis, mode="wrap"))
+        rows = self._array(f"next/{name}")
+        return not any(self._lanes.steps(rows, stop - 1, stop).any() for stop in self._stops)
 
     def _array(self, name: str) -> Array:
         file, dtype, shape = self._entries[name]
         with reading(file):
             if dtype is None:
-                return _values(file, self._batch)
+                return _values(file, self._lanes.batch)
             if dtype not in DTYPES:
                 raise UnsupportedError(f"{file} holds {dtype}, which cannot be stored")
-            if shape[: len(self._batch)] != self._batch:
-                raise ValueError(f"its shape {shape} does not begin with {self._batch}")
+            if shape[: len(self._lanes.batch)] != self._lanes.batch:
+                raise ValueError(f"its shape {shape} does not begin with {self._lanes.batch}")
             if not math.prod(shape):
                 return np.empty(shape, element_dtype(dtype))
             return np.memmap(file.path, element_dtype(dtype), "r", shape=shape)
 
     def record(self, number: int, files: Files) -> Record:
-        lane, start = divmod(int(self._starts[number]), self._length)
-        length = int(self._stops[number] - self._starts[number])
+        start, stop = int(self._starts[number]), int(self._stops[number])
 
         def load(name: str) -> Any:
             file, dtype, shape = self._entries[name]
-            check_size(file, (length, *shape[len(self._batch) :]), "u1")
-            # Numbers are mapped anew each time, or every page that was read would stay resident.
-            opened = partial(self._array, name)
-            array = self._lanes(opened() if dtype else files.held(name, None, opened))
-            if self._is_ring_of_steps:
-                rows = array[lane][
-                    (np.arange(start, start + length) + self._oldest) % self._batch[0]
-                ]
-            else:
-                first = self._oldest * (len(array) // self._batch[0])
-                rows = np.array(array[(lane + first) % len(array), start : start + length])
-            return to_user(np.asarray(rows), dtype) if dtype else rows.tolist()
+            if dtype is None:
+                cells = files.held(name, None, partial(self._array, name))
+                return self._lanes.steps(cells, start, stop).tolist()
+            array = self._array(name)  # Mapped anew, or what was read would stay resident.
+            check_size(file, (stop - start, *shape[len(self._lanes.batch) :]), array.dtype)
+            return to_user(self._lanes.steps(array, start, stop), dtype)
 
         leaves = {n: Leaf(partial(load, n)) for n in self._entries if n not in _BOOKKEEPING}
         if any(name.startswith("next/") for name in leaves):
@@ -203,7 +123,11 @@ class Memmap(Reader):
                 leaves.pop("done", None)
             leaves = convention.with_next(leaves, {"": "next/"})
             leaves |= {n: replace(leaves[n], load_next=None) for n in self._blank if n in leaves}
-        is_cut = self._has_wrapped and self._is_ring_of_steps and not start
+        is_cut = (
+            self._lanes.has_wrapped
+            and self._lanes.is_time_first
+            and not start % self._lanes.shape[1]
+        )
         return Record(
             leaves, {"lacks_beginning": True} if is_cut else {}, bool(self._complete[number])
         )

@@ -42,11 +42,12 @@ class Video:
                 raise
             self._stamps = np.sort([stamp for stamp, is_hidden in stamps if not is_hidden])
             self.times: Floats = (self._stamps - self._stamps[0]) * float(stream.time_base)
-        stream.thread_type = "AUTO"
+        codec = stream.codec_context
+        codec.thread_type = "AUTO"
         self._converter = av.video.reformatter.VideoReformatter()
-        self._format, size = "rgb24", (stream.height, stream.width)
+        self._format, size = "rgb24", (codec.height, codec.width)
         self.column = Column("image", "uint8", (*size, 3))
-        if is_depth and (bits := stream.format.components[0].bits) > 8:
+        if is_depth and (bits := codec.format.components[0].bits) > 8:
             self._format, self.column = f"gray{bits}le", Column("image", "uint16", (*size, 1))
 
     def close(self) -> None:
