@@ -3,12 +3,12 @@
 import multiprocessing
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 import trajstore
 from benchmarks import data
@@ -74,9 +74,9 @@ def on_threads(loader: SliceLoader, threads: int) -> Iterator[Any]:
 def workers_megabytes(path: str, start: str, cache_bytes: int) -> float:
     """Their proportional set size, in which a shared page counts once."""
     dataset = SliceDataset(trajstore.open(path, cache_bytes=cache_bytes), 4)
-    batches = iter(DataLoader(dataset, 32, True, num_workers=2, multiprocessing_context=start))
-    for _ in islice(batches, 200):
+    options = {"num_workers": 2, "multiprocessing_context": start, "persistent_workers": True}
+    loader = DataLoader(dataset, 32, sampler=RandomSampler(dataset, num_samples=6400), **options)
+    for _ in loader:
         pass
-    return sum(
-        megabytes("Pss", f"/proc/{x.pid}/smaps_rollup") for x in multiprocessing.active_children()
-    )
+    workers = multiprocessing.active_children()
+    return sum(megabytes("Pss", f"/proc/{worker.pid}/smaps_rollup") for worker in workers)

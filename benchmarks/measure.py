@@ -67,6 +67,14 @@ def megabytes(field: str, file: str = "/proc/self/status") -> float:
     return int(re.findall(rf"^{field}:\s*(\d+)", Path(file).read_text(), re.MULTILINE)[0]) / 1024
 
 
+def peak_rise(work: Callable[[], object]) -> float:
+    """The megabytes by which `work` raises the resident memory, mapped files included."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = megabytes("VmRSS")
+    work()
+    return megabytes("VmHWM") - before
+
+
 def milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
 

@@ -17,8 +17,8 @@ from benchmarks.measure import (
     at_most,
     in_new_process,
     in_turns,
-    megabytes,
     milliseconds,
+    peak_rise,
     size_on_disk,
     sustained,
     table,
@@ -186,9 +186,4 @@ def cost(reader: Reader, batches: Callable[[], Iterable[Any]], draws: list[Rows]
 
 
 def peak_megabytes(reader: Reader, draws: list[Rows]) -> float:
-    """How far a second of reading raises the resident memory, mapped files included."""
-    read = reader.open()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = megabytes("VmRSS")
-    sustained(partial(map, read, cycle(draws)), 1)()
-    return megabytes("VmHWM") - before
+    return peak_rise(sustained(partial(map, reader.open(), cycle(draws)), 1))

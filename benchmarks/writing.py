@@ -1,7 +1,6 @@
 """Appending episodes, recording steps, and what writing for long does to memory and reading."""
 
 import itertools
-import resource
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +11,16 @@ import zstandard
 import trajstore
 from benchmarks import data
 from benchmarks.data import Columns
-from benchmarks.measure import at_least, at_most, in_new_process, in_turns, sustained, table, timed
+from benchmarks.measure import (
+    at_least,
+    at_most,
+    in_new_process,
+    in_turns,
+    peak_rise,
+    sustained,
+    table,
+    timed,
+)
 
 Row = list[str]
 
@@ -137,12 +145,19 @@ def sampling_after_appends(folder: Path, columns: Columns) -> Row:
 
 
 def peak_megabytes(path: Path, count: int) -> float:
-    record(vector_steps(data.joined(data.ant()[:400]), 256), count, path)
+    steps = vector_steps(data.joined(data.ant()[:400]), 256)
+    peak = peak_rise(partial(record, steps, count, path))
     shutil.rmtree(path)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return peak
 
 
-def memory(folder: Path, count: int = 4000) -> Row:
+def memory(folder: Path, count: int = 8000) -> Row:
     peaks = [in_new_process(peak_megabytes, folder / "memory", n) for n in (10 * count, count)]
     a, b = (f"{peak:.0f} MB" for peak in peaks)
-    return ["Peak memory, 10 million steps", a, "1 million", b, at_most(peaks[0] / peaks[1], 1.2)]
+    return [
+        "A writer's peak memory, 20 million steps",
+        a,
+        "2 million",
+        b,
+        at_most(peaks[0] / peaks[1], 1.2),
+    ]

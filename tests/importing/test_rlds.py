@@ -74,7 +74,7 @@ def test_real_frames_pass_through_and_splits_are_announced(samples, imported, ca
 def test_what_is_left_out_is_not_decoded(toy, imported, monkeypatch):
     monkeypatch.setattr(images, "decoder", None)
     assert len(imported(toy)) == 6
-    monkeypatch.setattr(images, "column_of", None)
+    monkeypatch.setattr(images, "check_file", None)
     assert list(imported(toy, columns=["action"]).schema) == ["action"]
     with pytest.raises(KeyError, match="'action', 'image', 'note'"):
         imported(toy, columns=["camera"])

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 import trajstore
 from tests.episodes import assert_same, episode, filled, inventory, segment_files
 from trajstore._storage.remote import _merged
-from trajstore.torch import SliceDataset, SliceLoader
+from trajstore.torch import SliceDataset, SliceLoader, SliceSampler
 
 FRAME = 84 * 84
 
@@ -129,6 +130,14 @@ def test_a_disk_cache_serves_later_epochs_within_its_limit(noise, web, tmp_path,
     data[::100_003] ^= 1
     data.tofile(file)
     assert epoch() > 0
+
+
+def test_workers_fill_one_cache_from_a_server_at_once(path, web, no_sync):
+    local = filled(path, [9] * 12)
+    dataset = SliceDataset(trajstore.open(f"{web.url}/test.traj"), 3)
+    web.delay, sampler = 0.02, SliceSampler(dataset, 64, num_batches=4)
+    batches = list(DataLoader(dataset, None, sampler=sampler, num_workers=2))
+    assert_same(batches, list(SliceLoader(SliceDataset(local, 3), 64, num_batches=4)))
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 999), st.integers(1, 99))))

@@ -106,7 +106,7 @@ def _outcome(name: str, rows: Any) -> Any:
     if name not in ("reward", *_FLAGS) or not isinstance(rows, np.ndarray):
         return rows
     rows = rows[:, 0] if rows.shape[1:] == (1,) else rows
-    return rows.astype(bool) if name in _FLAGS and np.isin(rows, (0, 1)).all() else rows
+    return rows != 0 if name in _FLAGS and ((rows == 0) | (rows == 1)).all() else rows
 
 
 def plain(value: Any, depth: int = 0) -> Any:

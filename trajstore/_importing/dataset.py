@@ -89,10 +89,7 @@ class Dataset:
             if gap := next((pair for pair in needed.items() if not exists(pair[1])), None):
                 gaps.append(gap)
             elif (whole := whole + 1) == most:
-                limit = number + 1
                 break
-        else:
-            limit = reader.count if self._skips else limit
         if gaps and not (self._skips and whole):
             column, file = gaps[0]
             ways = [_SKIP if whole else "Finish the download"]
@@ -101,7 +98,7 @@ class Dataset:
                 f"{file} is missing, and in all {len(gaps):,} of {len(gaps) + whole:,} episodes "
                 f"lack a file. {', '.join(ways)}"
             )
-        return limit
+        return whole + len(gaps)
 
     def items(self, numbers: Iterable[int]) -> Iterator[Item]:
         skipped = cut = 0

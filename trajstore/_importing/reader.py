@@ -15,6 +15,7 @@ from trajstore._errors import (
     CorruptionError,
     Error,
     MissingFileError,
+    NotAllowedError,
     UnsupportedError,
 )
 from trajstore._segment.schema import listing
@@ -122,6 +123,8 @@ def reading(file: Place) -> Iterator[None]:
         raise
     except FileNotFoundError as error:
         raise MissingFileError(f"{error.filename or file} is missing") from None
+    except PermissionError as error:
+        raise NotAllowedError(f"access to {error.filename or file} was refused") from None
     except RecursionError:
         raise UnsupportedError(f"{file} is nested too deeply to be read") from None
     except Exception as error:

@@ -234,10 +234,8 @@ class Episode(_Group):
         column = self._schema.get(name) or getattr(self._leaves[name], "column", None)
         if column is None or column.kind != "image" or not (numbers := as_numbers(value)):
             return value
-        if (numbers.dtype, numbers.array.shape[-len(column.shape) :]) != (
-            column.dtype,
-            column.shape,
-        ):
+        frame_shape = numbers.array.shape[-len(column.shape) :]
+        if (numbers.dtype, frame_shape) != (column.dtype, column.shape):
             return value
         if name not in self._pictures:
             parts = [self._unread([name])[name], self._finals.get(name)]

@@ -8,6 +8,7 @@ their flag, so that each is decoded once, and later epochs' workers find them th
 import fcntl
 import mmap
 import os
+import struct
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -79,13 +80,17 @@ class Attachment:
     def once(self, name: str, segment: Segment, decode: Callable[[], None]) -> None:
         """Call `decode`, unless a worker has done so. A worker that is killed unlocks."""
         flag = self._shared.offsets[name][0] + self._shared.segments[segment.id]
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, flag)
+        self._lock(flag, fcntl.F_WRLCK)
         try:
             if os.pread(self._descriptor, 1, flag) == b"\0":
                 decode()
                 os.pwrite(self._descriptor, b"\1", flag)
         finally:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, flag)
+            self._lock(flag, fcntl.F_UNLCK)
+
+    def _lock(self, byte: int, kind: int) -> None:
+        """Not `lockf`, which sees a deadlock when threads of two processes wait in turn."""
+        fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLKW, struct.pack("hhqqq", kind, 0, byte, 1, 0))
 
 
 def _in_pages(size: int) -> int:

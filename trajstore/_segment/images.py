@@ -54,7 +54,12 @@ def check_column(column: Column, config: Config) -> None:
 
 
 def column_of(file: bytes) -> Column:
-    """The column for frames like this one. Raises unless the file is there to its end."""
+    """The column for frames like this one."""
+    return Column._checked("image", *_declared(file), False)
+
+
+def _declared(file: bytes) -> tuple[str, tuple[int, ...]]:
+    """The dtype and shape that a file declares. Raises unless it is there to its end."""
     try:
         if file.startswith(_JPEG):
             (height, width, channels), dtype = _jpeg_shape(file), "uint8"
@@ -71,8 +76,7 @@ def column_of(file: bytes) -> Column:
         raise ValueError("has a frame that is neither a JPEG nor a PNG file") from None
     except (ValueError, IndexError, struct.error):
         raise ValueError("has a JPEG or PNG frame that is cut short or damaged") from None
-    shape = (height, width) if channels == 1 else (height, width, channels)
-    return Column._checked("image", dtype, shape, False)
+    return dtype, (height, width) if channels == 1 else (height, width, channels)
 
 
 def _jpeg_shape(file: bytes) -> tuple[int, int, int]:
@@ -85,12 +89,13 @@ def _jpeg_shape(file: bytes) -> tuple[int, int, int]:
 
 def check_file(column: Column, file: bytes) -> None:
     """Raises unless `file` is a whole frame of `column`."""
-    found, (dtype, shape) = column_of(file), _layout(column)
-    is_grey_as_colour = file.startswith(_JPEG) and shape == (*found.shape, 3)
-    if found.dtype != dtype or (found.shape != shape and not is_grey_as_colour):
+    if (found := _declared(file)) == (wanted := _layout(column)):
+        return
+    is_grey_as_colour = file.startswith(_JPEG) and wanted == (found[0], (*found[1], 3))
+    if not is_grey_as_colour:
         raise ValueError(
             f"holds {column.dtype}{list(column.shape)}, but has a frame of "
-            f"{found.dtype}{list(found.shape)}"
+            f"{found[0]}{list(found[1])}"
         )
 
 
@@ -119,6 +124,8 @@ def encoded(column: Column, config: Config | None, cells: Array) -> Array:
     config, result = config or LOSSLESS, cells.flatten()
     kept = _JPEG if config["id"] == "jpeg" else b""
     waiting = [i for i, x in enumerate(result) if type(x) is not bytes or not x.startswith(kept)]
+    if not waiting:
+        return cells
     dtype, shape = _layout(column)
 
     def encode(position: int) -> None:

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -38,7 +39,7 @@ class Feature:
     lengths: tuple[int, ...]
     """Of the sequences around it, outermost first. -1 if free."""
 
-    @property
+    @cached_property
     def key(self) -> str:
         return "/".join(self.path)
 
@@ -62,7 +63,7 @@ class Feature:
 
     def value(self, example: Example) -> Any:
         """That of a feature of the whole episode: None if it is optional and absent."""
-        if not any(key == self.key or key.startswith(f"{self.key}/") for key in example):
+        if self.key not in example and not any(x.startswith(f"{self.key}/") for x in example):
             return None
         items = self._items(example)
         items = self._nested(example, items.rows if type(items) is Stored else items)
