@@ -14,18 +14,19 @@ test: .venv/dev.installed
 	$(BIN)/python -m pytest -q
 
 test-lerobot: .venv/dev.installed $(LEROBOT)
-	TRAJSTORE_LEROBOT_PYTHON=$(abspath $(LEROBOT))/bin/python $(BIN)/python -m pytest -q tests/exporting
+	TRAJSTORE_LEROBOT_PYTHON=$(abspath $(LEROBOT))/bin/python $(BIN)/python -m pytest -q tests/convert/exporting
 
 check: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 docs: .venv/dev.installed
 	$(BIN)/python -m docs.make_api
 
 fuzz: .venv/dev.installed
-	$(BIN)/python -m tests.segment.fuzz_compiled $(or $(CASES),200000) $(or $(SEED),0)
+	$(BIN)/python -m tests.format.fuzz_compiled $(or $(CASES),200000) $(or $(SEED),0)
 
 bench: .venv/bench.installed $(if $(RUNS_CAMERAS),$(LEROBOT))
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -36,7 +37,7 @@ release:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/%.installed: pyproject.toml setup.py $(wildcard trajstore/_segment/native/*) | $(BIN)/python
+.venv/%.installed: pyproject.toml setup.py $(wildcard trajstore/_format/native/*) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[$*]'
 	touch $@
 

@@ -5,9 +5,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 gather = Extension(
-    "trajstore._segment._native",
-    sources=sorted(glob("trajstore/_segment/native/*.c")),
-    depends=glob("trajstore/_segment/native/*.h"),
+    "trajstore._format._native",
+    sources=sorted(glob("trajstore/_format/native/*.c")),
+    depends=glob("trajstore/_format/native/*.h"),
     extra_compile_args=["-std=c11", "-O2", "-Wall", "-Wextra", "-pthread", "-fvisibility=hidden"],
     extra_link_args=["-pthread"],
     py_limited_api=True,

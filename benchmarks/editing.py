@@ -21,8 +21,8 @@ from benchmarks.measure import (
     timed,
 )
 from trajstore import Store
+from trajstore._read.sizes import sizes
 from trajstore._storage.local import LocalStorage
-from trajstore._tables.sizes import sizes
 from trajstore.torch import SliceDataset, SliceLoader
 
 EDITS = 100_000
@@ -164,7 +164,7 @@ def openings(folder: Path) -> Iterator[Row]:
 
     def edit_until_checkpoint() -> int:
         edits = 0
-        while not edits or store._selection.state.backlog:
+        while not edits or store._selection.state.replay_cost:
             store.set_attrs({0: labels(next(turns))})
             edits += 1
         return edits

@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from benchmarks.data import Columns
 from benchmarks.readers import Read, Rows
-from trajstore._concurrency import THREADS
-from trajstore._segment import codecs, compiled
+from trajstore._columns import codecs
+from trajstore._format import compiled
+from trajstore._system import THREADS
 
 
 def take(columns: Columns, draws: list[Rows]) -> Iterator[Columns]:

@@ -15,7 +15,7 @@ import trajstore
 from benchmarks import data
 from benchmarks.measure import as_much, faster, in_turns, table, timed
 from benchmarks.writing import afresh
-from trajstore._storage.place import Place
+from trajstore._storage.location import Location
 from trajstore._storage.remote import RemoteStorage
 from trajstore.torch import SliceDataset, SliceLoader
 
@@ -65,7 +65,7 @@ def remote(folder: Path) -> list[list[str]]:
             spy = partial(mock.patch.object, autospec=True)
             with (
                 spy(RemoteStorage, "read_ranges", side_effect=RemoteStorage.read_ranges) as asked,
-                spy(Place, "read_range", side_effect=Place.read_range) as sent,
+                spy(Location, "read_range", side_effect=Location.read_range) as sent,
             ):
                 loader.sample()
         finally:

@@ -20,7 +20,7 @@ from benchmarks.measure import (
     milliseconds,
     table,
 )
-from trajstore._batching import prefetch
+from trajstore._train import prefetch
 from trajstore.torch import SliceDataset, SliceLoader
 
 

@@ -19,7 +19,7 @@ import trajstore
 from benchmarks import data, floors
 from benchmarks.data import Columns
 from benchmarks.measure import as_much, faster, in_turns, milliseconds, sustained, table, whole_pass
-from trajstore._concurrency import THREADS
+from trajstore._system import THREADS
 from trajstore.torch import SliceDataset, SliceLoader
 
 ROOT = Path(__file__).parents[1]

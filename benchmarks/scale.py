@@ -11,8 +11,8 @@ import pyarrow as pa
 import trajstore
 from benchmarks import data
 from benchmarks.measure import as_much, compared, in_turns, milliseconds, one_by_one, table, timed
-from trajstore._segment import segment
-from trajstore._upkeep import compaction
+from trajstore._format import manifest
+from trajstore._write import compaction
 from trajstore.torch import SliceDataset, SliceLoader
 
 LENGTH = 100
@@ -73,7 +73,7 @@ def many_segments(folder: Path) -> Iterator[list[str]]:
             store = trajstore.open(folder / f"{name} {files}", "x", cache_bytes=32 << 20)
             with (
                 mock.patch.object(compaction, "due", return_value=[]),
-                mock.patch.object(segment, "TARGET_BYTES", 1 << 30),
+                mock.patch.object(manifest, "TARGET_BYTES", 1 << 30),
             ):
                 for first in range(0, 2000, 2000 // files):
                     store.extend(episodes[first : first + 2000 // files])

@@ -16,9 +16,9 @@ import numpy as np
 
 import trajstore
 from benchmarks.measure import milliseconds, size_on_disk, table
-from tests.viewer.browser import LAPTOP, chromium, chromium_path
+from tests.app.viewer.browser import LAPTOP, chromium, chromium_path
+from trajstore._app.server import Server
 from trajstore._storage.local import LocalStorage
-from trajstore._viewer.server import Server
 
 EPISODES, STEPS = 100_000, 1_000_000
 ROUNDS = 3

@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, settings
 
 import trajstore
 from tests.servers import KEY, SECRET, WebServer, s3_server
-from trajstore._storage import place
+from trajstore._storage import location
 from trajstore._storage.local import LocalStorage
-from trajstore._upkeep import maintenance
+from trajstore._write import upkeep
 
 settings.register_profile(
     "seeded",
@@ -71,7 +71,7 @@ def ranges_read(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _hasty_vacuum(monkeypatch):
-    monkeypatch.setattr(maintenance, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(upkeep, "SETTLE_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +106,7 @@ def samples():
 @pytest.fixture
 def web(tmp_path, monkeypatch):
     """A server on loopback for the test's folder."""
-    monkeypatch.setattr(place, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(location, "FIRST_PAUSE", 0.001)
     with WebServer(tmp_path) as server:
         yield server
 

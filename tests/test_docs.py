@@ -10,8 +10,8 @@ import jsonschema
 import pyarrow as pa
 import pytest
 
+from tests.convert.importing.sources import toy_lerobot, toy_rlds
 from tests.episodes import filled
-from tests.importing.sources import toy_lerobot, toy_rlds
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.importing.sources import toy_lerobot
+from tests.convert.importing.sources import toy_lerobot
 
 CAMERA = Path(__file__).parents[1] / "examples/camera.py"
 

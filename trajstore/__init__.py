@@ -10,17 +10,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from trajstore._committing.encodings import Jpeg, Png, Video, ZstdDictionary
-from trajstore._episodes.episode import Episode
-from trajstore._errors import CorruptionError, Error, MissingEpisodeError, SchemaError
-from trajstore._importing.importing import import_dataset
-from trajstore._importing.stream import Stream, stream
-from trajstore._recording.writer import Writer
-from trajstore._segment.compiled import IN_USE as compiled
-from trajstore._segment.schema import Column
-from trajstore._store.operations import merge, open, remove
-from trajstore._store.store import Store, View
-from trajstore._upkeep.verify import Problem
+from trajstore._api import import_dataset, merge, open, remove
+from trajstore._columns.encodings import Jpeg, Png, Video, ZstdDictionary
+from trajstore._columns.schema import Column
+from trajstore._convert.stream import Stream, stream
+from trajstore._format.compiled import IN_USE as compiled
+from trajstore._read.verify import Problem
+from trajstore._write.writer import Writer
+from trajstore.episode import Episode
+from trajstore.errors import CorruptionError, Error, MissingEpisodeError, SchemaError
+from trajstore.store import Store, View
 
 __all__ = [
     "Column",

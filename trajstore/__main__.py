@@ -1,3 +1,3 @@
-from trajstore._cli.main import main
+from trajstore._app.cli import main
 
 raise SystemExit(main())

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trajstore._errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from trajstore._system import memory_limits
+from trajstore.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
@@ -93,7 +93,7 @@ def find(keys: Ints, wanted: Ints) -> tuple[Ints, Bools]:
     return at, found
 
 
-def mixed(values: Array) -> Array:
+def hash64(values: Array) -> Array:
     """Random bits for each 64-bit integer: SplitMix64, the same on every machine, for good."""
     bits: Array = values.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -101,3 +101,15 @@ def mixed(values: Array) -> Array:
         bits *= np.uint64(factor)
     bits ^= bits >> 31
     return bits
+
+
+def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
+    """The argument `name` as an int. Takes NumPy and torch scalars, but no bool or float."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, bool) or not isinstance(number, Integral):
+        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
+    if least is not None and number < least:
+        raise ArgumentError(f"{name} must be at least {least}, not {number}")
+    if most is not None and int(number) > most:
+        raise ArgumentError(f"{name} must be at most {most:,}, not {int(number):,}")
+    return int(number)

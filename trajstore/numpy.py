@@ -1,14 +1,14 @@
 """The batches of `trajstore.torch` as NumPy arrays, for JAX and others. It imports no torch."""
 
-from trajstore._batching.dataset import SliceDataset
-from trajstore._batching.episodes import EpisodeDataset
-from trajstore._batching.loader import SliceLoader
-from trajstore._batching.mixture import Mixture
-from trajstore._batching.normalize import Normalize
-from trajstore._batching.prioritized import PrioritizedSampler
-from trajstore._batching.replay import ReplayBuffer
-from trajstore._batching.sampler import SliceSampler
-from trajstore._batching.stream import SliceStream
+from trajstore._train.dataset import SliceDataset
+from trajstore._train.episode_dataset import EpisodeDataset
+from trajstore._train.loader import SliceLoader
+from trajstore._train.mixture import Mixture
+from trajstore._train.normalize import Normalize
+from trajstore._train.prioritized import PrioritizedSampler
+from trajstore._train.replay import ReplayBuffer
+from trajstore._train.sampler import SliceSampler
+from trajstore._train.slice_stream import SliceStream
 
 __all__ = [
     "EpisodeDataset",

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from trajstore._arrays import Array
-from trajstore._errors import (
+from trajstore import _api
+from trajstore._arrays import Array, integer
+from trajstore._columns.schema import flatten, nest
+from trajstore._display import format_names
+from trajstore._storage.location import PathLike
+from trajstore.errors import (
     ArgumentError,
     SchemaError,
     StoreNotFoundError,
     UnsupportedError,
-    integer,
     needs_extra,
 )
-from trajstore._segment.schema import flatten, listing, nest
-from trajstore._storage.place import PathLike
-from trajstore._store import operations
-from trajstore._store.store import Store
 from trajstore.numpy import ReplayBuffer as SliceBuffer
+from trajstore.store import Store
 
 with needs_extra("sb3"):
     from gymnasium import spaces
@@ -110,14 +110,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         capacity = self.buffer_size * self.n_envs
         options: dict[str, Any] = {"encodings": self._encodings, "cache_bytes": self._cache_bytes}
         # The capacity evicts at once, so it is set only when the store is known to be the buffer's.
-        found = operations.open(self._path, "a", **options)
+        found = _api.open(self._path, "a", **options)
         self._check_columns(found)
         if found.num_steps > capacity:
             raise ArgumentError(
                 f"{found.path} has {found.num_steps:,} steps, and buffer_size is {capacity:,}. "
                 f"Raise it, or evict the rest with trajstore.open(path, 'a', capacity={capacity})"
             )
-        return operations.open(found.path, "a", capacity=capacity, **options)
+        return _api.open(found.path, "a", capacity=capacity, **options)
 
     def _check_columns(self, store: Store) -> None:
         wanted = {
@@ -129,7 +129,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             names = [name for name in wanted | found if wanted.get(name) != found.get(name)]
             raise SchemaError(
                 f"{store.path} is not a buffer of these spaces: it differs in the columns "
-                f"{listing(names)}. Give this buffer a path of its own"
+                f"{format_names(names)}. Give this buffer a path of its own"
             )
 
     @cached_property
@@ -274,7 +274,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         vars(self).update(state)
         saved = state["_saved"]
         try:
-            found = _Mark.of(operations.open(self._path))
+            found = _Mark.of(_api.open(self._path))
         except StoreNotFoundError as error:
             raise StoreNotFoundError(
                 f"a saved buffer only refers to its store, and {error}"

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from trajstore._arrays import Array, as_array, integers
-from trajstore._batching.limits import check_fits
-from trajstore._errors import ArgumentError, ArgumentTypeError, NotAllowedError, needs_extra
-from trajstore._recording.writer import Writer
-from trajstore._segment.schema import flatten, is_under, nest
-from trajstore._store.store import Store, View
+from trajstore._columns.schema import flatten, is_under, nest
+from trajstore._train.limits import check_fits
+from trajstore._write.writer import Writer
+from trajstore.errors import ArgumentError, ArgumentTypeError, NotAllowedError, needs_extra
+from trajstore.store import Store, View
 from trajstore.torch import SliceDataset
 
 with needs_extra("torchrl"):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 for library in ("aiohttp", "fsspec.implementations.http", "pandas", "torch", "tqdm.auto", "zarr"):
     importlib.import_module(library)
 
-for module in ("fcntl", "resource", "pwd", "grp", "termios", "trajstore._segment._native"):
+for module in ("fcntl", "resource", "pwd", "grp", "termios", "trajstore._format._native"):
     sys.modules[module] = None
 _ABSENT = """fork register_at_fork pread pwrite preadv pwritev readv writev sysconf posix_fadvise
     sched_getaffinity memfd_create fdatasync statvfs getuid killpg O_DIRECTORY O_CLOEXEC"""

@@ -11,7 +11,7 @@ import pytest
 
 import trajstore
 from tests.episodes import filled, inventory
-from trajstore._storage import place
+from trajstore._storage import location
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the imitation needs /proc")
@@ -27,24 +27,24 @@ def test_stores_are_read_and_written_without_what_only_posix_has(tmp_path, web):
 @pytest.fixture
 def windows_paths(monkeypatch):
     paths = SimpleNamespace(path=ntpath, sep="\\", fsdecode=os.fsdecode, PathLike=os.PathLike)
-    monkeypatch.setattr(place, "os", paths)
+    monkeypatch.setattr(location, "os", paths)
 
 
 @pytest.mark.parametrize(
     "text", [r"C:\data\x.traj", "C:/data/x.traj/", "C://data/x.traj", "file:///C:/data/x.traj"]
 )
 def test_a_drive_is_no_protocol(windows_paths, text):
-    found = place.Place.of(text)
+    found = location.Location.of(text)
     assert (found.is_local, found.path, found.name) == (True, "C:/data/x.traj", "x.traj")
     assert found.parent.parent.path == "C:/"
     assert (found.parent.parent / "other").path == "C:/other"
 
 
 def test_a_network_share_is_a_local_path(windows_paths):
-    assert place.Place.of(r"\\server\share\x.traj").path == "//server/share/x.traj"
+    assert location.Location.of(r"\\server\share\x.traj").path == "//server/share/x.traj"
 
 
 @pytest.mark.parametrize("name", [r"..\secret", r"videos\..\..\secret", r"\secret"])
 def test_backslashes_do_not_lead_out_of_a_dataset(windows_paths, name):
     with pytest.raises(PermissionError, match="outside"):
-        place.Place.of(r"C:\data") / name
+        location.Location.of(r"C:\data") / name

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from trajstore._errors import NotAllowedError
 from trajstore._storage.disk_cache import DiskCache
 from trajstore._storage.downloads import Downloads
 from trajstore._storage.local import LocalStorage
-from trajstore._storage.place import Options, PathLike, Place
+from trajstore._storage.location import Location, Options, PathLike
 from trajstore._storage.remote import WRITABLE, RemoteStorage
+from trajstore.errors import NotAllowedError
 
 
 class Storage(Protocol):
@@ -74,7 +74,7 @@ def storage_at(
     cache_folder: PathLike | None = None,
     cache_bytes: int = DiskCache.MIN_BYTES,
 ) -> Storage:
-    place = Place.of(path, options)
+    place = Location.of(path, options)
     cache = None if cache_folder is None else DiskCache.at(cache_folder, cache_bytes)
     if place.is_local:
         return LocalStorage(place.path)

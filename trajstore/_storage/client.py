@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from trajstore._concurrency import REQUESTS, Lock
-from trajstore._errors import UnsupportedError, needs_extra
+from trajstore._system import REQUESTS, Lock
+from trajstore.errors import UnsupportedError, needs_extra
 
 EXTRAS = {
     "s3": "s3",

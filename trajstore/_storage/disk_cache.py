@@ -17,9 +17,9 @@ from typing import ClassVar
 
 from google_crc32c import value as crc32c
 
-from trajstore._errors import ArgumentError, needs_extra, storage_errors
 from trajstore._storage import disk
-from trajstore._storage.place import PathLike, Place
+from trajstore._storage.location import Location, PathLike
+from trajstore.errors import ArgumentError, needs_extra, storage_errors
 
 Key = tuple[str, int]
 """A file's URL, and the number of a block of it."""
@@ -42,7 +42,7 @@ class DiskCache:
 
     @classmethod
     def at(cls, folder: PathLike, limit: int) -> "DiskCache":
-        if not (place := Place.of(folder)).is_local:
+        if not (place := Location.of(folder)).is_local:
             raise ArgumentError(f"disk_cache must be a local folder, not {place}")
         return cls(place.path, limit)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from trajstore._concurrency import Lock, concurrently
 from trajstore._storage.disk_cache import BLOCK_BYTES, DiskCache, blocks_of
+from trajstore._system import Lock, concurrently
 
 _AT_ONCE = 8  # Each is in memory while it is fetched.
 

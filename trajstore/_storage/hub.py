@@ -8,7 +8,7 @@ from huggingface_hub import HfFileSystem, constants, get_session
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from trajstore._errors import NotAllowedError, StorageError
+from trajstore.errors import NotAllowedError, StorageError
 
 _LOG_IN = "run `hf auth login`, set HF_TOKEN, or give a token in storage_options"
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from trajstore._errors import StoreNotFoundError
 from trajstore._storage import disk
+from trajstore.errors import StoreNotFoundError
 
 _CAN_ADVISE = hasattr(os, "posix_fadvise")
 if _CAN_ADVISE:

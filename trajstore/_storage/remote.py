@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trajstore._concurrency import concurrently
-from trajstore._errors import NotAllowedError
 from trajstore._storage.disk_cache import BLOCK_BYTES, DiskCache, Key, blocks_of
 from trajstore._storage.downloads import Downloads
-from trajstore._storage.place import Place
+from trajstore._storage.location import Location
+from trajstore._system import concurrently
+from trajstore.errors import NotAllowedError
 
 Range = tuple[str, int, int]
 
@@ -27,7 +27,7 @@ _LANDMARKS = ("log/latest", f"log/{0:020}.arrow")  # Every store has one of thes
 
 @dataclass(frozen=True)
 class RemoteStorage:
-    place: Place
+    place: Location
     cache: DiskCache | None = None
     downloads: Downloads | None = field(default=None, compare=False)
     writes: bool = True
@@ -55,7 +55,7 @@ class RemoteStorage:
             return file.read_start(size)
 
     @contextmanager
-    def _reading(self, name: str) -> Iterator[Place]:
+    def _reading(self, name: str) -> Iterator[Location]:
         """A bucket that may not be listed refuses a missing file, so as not to tell what it has."""
         try:
             yield self.place / name

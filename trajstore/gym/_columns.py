@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._arrays import Array, Bools, Ints, as_array
-from trajstore._errors import UnsupportedError, needs_extra
+from trajstore.errors import UnsupportedError, needs_extra
 
 with needs_extra("gym"):
     from gymnasium import spaces

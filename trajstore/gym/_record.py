@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajstore._arrays import Array, Bools, Ints, as_array
-from trajstore._errors import ArgumentError, ArgumentTypeError, UnsupportedError, needs_extra
-from trajstore._store.store import Store
+from trajstore.errors import ArgumentError, ArgumentTypeError, UnsupportedError, needs_extra
 from trajstore.gym._columns import are_equal, assign, batched, check_space, spread, stacked
+from trajstore.store import Store
 
 with needs_extra("gym"):
     import gymnasium

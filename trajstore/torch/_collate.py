@@ -4,7 +4,7 @@
 in `default_collate` hands over the batch behind it. A custom `collate_fn` sees real samples.
 
 The hook is an entry in `default_collate_fn_map`. The docs of `default_collate` offer that registry,
-though its module is private, so tests/training/test_collate.py pins what we assume of it.
+though its module is private, so tests/train/test_collate.py pins what we assume of it.
 """
 
 from collections import UserList
@@ -16,10 +16,10 @@ import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from trajstore._arrays import Ints
-from trajstore._batching import ragged
-from trajstore._episodes.episode import Episode
-from trajstore._errors import ArgumentError
-from trajstore._segment.schema import flatten, nest
+from trajstore._columns.schema import flatten, nest
+from trajstore._train import ragged
+from trajstore.episode import Episode
+from trajstore.errors import ArgumentError
 from trajstore.torch._containers import has_fields, map_fields
 from trajstore.torch._framework import TORCH
 

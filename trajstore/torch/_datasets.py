@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from trajstore._arrays import integers
-from trajstore._batching import dataset, episodes, mixture, prioritized, sampler, stream
-from trajstore._batching.base import BatchDataset, Request
-from trajstore._errors import ArgumentError, ArgumentTypeError, integer
+from trajstore._arrays import integer, integers
+from trajstore._train import dataset, episode_dataset, mixture, prioritized, sampler, slice_stream
+from trajstore._train.base import BatchDataset, Request
+from trajstore.errors import ArgumentError, ArgumentTypeError
 from trajstore.torch._collate import EpisodeSamples, Samples, WholeBatch
 from trajstore.torch._framework import TORCH
 
@@ -54,8 +54,8 @@ class SliceDataset(dataset.SliceDataset, _MapStyle):
     __doc__ = dataset.SliceDataset.__doc__
 
 
-class EpisodeDataset(episodes.EpisodeDataset, _MapStyle):
-    __doc__ = episodes.EpisodeDataset.__doc__
+class EpisodeDataset(episode_dataset.EpisodeDataset, _MapStyle):
+    __doc__ = episode_dataset.EpisodeDataset.__doc__
 
 
 class Mixture(mixture.Mixture, _MapStyle):
@@ -70,8 +70,8 @@ class PrioritizedSampler(prioritized.PrioritizedSampler, SliceSampler):
     __doc__ = prioritized.PrioritizedSampler.__doc__
 
 
-class SliceStream(stream.SliceStream, IterableDataset[Any]):
-    __doc__ = stream.SliceStream.__doc__
+class SliceStream(slice_stream.SliceStream, IterableDataset[Any]):
+    __doc__ = slice_stream.SliceStream.__doc__
     _dataset_type = SliceDataset
 
     def __iter__(self) -> Iterator[Any]:

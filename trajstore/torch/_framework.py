@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from trajstore._arrays import Array
-from trajstore._batching.framework import Framework
+from trajstore._train.framework import Framework
 
 
 class Torch(Framework):

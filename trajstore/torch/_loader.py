@@ -2,9 +2,9 @@
 
 import torch
 
-from trajstore._batching import loader
-from trajstore._batching.base import BatchDataset
-from trajstore._errors import ArgumentTypeError
+from trajstore._train import loader
+from trajstore._train.base import BatchDataset
+from trajstore.errors import ArgumentTypeError
 from trajstore.torch._datasets import SliceSampler
 from trajstore.torch._framework import TORCH
 from trajstore.torch._transfer import DeviceTransfer, with_device_arguments

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trajstore._batching import normalize
+from trajstore._train import normalize
 
 
 class Normalize(normalize.Normalize):

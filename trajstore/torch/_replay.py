@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from trajstore._batching import replay
-from trajstore._store.store import Store
+from trajstore._train import replay
+from trajstore.store import Store
 from trajstore.torch._datasets import SliceDataset
 from trajstore.torch._transfer import DeviceTransfer, with_device_arguments
 

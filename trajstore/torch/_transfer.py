@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from trajstore._arrays import Array
-from trajstore._batching.loader import Transfer
-from trajstore._concurrency import Lock
-from trajstore._errors import ArgumentError, UnsupportedError
+from trajstore._system import Lock
+from trajstore._train.loader import Transfer
+from trajstore.errors import ArgumentError, UnsupportedError
 from trajstore.torch._containers import map_named_tensors, map_tensors
 
 MAX_IN_FLIGHT = 8

@@ -1,0 +1,311 @@
+"""Arrays and tables that can be read in two ways. An observation is its (episode, step)."""
+
+import ast
+import gzip
+import re
+
+import gymnasium
+import numpy as np
+import pandas as pd
+import pyarrow.csv
+import pytest
+
+import trajstore
+from tests.convert.importing.test_named import (
+    LENGTHS,
+    alternating,
+    check,
+    each_episode,
+    only,
+    save,
+    steps,
+    table,
+)
+from tests.episodes import assert_same
+
+
+def advised(message):
+    """The first keyword that an error or a notice names."""
+    name, value = re.search(r"Pass (\w+)=(.*?)(?: if |; or )", str(message)).groups()
+    return {name: ast.literal_eval(value)}
+
+
+def after_advice(imported, source):
+    with pytest.raises(ValueError, match="Pass ") as refusal:
+        imported(source)
+    return imported(source, **advised(refusal.value))
+
+
+@pytest.mark.parametrize("agents", [2, 3, 6])
+@pytest.mark.parametrize("more", ["", "dones", "next_obs", "next_obs held", "time", "shared"])
+def test_an_npz_of_several_agents_is_one_episode(tmp_path, imported, caplog, agents, more):
+    stacked = alternating([[6]] * agents)[1]
+    stacked["obs"] = stacked["obs"][:, :1].repeat(agents, 1) if more == "shared" else stacked["obs"]
+    columns = only(stacked, "rewards", *(name for name in more.split() if name in stacked))
+    columns |= {"dones": stacked["step"] >= 3} if "held" in more else {}
+    columns |= {"elapsed": np.arange(6) / 2} if more == "time" else {}
+    file = save(tmp_path / "a.npz", columns)
+    [episode] = imported(file)
+    assert_same(episode["observation"], columns["obs"])
+    assert_same(episode["action"], columns["actions"])
+    assert episode.complete
+    if more in ("", "dones"):
+        check(imported(file, **advised(caplog.text)), [6] * agents)
+
+
+def test_axes_that_nothing_tells_apart_are_asked_for(tmp_path, imported):
+    file = save(tmp_path / "a.h5", only(alternating([[9]] * 3)[1], "rewards"))
+    check(after_advice(imported, file), [9] * 3)
+
+
+def test_numbered_agents_in_a_lone_npz_are_one_episode(tmp_path, imported, caplog):
+    agents = enumerate(each_episode(steps([4, 4])))
+    columns = {f"{name}_{n}": rows for n, agent in agents for name, rows in only(agent).items()}
+    file = save(tmp_path / "a.npz", columns)
+    [episode] = imported(file)
+    assert_same(episode.read(), columns)
+    check(imported(file, **advised(caplog.text)), [4, 4])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_phase_does_not_divide_an_npz(tmp_path, imported, caplog, count):
+    for number, episode in enumerate(each_episode(steps([12] * count))):
+        save(tmp_path / f"{number}.npz", only(episode) | {"phase": episode["step"] // 4})
+    check(imported(tmp_path), [12] * count)
+    assert caplog.text.count("'phase' looks like the label") == 1
+
+
+@pytest.mark.parametrize("beside", ["scores.csv", "metrics.jsonl", "../logs/scores.csv"])
+def test_a_log_beside_npz_files_is_no_episode(tmp_path, imported, beside):
+    for folder in ("data", "logs"):
+        (tmp_path / folder).mkdir()
+    for number, episode in enumerate(each_episode(steps())):
+        save(tmp_path / f"data/{number}.npz", only(episode))
+    (tmp_path / "data" / beside).write_text("a,b\n1,2\n")
+    check(imported(tmp_path))
+
+
+def d4rl(lengths):
+    plain = steps(lengths)
+    is_odd = plain["episode"] % 2 == 1
+    flags = {"terminals": plain["dones"] & is_odd, "timeouts": plain["dones"] & ~is_odd}
+    return plain, only(plain) | flags
+
+
+def test_further_columns_leave_the_episodes_of_d4rl_alone(tmp_path, imported, caplog):
+    plain, columns = d4rl([9, 8, 7])
+    more = {"dones": plain["dones"] | (plain["step"] == 4), "env": plain["episode"] % 2}
+    store = imported(file := save(tmp_path / "a.h5", columns | more))
+    check(store, [9, 8, 7])
+    assert store.episodes().length.tolist() == [9, 8, 7]
+    asked = imported(file, **advised(caplog.text))
+    assert asked.episodes().length.tolist() == [5, 4, 5, 3, 5, 2]
+
+
+def test_a_further_flag_cuts_d4rl_where_the_observations_jump(tmp_path, imported):
+    plain, columns = d4rl([9, 8, 7])
+    columns["timeouts"] &= plain["episode"] > 0
+    check(imported(save(tmp_path / "a.h5", columns | {"dones": plain["dones"]})), [9, 8, 7])
+
+
+def test_d4rl_of_several_agents_is_cut_along_time(tmp_path, imported):
+    stacked = alternating([LENGTHS] * 2)[1]
+    columns = only(stacked, "rewards") | {"terminals": stacked["dones"]}
+    store = imported(save(tmp_path / "a.h5", columns))
+    assert store.episodes().length.tolist() == LENGTHS
+    assert_same(store[1]["observation"], stacked["obs"][5:8])
+
+
+@pytest.mark.parametrize("sign", ["dones", "episode", "step"])
+@pytest.mark.parametrize(("suffix", "singles"), [("npz", 3), ("csv", 3), ("npz", 33)])
+def test_one_file_among_many_may_hold_several(tmp_path, imported, sign, suffix, singles):
+    for number in range(singles):
+        save(tmp_path / f"{number}.{suffix}", only(steps([6], first=number), sign))
+    save(tmp_path / f"{singles}.{suffix}", only(steps(first=singles), sign))
+    store = imported(tmp_path) if singles < 32 else after_advice(imported, tmp_path)
+    check(store, [6] * singles + LENGTHS)
+    assert store.episodes().complete.all()
+
+
+def test_a_success_that_is_lost_again_divides_no_file(tmp_path, imported):
+    for number, episode in enumerate(each_episode(steps([9] * 3))):
+        is_success = np.isin(episode["step"], [2, 3, 8] if number == 1 else [8])
+        save(tmp_path / f"{number}.npz", only(episode) | {"dones": is_success})
+    check(imported(tmp_path), [9] * 3)
+
+
+@pytest.mark.parametrize("suffix", ["npz", "csv"])
+@pytest.mark.parametrize("name", ["run", "zzz"])
+def test_an_unknown_label_in_many_files_is_asked_for(tmp_path, imported, suffix, name):
+    for number in range(2):
+        plain = steps(first=3 * number)
+        save(tmp_path / f"{number}.{suffix}", only(plain) | {name: plain["episode"] % 3})
+    check(after_advice(imported, tmp_path), LENGTHS * 2)
+
+
+def test_start_flags_may_have_more_rows_than_there_are_steps(tmp_path, imported):
+    for last in (False, True):
+        starts = {"episode_starts": np.append(steps()["step"] == 0, last)}
+        check(imported(save(tmp_path / "a.npz", only(steps()) | starts)), has_finals=False)
+    seen = np.concatenate([[*x["obs"], x["next_obs"][-1]] for x in each_episode(steps())])
+    columns = {"obs": seen, "actions": steps()["actions"], "episode_starts": seen[:, 1] == 0}
+    store = imported(save(tmp_path / "b.npz", columns), exclude="episode_starts")
+    check(store, has_finals=True)
+
+
+@pytest.mark.parametrize("sign", ["episode", "dones"])
+def test_rows_that_share_a_step_are_an_episode_for_each_agent(imported, sign):
+    agents = [steps([6, 4]), steps([3, 5], first=10), steps([6, 5], first=20)]
+    frames = [table(only(x, "step", "dones", "episode")).to_pandas() for x in agents]
+    frame = pd.concat(frames, keys=["a", "b", "c"], names=["agent", None]).reset_index("agent")
+    frame["episode"] %= 10
+    frame = frame.sort_values(["episode", "step"], kind="stable")
+    store = imported(frame[["obs", "actions", "step", "agent", sign]])
+    check(store, [6, 4, 3, 5, 6, 5])
+    assert all(len(set(episode["agent"])) == 1 for episode in store)
+
+
+def test_agents_that_take_turns_share_an_episode(imported):
+    frame = table(only(steps(), "episode", "step")).to_pandas()
+    check(imported(frame.assign(agent=frame["step"] % 2)))
+
+
+def test_the_axes_of_a_lone_array_are_asked_for(tmp_path, imported):
+    array = steps([6] * 3)["obs"].reshape(3, 6, 2)
+    np.save(file := tmp_path / "states.npy", array)
+    with pytest.raises(ValueError, match=r"'axis0' if they are \[episodes, steps\].*ends=\[\]"):
+        imported(file)
+    assert_same(np.stack([x["observation"] for x in imported(file, episode_by="axis0")]), array)
+    assert_same(imported(file, ends=[])[0]["observation"], array)
+
+
+def vector_log(name, mode):
+    """What a loop logs, as `[calls, environments, ...]`, and the episodes that really were."""
+    options = {"vector_kwargs": {"autoreset_mode": mode}, "max_episode_steps": 15}
+    envs = gymnasium.make_vec(name, 3, "sync", **options)
+    envs.action_space.seed(0)
+    obs, _ = envs.reset(seed=0)
+    calls = []
+    for _ in range(100):
+        action = envs.action_space.sample()
+        following, *outcome, _ = envs.step(action)
+        calls.append((obs, action, following, *outcome))
+        obs = following
+    names = ("obs", "actions", "next_obs", "rewards", "terminated", "truncated")
+    log = dict(zip(names, map(np.stack, zip(*calls, strict=True)), strict=True))
+    episodes = []
+    for env in range(3):
+        start = 0
+        for stop in np.flatnonzero(log["terminated"][:, env] | log["truncated"][:, env]) + 1:
+            episodes.append({key: rows[start:stop, env] for key, rows in log.items()})
+            start = stop + (mode == "NextStep")
+    return log, episodes
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("has_next", [False, True])
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_the_call_that_resets_is_no_step(tmp_path, imported, name, mode, has_next, is_flat):
+    log, expected = vector_log(name, mode)
+    if not has_next:
+        del log["next_obs"]
+    if is_flat:
+        log = {key: rows.reshape(-1, *rows.shape[2:]) for key, rows in log.items()}
+    store = imported(save(tmp_path / "a.npz", log), episode_by=3 if is_flat else "axis1")
+    found = [episode for episode in store if episode.complete]
+    assert len(found) == len(expected)
+    for episode, real in zip(found, expected, strict=True):
+        assert_same(episode["observation"], real["obs"])
+        assert_same(episode["action"], real["actions"])
+        if has_next:
+            assert_same(episode.final["observation"], real["next_obs"][-1])
+
+
+def test_the_rows_of_resets_give_the_final_observations(tmp_path, imported):
+    plain = steps([9, 7, 8])
+    is_reset = plain["dones"]
+    columns = only(plain) | {"rewards": 1.0 - is_reset, "terminated": np.roll(is_reset, -1)}
+    check(imported(save(tmp_path / "a.npz", columns)), [8, 6, 7], has_finals=True)
+
+
+@pytest.mark.parametrize("key", ["{}", "episode_{}"])
+@pytest.mark.parametrize("lengths", [LENGTHS, [4] * 3])
+def test_hdf5_with_an_array_an_episode_under_each_key(tmp_path, imported, key, lengths):
+    columns = {}
+    for number, episode in zip((2, 10, 11), each_episode(steps(lengths)), strict=True):
+        own = only(episode, "next_obs")
+        columns |= {f"{name}/{key.format(number)}": rows for name, rows in own.items()}
+    file = save(tmp_path / "a.h5", columns)
+    may_be_agents = key == "{}" and lengths != LENGTHS
+    store = after_advice(imported, file) if may_be_agents else imported(file)
+    check(store, lengths, has_finals=True)
+    assert [episode["observation"][0, 0] for episode in store] == [0, 1, 2]
+    if may_be_agents:
+        [episode] = imported(file, ends=[])
+        assert_same(episode["observation"]["10"], columns["obs/10"])
+
+
+@pytest.mark.parametrize("suffix", ["csv.gz", "jsonl", "jsonl.gz"])
+def test_packed_csv_and_json_lines(tmp_path, imported, suffix):
+    frame = pd.DataFrame({name: rows.tolist() for name, rows in only(steps(), "dones").items()})
+    file = tmp_path / f"a.{suffix}"
+    frame.to_csv(file) if "csv" in suffix else frame.to_json(file, orient="records", lines=True)
+    check(imported(file, workers=2))
+    file.write_bytes(gzip.compress(b"{ 1")[:-4])
+    with pytest.raises(trajstore.CorruptionError, match=file.name):
+        imported(file)
+
+
+def test_json_lines_may_have_an_episode_a_line(tmp_path, imported):
+    rows = [table(only(episode, "rewards")).to_pydict() for episode in each_episode(steps())]
+    pd.DataFrame(rows).to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    check(imported(tmp_path))
+
+
+def test_a_csv_file_is_parsed_once(tmp_path, imported, monkeypatch):
+    calls, read = [], pyarrow.csv.read_csv
+    monkeypatch.setattr(pyarrow.csv, "read_csv", lambda *given: calls.append(1) or read(*given))
+    check(imported(save(tmp_path / "a.csv", only(steps(), "dones", "next_obs"))), has_finals=True)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A title\n\nepisode,x,note\n0,1,a b\n\n0,2,\n1,3,c\n",
+        "\r\nepisode,x,note\r0,1,a b\r0,2,\r1,3,c\r",
+        "episode,x,note\n0,1,a b\n0,2\n1,3,c\n",
+        'episode, x, note\n0, 1, "a b"\n0, 2, \n1, 3, "c"\n',
+    ],
+)
+def test_uneven_csv_files_read_as_even_ones(tmp_path, imported, text):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    found = [(x["x"].tolist(), x["note"]) for x in imported(tmp_path / "a.csv")]
+    assert found == [([1, 2], ["a b", ""]), ([3], ["c"])]
+
+
+def test_a_stray_quote_swallows_no_rows(tmp_path, imported):
+    (tmp_path / "a.csv").write_text('x,note\n1,"a\n2,b\n3,"c\n4,d\n')
+    with pytest.raises(ValueError, match="line 2: check the quotes"):
+        imported(tmp_path / "a.csv")
+
+
+def test_a_dataframe_may_hold_images_and_times_with_a_zone(imported):
+    images = np.arange(12 * 24, dtype=np.uint8).reshape(12, 2, 4, 3)
+    times = pd.date_range("2024-03-31 00:30", periods=12, freq="h", tz="Europe/Berlin")
+    frame = pd.DataFrame({name: list(rows) for name, rows in only(steps(), "episode").items()})
+    store = imported(frame.assign(camera=list(images), when=times))
+    check(store)
+    assert_same(store[1]["camera"], images[5:8])
+    assert (store[1]["when"] == times.tz_convert(None).to_numpy()[5:8]).all()
+    assert store[1].attrs["when_time_zone"] == "Europe/Berlin"
+    check(imported(pd.DataFrame([only(x, "rewards") for x in each_episode(steps())])))
+
+
+def test_speeds_that_swing_are_not_taken_for_environments(tmp_path, imported):
+    plain = steps([30, 30])
+    position, speed = plain["episode"] / 5 + plain["step"] / 100, plain["step"] % 2
+    columns = {"obs": np.stack([position, speed], axis=1), "terminals": plain["dones"]}
+    store = imported(save(tmp_path / "a.h5", columns | {"actions": plain["actions"]}))
+    assert_same(store[1]["observation"], columns["obs"][30:])

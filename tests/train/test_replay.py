@@ -1,0 +1,241 @@
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections import Counter
+from uuid import uuid4
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import trajstore
+from tests.columns.frames import drawn, read
+from tests.episodes import assert_same, code, columns, wait_until
+from tests.train.test_transfer import pretend  # noqa: F401
+from trajstore._train import tail
+from trajstore.torch import ReplayBuffer, SliceDataset
+
+
+class Envs:
+    """Each episode has a tag of its own, which its values encode."""
+
+    def __init__(self, count, plain=True):
+        self.tags, self.steps, self.plain = np.arange(count), np.zeros(count, np.int64), plain
+
+    def step(self, buffer, done, valid=None):
+        step, following = (columns(self.tags, self.steps + later) for later in (0, 1))
+        if self.plain:
+            del step["note"]
+        buffer.add(step, done=np.array(done), next={"obs": following["obs"]}, valid=valid)
+        moved = np.ones(len(done), bool) if valid is None else np.array(valid)
+        self.steps += moved
+        self.begin(moved & done)
+
+    def begin(self, where):
+        self.tags = self.tags + len(self.tags) * where
+        self.steps = self.steps * ~where
+
+
+def addresses(batch):
+    """The tag and start of each slice."""
+    tags = batch["action"].numpy().max(axis=1) // 100_000
+    return list(zip(tags.tolist(), batch["_start"].tolist(), strict=True))
+
+
+flags = st.lists(st.sampled_from([False, False, False, True]), min_size=3, max_size=3)
+moves = st.one_of(
+    st.tuples(st.just("add"), flags, st.none()),
+    st.tuples(st.just("add"), flags, st.none() | flags.map(lambda x: [not y for y in x])),
+    st.tuples(st.sampled_from(["reset", "flush", "sample"]), flags, st.none()),
+)
+
+
+@given(
+    script=st.lists(moves, min_size=10, max_size=60),
+    length=st.integers(1, 4),
+    pad=st.tuples(st.integers(0, 3), st.integers(0, 3)),
+    stride=st.integers(1, 2),
+    plain=st.booleans(),
+)
+def test_it_draws_the_slices_that_a_dataset_has_after_a_flush(
+    tmp_path, no_sync, monkeypatch, script, length, pad, stride, plain
+):
+    monkeypatch.setattr(tail, "_LEAST_BYTES", 0)
+    options = {"next": ["obs"], "offsets": {"obs/image": [-5, -1, 0]}, "stride": stride}
+    options["pad"] = tuple(min(side, length - 1) for side in pad)
+    store, envs = trajstore.open(tmp_path / uuid4().hex, "x"), Envs(3, plain)
+    buffer = ReplayBuffer(store, length, num_envs=3, flush_seconds=None, **options)
+    for move, mask, valid in script:
+        if move == "add":
+            envs.step(buffer, mask, valid)
+        elif move == "reset":
+            buffer.reset(mask)
+            envs.begin(np.array(mask))
+        elif move == "flush":
+            buffer.flush()
+        elif len(buffer):
+            buffer.sample(3)
+    count = len(buffer)
+    batch = buffer.sample(20 * count) if count else None
+    buffer.close()
+    assert len(buffer) == count
+    if count:
+        dataset = SliceDataset(store, length, **options)
+        ids = {int(episode["action"][0]) // 100_000: episode.id for episode in store}
+        tags, starts = zip(*addresses(batch), strict=True)
+        expected = dataset.read([ids[tag] for tag in tags], starts)
+        known = batch["_episode"] >= 0
+        assert_same(batch.pop("_episode")[known], expected.pop("_episode")[known])
+        assert (batch.pop("_length") <= expected.pop("_length")).all()
+        assert_same(batch, expected)
+        assert len(set(addresses(batch))) == len(dataset) == count
+
+
+def test_the_newest_step_has_the_chance_of_any_other_in_every_place_of_a_batch(store, no_sync):
+    envs, newest, expected, places = Envs(1), 0, 0, Counter()
+    with ReplayBuffer(store, num_envs=1, flush_seconds=None) as buffer:
+        for step in range(1, 600):
+            envs.step(buffer, [False])
+            if step % 250 == 0:
+                buffer.flush()
+            starts = buffer.sample(128)["_start"].numpy()
+            places.update(np.flatnonzero(starts == step - 1) // 64)
+            newest, expected = newest + (starts == step - 1).sum(), expected + 128 / step
+        counts = np.bincount(np.concatenate([buffer.sample(128)["_start"] for _ in range(500)]))
+    assert newest == pytest.approx(expected, rel=0.12)
+    assert places[0] == pytest.approx(places[1], rel=0.25)
+    assert counts[500:].mean() == pytest.approx(counts[:500].mean(), rel=0.05)
+    assert counts.min() > 60
+
+
+def test_it_keeps_to_the_capacity_while_commits_go_on_beside_it(path, no_sync):
+    envs, store = Envs(2), trajstore.open(path, "x", capacity=200)
+    with ReplayBuffer(store, 2, next=["obs"], num_envs=2) as buffer:
+        for step in range(1200):
+            envs.step(buffer, [step % 17 == 16, False])
+            if step:
+                batch = buffer.sample(8)
+                codes = batch["action"].numpy()
+                assert (codes[:, 1] == codes[:, 0] + 1).all()
+                assert (batch["next"]["obs"]["state"][..., 0].numpy() == codes + 1).all()
+                assert len(buffer) <= 250
+    assert 150 < len(buffer) <= 200
+
+
+def test_a_batch_is_never_changed_by_later_ones(store):
+    envs, kept = Envs(1), []
+    with ReplayBuffer(store, num_envs=1) as buffer:
+        for _ in range(80):
+            envs.step(buffer, [False])
+            batch = buffer.sample(16)
+            kept.append((batch["action"], batch["action"].clone()))
+    for held, copy in kept:
+        assert_same(held, copy)
+
+
+def test_frames_of_a_video_are_drawn_before_and_after_their_commit(path):
+    store = trajstore.open(path, "x", encodings={"camera": trajstore.Video()})
+    with ReplayBuffer(store, offsets={"camera": [-2, 0]}, flush_seconds=None) as buffer:
+        for step in range(20):
+            buffer.add({"camera": drawn(0, [step])[0]}, done=False)
+            if step == 10:
+                buffer.flush()
+        batch = buffer.sample(100)
+    starts = batch["_start"].numpy()
+    assert read(batch["camera"]).tolist() == np.stack([(starts - 2).clip(0), starts], 1).tolist()
+
+
+def test_a_kill_loses_only_the_latest_steps_and_the_buffer_resumes(path):
+    program = """if True:
+        import sys, time, trajstore, trajstore.numpy
+        store = trajstore.open(sys.argv[1], "x")
+        buffer = trajstore.numpy.ReplayBuffer(store, flush_seconds=0.05)
+        for step in range(30):
+            buffer.add({"action": step}, done=False)
+        time.sleep(60)
+    """
+    with subprocess.Popen([sys.executable, "-c", program, path]) as process:
+        wait_until(lambda: (path / "log/latest").exists() and trajstore.open(path).num_steps == 30)
+        os.kill(process.pid, signal.SIGKILL)
+    with ReplayBuffer(trajstore.open(path, "a"), 2) as buffer:
+        for step in range(2):
+            buffer.add({"action": code(1, step)}, done=False)
+        assert len(buffer) == 30
+        assert set(addresses(buffer.sample(1000))) == {(1, 0), *((0, step) for step in range(29))}
+
+
+def test_misuse_is_named(store, path):
+    with ReplayBuffer(store, 2, next=["action"]) as buffer:
+        buffer.add({"action": 0}, done=False)
+        with pytest.raises(ValueError, match="no slice of length 2 yet"):
+            buffer.sample(1)
+        buffer.add({"action": 1}, done=False)
+        with pytest.raises(ValueError, match="next= needs"):
+            buffer.sample(1)
+        with pytest.raises(trajstore.SchemaError, match="'action'"):
+            buffer.add({"action": 0.5}, done=False)
+        with pytest.raises(ValueError, match="batch_size"):
+            buffer.sample(0)
+        with pytest.raises(TypeError, match="cannot be pickled: flush"):
+            pickle.dumps(buffer)
+    with pytest.raises(PermissionError, match="read-only"):
+        ReplayBuffer(trajstore.open(path))
+
+
+@pytest.mark.usefixtures("pretend")
+@pytest.mark.parametrize("options", [{"pin_memory": True}, {"device": "cuda"}], ids=str)
+def test_batches_go_through_pinned_memory_and_stay_whole(store, no_sync, options):
+    envs, held = Envs(2), []
+    with ReplayBuffer(store, next=["obs"], num_envs=2, **options) as buffer:
+        for step in range(40):
+            envs.step(buffer, [step % 7 == 6, False])
+            if step == 20:
+                buffer.flush()
+            held.append(buffer.sample(4))
+    cuda = buffer._transfer._cuda
+    buffer._transfer.settle()
+    assert len(cuda.copies) == (40 if "device" in options else 0)
+    for batch in held:
+        assert "device" in options or batch["action"].data_ptr() in cuda.buffers
+        assert (batch["action"][:, 0] % 100_000 == batch["_start"]).all()
+        assert (batch["next"]["obs"]["state"][..., 0] == batch["action"] + 1).all()
+
+
+def test_slices_that_come_while_a_pool_lasts_get_their_share(store, no_sync):
+    """With `pad`, a step may bring several slices or none, so their number is only bounded."""
+    found = expected = 0
+    with ReplayBuffer(store, 3, pad=(0, 2), flush_seconds=None) as buffer:
+        for step in range(1500):
+            buffer.add({"action": step}, done=step % 10 == 9)
+            if step > 100:
+                count = step + 1 - min(2, (step + 1) % 10)
+                recent = count - (step - 6)
+                found += int((buffer.sample(64)["action"][:, 0] >= step - 6).sum())
+                expected += 64 * recent / count
+    assert found == pytest.approx(expected, rel=0.1)
+
+
+def test_it_goes_on_when_another_handle_deletes_its_steps(path):
+    store = trajstore.open(path, "x", cache_bytes=0)
+    for tag in (0, 1):
+        store.append({"action": code(tag, np.arange(5))})
+    buffer, other = ReplayBuffer(store), trajstore.open(path, "a")
+    other.delete(0)
+    other.vacuum()
+    assert {tag for tag, _ in addresses(buffer.sample(100))} == {1}
+
+
+def test_columns_that_are_renamed_under_it_are_named(store):
+    buffer = ReplayBuffer(store, flush_seconds=None)
+    buffer.add({"action": 0}, done=True)
+    buffer.flush()
+    store.rename_columns({"action": "move"})
+    buffer.add({"action": 1}, done=True)
+    with pytest.raises(trajstore.SchemaError, match="columns were changed"):
+        buffer.sample(100)
+    store.rename_columns({"move": "action"})
+    buffer.close()
+    assert set(buffer.sample(100)["action"].ravel().tolist()) == {0, 1}

@@ -1,0 +1,241 @@
+"""The functions that open, make and remove stores."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from trajstore._arrays import integer
+from trajstore._columns import images
+from trajstore._columns.encodings import Encodings
+from trajstore._columns.schema import Schema
+from trajstore._convert.import_source import Dataset
+from trajstore._display import format_names
+from trajstore._format import metadata, versions
+from trajstore._read.source import CACHE_BYTES, Options, Source
+from trajstore._storage import storage_at
+from trajstore._storage.disk_cache import DiskCache
+from trajstore._storage.location import PathLike
+from trajstore._write import folder, jobs, upkeep
+from trajstore._write.folder import open_source
+from trajstore._write.mapping import Mapped
+from trajstore._write.transaction import pickled
+from trajstore.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    SchemaError,
+    StoreExistsError,
+    StoreNotFoundError,
+)
+from trajstore.store import Store, View, store_from_job
+
+logger = logging.getLogger("trajstore")
+
+
+def open(
+    path: PathLike,
+    mode: Literal["r", "a", "x"] = "r",
+    *,
+    encodings: Mapping[str, Any] | None = None,
+    capacity: int | None = None,
+    cache_bytes: int = CACHE_BYTES,
+    trusted: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    disk_cache: PathLike | None = None,
+    disk_cache_bytes: int = 10 << 30,
+    at: str | int | None = None,
+) -> Store:
+    """Open the store in a folder, or at a URL.
+
+    Args:
+        path: The folder; or s3:// or gs://; or, to read, any other URL that fsspec knows.
+        mode: "r" to read; "a" to append, creating the store if need be; "x" to create a new one.
+        encodings: By column or path: `Jpeg()`, `Png()`, `Video()`, `ZstdDictionary()`, a numcodecs
+            codec, or None for no compression; these are kept with the store. Or "list", "text",
+            "bytes", "json" or "object", to say what kind a new column is.
+        capacity: The most steps to keep; the oldest episodes are evicted. It is kept with the
+            store, and None leaves it as it is.
+        cache_bytes: The most memory that columns kept decoded for sampling may take.
+        trusted: Allow pickled objects and unusual codecs, which can run code when read.
+        storage_options: For fsspec: credentials, an endpoint and the like.
+        disk_cache: A folder in which to keep what is fetched from a URL. For the Hugging Face
+            Hub, the default is a folder in its client's cache.
+        disk_cache_bytes: The most that the cache in that folder may take.
+        at: Read an earlier version: a tag; or a commit's number, while its files are there.
+    """
+    if mode not in ("r", "a", "x"):
+        raise ArgumentError(f"the mode must be 'r', 'a' (append) or 'x' (create), not {mode!r}")
+    if at is not None and mode != "r":
+        raise ArgumentError("a version can only be read: restore() makes it the newest")
+    limit = _count("disk_cache_bytes", disk_cache_bytes, least=DiskCache.MIN_BYTES)
+    storage = storage_at(
+        path, storage_options, writes=mode != "r", cache_folder=disk_cache, cache_bytes=limit
+    )
+    parsed = Encodings.parse(encodings)
+    if capacity is not None:
+        capacity = _count("capacity", capacity, least=1)
+        if mode == "r":
+            raise ArgumentError("capacity= changes the store, so it needs the mode 'a' or 'x'")
+    options = Options(_count("cache_bytes", cache_bytes, least=0), bool(trusted), parsed.ids)
+    source, is_new = open_source(storage, options, mode)
+    if mode == "x" and not is_new:
+        raise StoreExistsError(f"there is a store at {storage.url} already: open it with 'a'")
+    if source.log.state.settings.unfinished:
+        raise StoreNotFoundError(
+            f"{storage.url} is unfinished: run the call that was making it again, and it goes on "
+            "from where it stopped. Or delete it with trajstore.remove()"
+        )
+    if at is not None:
+        version = versions.version(source.log.files, source.log.state, at)
+        source = Source(storage, replace(options, is_frozen=True), version)
+    if source.log.state.schema:
+        parsed.resolve(source.log.state.schema)
+    if capacity is not None:
+        upkeep.set_capacity(source, capacity)
+    return Store(source, None if mode == "r" else parsed)
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    """Large counts are often written as floats, such as 1e6."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return integer(name, int(value) if is_whole else value, least)
+
+
+def merge(
+    sources: Iterable[View | PathLike],
+    dest: PathLike,
+    *,
+    encodings: Mapping[str, Any] | None = None,
+    workers: int | Literal["ray"] = 1,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """A new store with the episodes of each store, view or path in turn, numbered from 0.
+
+    They must have the same columns.
+
+    Args:
+        sources: Stores, views, or the paths of stores.
+        dest: The folder or URL of the new store. Nothing is ever overwritten.
+        encodings, workers: As for `View.map`.
+        storage_options: For fsspec, for the paths that are URLs.
+    """
+    if isinstance(sources, View | str) or not isinstance(sources, Iterable):
+        raise ArgumentTypeError("merge takes a list of stores, views or paths")
+    views = [
+        source if isinstance(source, View) else open(source, storage_options=storage_options)
+        for source in sources
+    ]
+    selections = tuple(view._selection for view in views if len(view))
+    for other in selections[1:]:
+        if names := _differences(selections[0].schema, other.schema):
+            raise SchemaError(
+                f"{selections[0].source.storage.url} and {other.source.storage.url} disagree on "
+                f"the columns {format_names(names)}: make them alike with select, drop or map"
+            )
+    for selection in selections:
+        # In the new store, nobody could tell a stranger's pickles from the caller's own.
+        selection.source.check_readable(selection.state, pickled(selection.schema))
+    work = Mapped(selections, None, sum(len(selection.episodes) for selection in selections))
+    target = jobs.Target.of(dest, storage_options, encodings, workers)
+    common, disputed = metadata.agreed([view.metadata for view in views])
+    if disputed:
+        logger.warning(
+            "The merged store lacks the metadata %s, which differ.", format_names(disputed)
+        )
+    target = target._replace(metadata=common)
+    trusted = [selection.source.options.trusted for selection in selections]
+    trust = Options(trusted=bool(trusted) and all(trusted))
+    return store_from_job(target.storage, lambda: jobs.run(work, target, trust))
+
+
+def _differences(first: Schema, second: Schema) -> list[str]:
+    return sorted({name for name, *_ in _described(first) ^ _described(second)})
+
+
+def _described(schema: Schema) -> set[tuple[Any, ...]]:
+    """Frames may be images in one and tensors in the other: nothing is lost either way."""
+    return {
+        (
+            name,
+            "array" if column._is_array else column.kind,
+            column.dtype,
+            column.shape,
+            column.final,
+        )
+        for name, column in schema.items()
+    }
+
+
+def remove(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> None:
+    """Delete a store, finished or not. Anything else is refused, and other files in it stay.
+
+    Args:
+        path: The store's folder or URL.
+        storage_options: For fsspec, if that is a URL.
+    """
+    folder.remove(storage_at(path, storage_options))
+
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def import_dataset(
+    source: "PathLike | pd.DataFrame",
+    dest: PathLike,
+    *,
+    format: str | None = None,
+    split: str | None = None,
+    columns: str | Iterable[str] | None = None,
+    max_episodes: int | None = None,
+    missing: Literal["error", "skip", "fill"] = "error",
+    ends: str | int | Iterable[str | int] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    encodings: Mapping[str, Any] | None = None,
+    workers: int | Literal["ray"] = 1,
+    exclude: str | Iterable[str] = (),
+    episode_by: str | int | None = None,
+    rename: Mapping[str, str] | None = None,
+) -> Store:
+    """Make a store of a dataset in another format, and return it, open for reading.
+
+    If the import stops, `dest` does not open, and the same call goes on from where it stopped.
+
+    Args:
+        source: A path, an fsspec URL, or "openx:name" for a dataset of Open X-Embodiment; or a
+            DataFrame or an Arrow table.
+        dest: The folder or URL of the new store. Nothing is ever overwritten.
+        format: By default it is detected.
+        split: An RLDS or LeRobot split, or a robomimic mask. RLDS takes "train" by default.
+        columns: The columns or paths to take, by their names in the store. No other is decoded.
+        max_episodes: Take only the first so many.
+        missing: "skip" leaves out, and logs, the episodes whose files are missing or damaged.
+            "fill" reads chunks of Zarr and HDF5 that were never written as their fill value.
+        ends: For named arrays, tables and memmaps, what ends an episode: the name of a flag, of
+            lengths or of split points; a number of steps; or a list of those. `[]` cuts nowhere.
+        storage_options: For fsspec: one mapping for both URLs, or one under each protocol.
+        encodings: As for `open`. By default, videos keep their packets where they can.
+        workers: The number of processes, or "ray" for the cluster that Ray is connected to.
+        exclude: Columns or paths to leave out, by their names in the source or in the store.
+        episode_by: For named arrays and tables, what tells episodes apart: a column's name; the
+            number of environments whose rows alternate; "axis0" or "axis1", for arrays that have
+            an axis of episodes or environments; or "group", if numbered arrays are episodes.
+        rename: New names for some of the source's columns or paths. A column that is renamed to a
+            known name, such as "observation" or "done", also gets that meaning.
+    """
+    target = jobs.Target.of(dest, storage_options, encodings, workers)
+    chosen = format, split, columns, max_episodes, missing, ends, storage_options
+    dataset = Dataset(source, *chosen, exclude, episode_by, rename)
+    target = target._replace(metadata=dataset.metadata)
+    dataset.encodings = parsed = target.encodings
+    for name, is_depth in dataset.reader.videos.items():
+        if is_depth and dataset.wants(name) and parsed.path_of(dataset.final_name(name)) is None:
+            parsed.codecs[dataset.final_name(name)] = images.LOSSLESS
+    try:
+        store = store_from_job(target.storage, lambda: jobs.run(dataset, target))
+    except SchemaError as error:
+        error.add_note("To make episodes alike, loop over trajstore.stream() and extend a store.")
+        raise
+    found = len(store), store.num_steps, dataset.reader.place, dataset.reader.ends
+    logger.warning("Took {:,} episodes, with {:,} steps, from {}. They end {}.".format(*found))
+    return store

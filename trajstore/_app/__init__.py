@@ -1,0 +1,1 @@
+"""What people use without Python: the command line, pictures and the viewer."""

@@ -1,0 +1,179 @@
+"""Arguments, errors and exit codes."""
+
+import json
+import os
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from trajstore._app import commands, edit_commands
+from trajstore._app.report import Report
+from trajstore._convert.detect import FORMATS
+from trajstore._display import shell_advice, truncate
+from trajstore._format import compiled
+from trajstore.errors import ArgumentError, CorruptionError, Error
+
+DAMAGED, MISUSED, FAILED, INTERRUPTED = 1, 2, 3, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        with shell_advice():
+            report: Report = args.run(args)
+        text = report.json() if args.json else report.text()
+        encoding = sys.stdout.encoding
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return _failed("interrupted", INTERRUPTED)
+    except CorruptionError as error:
+        return _failed(error, DAMAGED)
+    except ArgumentError as error:
+        return _failed(error, MISUSED)
+    except Exception as error:
+        return _failed(error if isinstance(error, Error) else repr(error), FAILED)
+    return 0 if report.is_sound else DAMAGED
+
+
+def _failed(message: object, code: int) -> int:
+    print(f"trajstore: {truncate(message, 4000)}", file=sys.stderr)
+    return code
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_failed(f"{message}. See `{self.prog} --help`", MISUSED))
+
+
+def _parser() -> ArgumentParser:
+    parser = _Parser(
+        "trajstore",
+        description="Look into, convert, edit and maintain stores of episodes.",
+        epilog="Exit codes: 0 done, 1 damage, 2 bad usage, 3 another failure, 130 interrupted.",
+    )
+    parser.add_argument("--version", action="version", version=_version())
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        run: Callable[[Namespace], Report], *paths: str, columns: bool = False, writes: bool = False
+    ) -> Any:
+        name = run.__name__.rstrip("_").replace("_", "-")
+        subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(run=run, at=None)
+        for path in paths:
+            subparser.add_argument(path, metavar=path.upper())
+        if columns:
+            subparser.add_argument(
+                "--columns", nargs="+", action="extend", metavar="COLUMN", help="only these"
+            )
+        subparser.add_argument("--json", action="store_true", help="print JSON")
+        subparser.add_argument("--storage-options", type=_options, metavar="JSON", help="for a URL")
+        if "store" in paths:
+            subparser.add_argument(
+                "--trusted", action="store_true", help="allow pickles and any codec"
+            )
+        if "store" in paths and not writes:
+            subparser.add_argument("--at", metavar="VERSION", help="a tag, or a commit's number")
+        return subparser.add_argument
+
+    command(commands.info, "store")
+    command(commands.episodes, "store")
+    command(commands.stats, "store", columns=True)
+
+    option = command(commands.show, "store", columns=True)
+    option("episode", type=int, nargs="?", metavar="EPISODE", help="an id")
+    option("-o", "--output", metavar="FILE", help="a .png, .svg or .pdf; for an episode also .mp4")
+    option("--fps", type=float, help="of a video: by default the episode's or store's `fps`, or 30")
+
+    option = command(commands.view, "store")
+    option("--edit", action="store_true", help="let the page change the store")
+    option("--host", default="127.0.0.1", help="the address to listen on; 127.0.0.1 by default")
+    option("--port", type=int, default=0, help="by default, any that is free")
+
+    command(commands.verify, "store")
+
+    option = command(commands.import_, "source", "dest", columns=True)
+    option("--format", choices=FORMATS, metavar="FORMAT", help=f"one of {', '.join(FORMATS)}")
+    option("--split", help="an RLDS or LeRobot split, or a robomimic mask")
+    option("--max-episodes", type=int, metavar="N")
+    option(
+        "--missing",
+        choices=["error", "skip", "fill"],
+        default="error",
+        help="for absent or damaged files",
+    )
+    option(
+        "--ends",
+        nargs="+",
+        type=lambda end: int(end) if end.isdecimal() else end,
+        metavar="END",
+        help="flags, lengths, split points or a step limit that end episodes; or `none`",
+    )
+    option(
+        "--episode-by",
+        type=lambda by: int(by) if by.isdecimal() else by,
+        metavar="BY",
+        help="a column; the number of environments that alternate; axis0 or axis1; or group",
+    )
+    option("--exclude", nargs="+", action="extend", default=[], metavar="COLUMN", help="not these")
+    option("--rename", nargs="+", action="extend", default=[], type=_renaming, metavar="OLD=NEW")
+    option("--jpeg", nargs="+", default=[], metavar="COLUMN", help="store these as JPEG")
+    option("--quality", type=int, help="for --jpeg; 90 by default")
+    option("--png", nargs="+", default=[], metavar="COLUMN", help="store these as PNG")
+    option("--video", nargs="+", default=[], metavar="COLUMN", help="encode these as video")
+    option("--codec", choices=["h264", "av1"], help="for --video; h264 by default")
+    option("--crf", type=int, help="for --video; 23 by default, and lower is better")
+    option("--keyframe-interval", type=int, metavar="N", help="for --video; 8 by default")
+    option("--workers", type=int, default=1, metavar="N", help="processes")
+
+    option = command(commands.export, "store", "dest", columns=True)
+    option("--format", choices=commands.EXPORTS, help="by default, as DEST ends")
+    option("--fps", type=float, help="for lerobot; by default, the metadata's")
+
+    option = command(commands.copy, "store", "dest", columns=True)
+    option("--skip-damaged", action="store_true", help="leave out the episodes that verify names")
+
+    option = command(edit_commands.set_attrs, "store", "file", writes=True)
+    option("--text", nargs="+", action="extend", default=[], metavar="COLUMN", help="keep as text")
+    option("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
+    option("--encoding", help="of a file that is not Unicode, such as cp1252")
+
+    option = command(edit_commands.delete, "store", writes=True)
+    option("ids", type=int, nargs="+", metavar="EPISODE", help="an id")
+
+    option = command(edit_commands.tag, "store", writes=True)
+    option("name", nargs="?", metavar="NAME", help="the tag to make")
+    option("--remove", metavar="NAME", help="remove this tag, and free what only it holds")
+
+    command(edit_commands.history, "store")
+
+    option = command(edit_commands.restore, "store", writes=True)
+    option("version", metavar="VERSION", help="a tag, or a commit's number")
+
+    command(commands.compact, "store", writes=True)
+    command(commands.vacuum, "store", writes=True)
+    return parser
+
+
+def _version() -> str:
+    gather = "compiled" if compiled.IN_USE else "Python"
+    return f"{version('trajstore')} ({gather} gather)"
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    old, _, new = text.rpartition("=")
+    if not old or not new:
+        raise ArgumentTypeError(f"expected OLD=NEW, not {text!r}")
+    return old, new
+
+
+def _options(text: str) -> Any:
+    """argparse would repeat the text, with its secrets, after any other error."""
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"it is not JSON: {error}") from None

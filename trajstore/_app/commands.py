@@ -1,0 +1,228 @@
+"""The commands that read, convert and tidy a store. Each docstring is a command's help."""
+
+import json
+from argparse import Namespace
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import trajstore
+from trajstore import Store, View
+from trajstore._app import filmstrip, movie, overview
+from trajstore._app.report import Report, table
+from trajstore._app.stores import opened, summary, summary_line, summed_up
+from trajstore._display import format_bytes, truncate
+from trajstore._read.sizes import sizes
+from trajstore.errors import ArgumentError, CorruptionError, storage_errors
+
+EXPORTS = ("lerobot", "minari", "zarr", "parquet")
+
+_MAX_ELEMENTS = 32
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def info(args: Namespace) -> Report:
+    """Columns, shapes, encodings and sizes; metadata and tags."""
+    store = opened(args)
+    rows, columns, total = [], {}, 0
+    for name, size in sizes(store._selection).items():
+        column, (encodings, raw, stored) = store.schema[name], size
+        final = "yes" if column.final else ""
+        ratio = f"{raw / stored:,.1f}x" if raw and stored else ""
+        amounts = format_bytes(raw), format_bytes(stored), ratio
+        rows.append([name, str(column), final, ", ".join(encodings), *amounts])
+        columns[name] = asdict(column) | size._asdict()
+        total += raw or 0
+    data = summary(store) | {"capacity": store.capacity, "columns": columns, "raw_bytes": total}
+    text = summary_line(store)
+    if rows:
+        text += f", {format_bytes(total)} raw"
+    if store.capacity:
+        text += f", capacity {store.capacity:,}"
+    if rows:
+        header = ["column", "holds", "final", "encoding", "raw", "stored", "ratio"]
+        text += f"\n\n{table(header, rows, right=header[4:])}"
+    metadata, held = store.metadata, store._selection.state.tags.held_bytes
+    data |= {"metadata": metadata, "tags": store.tags, "held_bytes": held}
+    if metadata:
+        text += f"\n\n{table(['metadata', 'value'], _metadata_rows(metadata))}"
+    if store.tags:
+        text += f"\n\n{table(['tag', 'commit'], list(store.tags.items()))}"
+        text += f"\nOnly tags hold a further {format_bytes(held)}." if held else ""
+    return Report(data, lambda: text)
+
+
+def _metadata_rows(metadata: dict[str, Any]) -> list[list[str]]:
+    """A mapping, such as `names`, gets a row for each of its keys."""
+    values = []
+    for key, value in metadata.items():
+        if isinstance(value, dict) and value:
+            values += [(f"{key}/{inner}", item) for inner, item in value.items()]
+        else:
+            values.append((key, value))
+    return [[path, json.dumps(value, ensure_ascii=False)] for path, value in values]
+
+
+def episodes(args: Namespace) -> Report:
+    """A row for each episode: length, reward and attributes."""
+    frame = opened(args).episodes()
+    id_label = "episode"
+    while id_label in frame:  # An attribute may have any name.
+        id_label = f"_{id_label}"
+    header = [id_label, *frame.columns]
+    cells = frame.astype(object).where(frame.notna(), None)
+    rows = list(cells.itertuples(name=None))
+    records = [dict(zip(header, row, strict=True)) for row in rows]
+    return Report(records, lambda: table(header, rows))
+
+
+def stats(args: Namespace) -> Report:
+    """Mean, deviation, extremes and quantiles of each numeric element."""
+    found, rows = opened(args).stats(args.columns), []
+    keys = ["mean", "std", "min", "q01", "q50", "q99", "max", "nans"]
+    for name, values in found.items():
+        elements = list(np.ndindex(np.shape(values["mean"])))
+        shown = elements if args.columns or len(elements) <= _MAX_ELEMENTS else elements[:3]
+        names = values.get("names") or [",".join(map(str, element)) for element in shown]
+        for element, element_name in zip(shown, names, strict=False):
+            label = f"{name}[{element_name}]" if element else name
+            rows.append([label, *(values[key][element].item() for key in keys)])
+        if len(shown) < len(elements):
+            rows.append([f"{name}: name it for all {len(elements):,}", *[None] * len(keys)])
+    return Report(found, lambda: table(["column", *keys], rows))
+
+
+def show(args: Namespace) -> Report:
+    """Draw the store, or one episode; or make a video of one."""
+    store, is_whole = opened(args), args.episode is None
+    name = Path(store.path).stem + ("" if is_whole else f"-{args.episode}")
+    file = Path(args.output or f"{name}.png")
+    known = [*_PICTURES, *(() if is_whole else movie.SUFFIXES)]
+    if file.suffix.lower() not in known:
+        raise ArgumentError(f"the output must end in one of {', '.join(known)}; {file} does not")
+    if is_whole and args.columns:
+        raise ArgumentError("--columns is for the picture of an episode")
+    with storage_errors(f"write {file}"):
+        if is_whole:
+            overview.draw(store, file)
+        elif file.suffix.lower() in movie.SUFFIXES:
+            movie.write(_narrowed(store, args), args.episode, file, args.fps)
+        else:
+            filmstrip.draw(_narrowed(store, args), args.episode, file, bool(args.columns))
+    return _written(file)
+
+
+def view(args: Namespace) -> Report:
+    """Look through the episodes in a browser and, with --edit, curate them."""
+    from trajstore._app.server import Server
+
+    if args.edit and args.at is not None:
+        raise ArgumentError("a version can only be read: leave out --edit or --at")
+    if not 0 <= args.port < 1 << 16:
+        raise ArgumentError(f"a port is from 0 to 65535, not {args.port}")
+    server = Server(opened(args, "a" if args.edit else "r"), args.at, args.host, args.port)
+    line = f"Open {server.address} in a browser. Ctrl-C stops it."
+    print(json.dumps({"address": server.address}) if args.json else line, flush=True)
+    server.run()
+    return Report({"stopped": True}, lambda: "Stopped.")
+
+
+def verify(args: Namespace) -> Report:
+    """Read every file, and name the episodes that damage affects."""
+    try:
+        store = opened(args)
+    except CorruptionError as error:
+        text = f"{error}. The store does not open: see 'Damage' in docs/durability.md"
+        data: dict[str, Any] = {
+            "problems": [asdict(trajstore.Problem("log", text))],
+            "episodes": [],
+        }
+        return Report(data, lambda: truncate(text, 1000), is_sound=False)
+    problems = store.verify()
+    lost = sorted({episode for problem in problems for episode in problem.episodes})
+    lines = [truncate(problem, 1000) for problem in problems] or [
+        f"{summary_line(store)}, all sound"
+    ]
+    if problems:
+        lines.append(f"Affected episodes: {' '.join(map(str, lost)) or 'none'}")
+    if lost:
+        lines.append("To save the others: trajstore copy STORE DEST --skip-damaged")
+    data = {"problems": list(map(asdict, problems)), "episodes": lost}
+    return Report(data, lambda: "\n".join(lines), is_sound=not problems)
+
+
+def import_(args: Namespace) -> Report:
+    """Make a store of a dataset in another format."""
+    named = Counter([*args.png, *args.jpeg, *args.video])
+    if twice := [name for name, count in named.items() if count > 1]:
+        raise ArgumentError(f"{twice[0]!r} can have only one of --video, --jpeg and --png")
+    encodings: dict[str, Any] = dict.fromkeys(args.png, trajstore.Png())
+    if args.quality is not None and not args.jpeg:
+        raise ArgumentError("--quality is for the columns that --jpeg names")
+    jpeg = trajstore.Jpeg() if args.quality is None else trajstore.Jpeg(args.quality)
+    encodings |= dict.fromkeys(args.jpeg, jpeg)
+    video = {key: getattr(args, key) for key in ("codec", "crf", "keyframe_interval")}
+    video = {key: value for key, value in video.items() if value is not None}
+    if video and not args.video:
+        raise ArgumentError("--codec, --crf and --keyframe-interval are for the columns of --video")
+    encodings |= dict.fromkeys(args.video, trajstore.Video(**video))
+    keys = ["format", "split", "columns", "max_episodes", "missing", "ends", "workers"]
+    options = {key: getattr(args, key) for key in [*keys, "storage_options"]}
+    options |= {"exclude": args.exclude, "episode_by": args.episode_by, "rename": dict(args.rename)}
+    return summed_up(
+        trajstore.import_dataset(args.source, args.dest, encodings=encodings, **options)
+    )
+
+
+def export(args: Namespace) -> Report:
+    """Write a LeRobot or Minari dataset, a Zarr group for diffusion_policy, or a Parquet file."""
+    view = _narrowed(opened(args), args)
+    format = args.format or Path(args.dest).suffix[1:]
+    if format not in EXPORTS:
+        raise ArgumentError(f"{args.dest} ends in neither .zarr nor .parquet: give --format")
+    if format == "lerobot":
+        view.to_lerobot(args.dest, args.fps)
+    elif args.fps is not None:
+        raise ArgumentError(f"--fps is for --format lerobot, not {format}")
+    else:
+        writers = {"minari": view.to_minari, "zarr": view.to_zarr, "parquet": view.to_parquet}
+        writers[format](args.dest)
+    return _written(args.dest)
+
+
+def copy(args: Namespace) -> Report:
+    """Copy a store, also while it is written; or some of it."""
+    store = opened(args)
+    view = _narrowed(store, args)
+    problems = store.verify() if args.skip_damaged else []
+    if problems:
+        lost = [episode for problem in problems for episode in problem.episodes]
+        view = view.filter(ids=np.setdiff1d(view.episode_ids, np.array(lost, np.int64)))
+    copied = view.copy(args.dest, storage_options=args.storage_options)
+    left_out = len(store) - len(view)
+    return summed_up(copied, f", without {left_out:,} damaged episodes" if left_out else "")
+
+
+def compact(args: Namespace) -> Report:
+    """Merge small files, and drop the rows of deleted episodes."""
+    store = opened(args, "a")
+    store.compact()
+    return summed_up(store)
+
+
+def vacuum(args: Namespace) -> Report:
+    """Delete the files that the store no longer needs."""
+    store = opened(args, "a")
+    store.vacuum()
+    return summed_up(store)
+
+
+def _narrowed(store: Store, args: Namespace) -> View:
+    return store.select(*args.columns) if args.columns else store
+
+
+def _written(file: str | Path) -> Report:
+    return Report({"path": str(file)}, lambda: f"Wrote {file}")

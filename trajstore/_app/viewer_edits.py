@@ -1,0 +1,143 @@
+"""The edits that the page offers, and how to take each back."""
+
+import json
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trajstore._arrays import integer
+from trajstore._format.header import MAX_NUMBER
+from trajstore._format.log import CommitToken
+from trajstore._format.state import State
+from trajstore._write import upkeep
+from trajstore._write.edits import bring_back, check_not_recording, check_present
+from trajstore.errors import ArgumentError, ConflictError, StorageError
+from trajstore.store import Store
+
+_MAX_UNDOS = 200
+
+
+class Edit(NamedTuple):
+    description: str
+    episode: int | None
+    undo: Callable[[], None]
+
+
+class Editor:
+    """An undo changes only what its edit did, so others may write in between."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._source = store._source
+        self._source.options = replace(self._source.options, keeps_retired=True)
+        self._done: deque[Edit] = deque(maxlen=_MAX_UNDOS)
+
+    @property
+    def last(self) -> str | None:
+        """What an undo would take back."""
+        return self._done[-1].description if self._done else None
+
+    def apply(self, asked: dict[str, Any]) -> dict[str, Any]:
+        """Returns a message for the user, and the episode that it is about."""
+        actions = {"set": self._set, "trim": self._trim, "delete": self._delete, "tag": self._tag}
+        action = str(asked.get("action"))
+        self._store.refresh()
+        if action == "undo":
+            return self._undo()
+        if action not in actions:
+            raise ArgumentError(f"there is no edit {action!r}")
+        edit = actions[action](asked)
+        self._done.append(edit)
+        return {"message": edit.description, "episode": edit.episode}
+
+    def _undo(self) -> dict[str, Any]:
+        if not self._done:
+            raise ArgumentError("there is nothing to undo")
+        edit = self._done.pop()  # One that can never be undone must not bar those before it.
+        try:
+            edit.undo()
+        except StorageError:
+            self._done.append(edit)
+            raise
+        return {"message": f"Undone: {edit.description}", "episode": edit.episode}
+
+    def _set(self, asked: dict[str, Any]) -> Edit:
+        """A value is JSON if it can be read so, and else text. An empty one removes the key."""
+        episode = integer("episode", asked.get("episode"))
+        key = str(asked.get("key", "")).strip()
+        if not key:
+            raise ArgumentError("an attribute needs a name")
+        text = str(asked.get("value", "")).strip()
+        if text:
+            new = {key: _parsed(text)}
+            description = f"Set {key} to {_json(new[key])} in episode {episode}"
+        else:
+            new = {}
+            description = f"Removed {key} from episode {episode}"
+        old = self._attribute(episode, key)
+        self._change_attribute(episode, key, old, new)
+        return Edit(description, episode, partial(self._change_attribute, episode, key, new, old))
+
+    def _attribute(self, episode: int, key: str) -> dict[str, Any]:
+        """As a mapping, which is empty if the episode lacks it."""
+        attrs = self._store[episode].attrs
+        return {key: attrs[key]} if key in attrs else {}
+
+    def _change_attribute(
+        self, episode: int, key: str, old: dict[str, Any], new: dict[str, Any]
+    ) -> None:
+        if _json(self._attribute(episode, key)) != _json(old):
+            raise ConflictError(f"another program has since changed {key} of episode {episode}")
+        self._store.set_attrs({episode: new}, drop=() if new else key)
+
+    def _trim(self, asked: dict[str, Any]) -> Edit:
+        episode = integer("episode", asked.get("episode"))
+        before, whole = self._source.log.state, self._steps(episode)
+        self._store.trim({episode: (asked.get("start"), asked.get("stop"))})
+        kept = self._steps(episode)
+        if kept == whole:
+            raise ArgumentError("there is nothing to cut off: move the cursor first")
+        description = f"Trimmed episode {episode} to steps {kept[0]} to {kept[-1]}"
+        return Edit(description, episode, partial(self._untrim, before, episode, kept))
+
+    def _untrim(self, before: State, episode: int, kept: range) -> None:
+        if self._steps(episode) != kept:
+            raise ConflictError(f"another program has since trimmed episode {episode}")
+        bring_back(self._source, before, episode)
+
+    def _steps(self, episode: int) -> range:
+        stored = self._store[episode]
+        return range(stored.start, stored.start + stored.length)
+
+    def _delete(self, asked: dict[str, Any]) -> Edit:
+        """Without the upkeep of `Store.delete`, which could rewrite files that undoing needs."""
+        episode = integer("episode", asked.get("episode"), 0, MAX_NUMBER)
+        ids, before = np.array([episode]), self._source.log.state
+        check_present(before, ids)
+        # Its writer would drop the later steps, and no undo could bring those back.
+        check_not_recording(before, "delete", ids)
+        upkeep.delete(self._source, ids, CommitToken())
+        undo = partial(bring_back, self._source, before, episode)
+        return Edit(f"Deleted episode {episode}", episode, undo)
+
+    def _tag(self, asked: dict[str, Any]) -> Edit:
+        name = str(asked.get("name", "")).strip()
+        self._store.tag(name)
+        return Edit(f"Tagged this version as {name}", None, partial(self._store.untag, name))
+
+
+def _parsed(text: str) -> Any:
+    if text.lower() in ("true", "false"):  # As Python and spreadsheets write them too.
+        return text.lower() == "true"
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)

@@ -1,0 +1,163 @@
+"""The `encodings` argument: a codec or a kind for some columns."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from trajstore._arrays import integer
+from trajstore._columns import dictionary, images, video
+from trajstore._columns.codecs import Config
+from trajstore._columns.kinds import kind_of
+from trajstore._columns.schema import Schema, ancestors, flatten
+from trajstore._columns.values import about_column
+from trajstore._columns.video import ENCODERS
+from trajstore._display import format_names
+from trajstore.errors import ArgumentError, ArgumentTypeError, SchemaError
+
+_DECLARABLE = ("list", "text", "bytes", "json", "object")
+
+
+@dataclass(frozen=True)
+class Jpeg:
+    """Keeps each frame as a JPEG file, which loses detail: uint8, with 1 or 3 channels last.
+
+    Args:
+        quality: From 1 to 100. Higher is better and larger.
+    """
+
+    quality: int = 90
+
+    def __post_init__(self) -> None:
+        if not 1 <= integer("quality", self.quality) <= 100:
+            raise ArgumentError(f"quality must be from 1 to 100, not {self.quality}")
+
+
+@dataclass(frozen=True)
+class Png:
+    """Keeps each frame as a lossless PNG file: uint8 or uint16, with 1 to 4 channels last."""
+
+
+@dataclass(frozen=True)
+class Video:
+    """Keeps frames as video, which loses detail: uint8, with 1 or 3 channels last.
+
+    Args:
+        codec: "h264", or "av1", which is smaller and slower.
+        crf: Lower is better and larger: 0 to 51 for H.264, and 1 to 63 for AV1.
+        keyframe_interval: The most frames that are decoded to get one. Higher is smaller.
+    """
+
+    codec: Literal["h264", "av1"] = "h264"
+    crf: int = 23
+    keyframe_interval: int = 8
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.codec, str) or self.codec not in ENCODERS:
+            raise ArgumentError(
+                f"codec must be one of {format_names(ENCODERS)}, not {self.codec!r}"
+            )
+        crfs = ENCODERS[self.codec].crfs
+        integer("crf", self.crf, crfs[0], crfs[-1])
+        integer("keyframe_interval", self.keyframe_interval, 1, video.MAX_GROUP)
+
+    @property
+    def _config(self) -> Config:
+        numbers = {"crf": int(self.crf), "keyframe_interval": int(self.keyframe_interval)}
+        return {"id": video.CODEC, "codec": self.codec, **numbers}
+
+
+@dataclass(frozen=True)
+class ZstdDictionary:
+    """Compresses a tensor column without loss, with a dictionary that is trained on the column.
+
+    Frames that resemble one another, as a game's do, become smaller and faster to read.
+    """
+
+
+@dataclass(frozen=True)
+class Encodings:
+    codecs: dict[str, Config | None]
+    """By path. None means no compression."""
+    kinds: dict[str, str]
+    """By column: what its values alone would not tell."""
+
+    @classmethod
+    def parse(cls, encodings: Mapping[str, Any] | None) -> Self:
+        if not isinstance(encodings, Mapping | None):
+            raise ArgumentTypeError(f"encodings must map columns to codecs, not be {encodings!r}")
+        parsed = cls({}, {})
+        for path, encoding in flatten(encodings or {}).items():
+            if encoding is None:
+                parsed.codecs[path] = None
+            elif isinstance(encoding, str) and encoding in _DECLARABLE:
+                parsed.kinds[path] = encoding
+            elif isinstance(encoding, Jpeg):
+                parsed.codecs[path] = {"id": "jpeg", "quality": int(encoding.quality)}
+            elif isinstance(encoding, Png):
+                parsed.codecs[path] = images.LOSSLESS
+            elif isinstance(encoding, Video):
+                parsed.codecs[path] = encoding._config
+            elif isinstance(encoding, ZstdDictionary):
+                parsed.codecs[path] = {"id": dictionary.CODEC}
+            elif hasattr(encoding, "codec_id") and not isinstance(encoding, type):
+                parsed.codecs[path] = json.loads(json.dumps(encoding.get_config(), default=str))
+            else:
+                raise ArgumentError(
+                    f"the encoding of {path!r} must be Jpeg(), Png(), Video(), "
+                    f"ZstdDictionary(), a numcodecs codec, None for no compression, or one of "
+                    f"{format_names(_DECLARABLE)}; not {encoding!r}"
+                )
+        return parsed
+
+    @property
+    def ids(self) -> frozenset[str]:
+        return frozenset(config["id"] for config in self.codecs.values() if config)
+
+    def path_of(self, name: str) -> str | None:
+        """The most specific path that gives the column a codec."""
+        paths = [name, *reversed(ancestors(name))]
+        return next((path for path in paths if path in self.codecs), None)
+
+    def renamed(self, schema: Schema, names: Mapping[str, str]) -> "Encodings":
+        """For the columns of `schema` that have a new name in `names`. The others are gone."""
+        paths = {name: self.path_of(name) for name in names if schema[name]._is_array}
+        codecs = {name: self.codecs[path] for name, path in paths.items() if path is not None}
+        fitting = {
+            n: x for n, x in codecs.items() if images.is_codec(x) == (schema[n].kind == "image")
+        }
+        return Encodings(
+            {names[name]: config for name, config in fitting.items()},
+            {names[name]: kind for name, kind in self.kinds.items() if name in names},
+        )
+
+    def declared_kind(self, name: str) -> str | None:
+        is_image = images.is_codec(self.codecs.get(self.path_of(name) or ""))
+        return self.kinds.get(name, "image" if is_image else None)
+
+    def resolve(self, schema: Schema) -> dict[str, Config | None]:
+        """The codecs by column. Raises if anything that was asked for does not fit `schema`."""
+        for name, declared in self.kinds.items():
+            if name not in schema or schema[name].kind != declared:
+                actual = f"holds {schema[name]}" if name in schema else "is not a column"
+                raise SchemaError(f"encodings declares {name!r} as {declared!r}, but it {actual}")
+        arrays = [name for name, column in schema.items() if column._is_array]
+        array_paths = {path for name in arrays for path in (name, *ancestors(name))}
+        for path in self.codecs:
+            if path not in array_paths:
+                raise SchemaError(
+                    f"encodings names {path!r}, but the columns that take a codec are "
+                    f"{format_names(arrays)}"
+                )
+        codecs = {}
+        for name in arrays:
+            nearest = self.path_of(name)
+            if nearest is None:
+                continue
+            kind, config = kind_of(schema[name]), self.codecs[nearest]
+            # Images under a path keep their own encoding when its tensors get a codec.
+            if nearest == name or not kind.has_files or images.is_codec(config):
+                with about_column(name):
+                    kind.check_codec(config)
+                codecs[name] = config
+        return codecs

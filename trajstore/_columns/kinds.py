@@ -1,0 +1,588 @@
+"""One class for each kind of column. A new kind is a subclass of `Kind`, and a line in `KINDS`."""
+
+import json
+import math
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from trajstore._arrays import Array, Ints
+from trajstore._columns import images, numeric, stills, video
+from trajstore._columns.cells import as_cells, map_cells, raw_bytes, to_json
+from trajstore._columns.codecs import Config
+from trajstore._columns.dictionary import Trained
+from trajstore._columns.numeric import Numbers, as_numbers
+from trajstore._columns.schema import TIME_DTYPES, Column, element_dtype
+from trajstore._display import keyword, python_or_shell
+from trajstore._format import image_arrays, shard, table_arrays, tensor_arrays, video_index
+from trajstore._format.fetching import Fetcher
+from trajstore._format.manifest import Member
+from trajstore._format.plan import Addresses
+from trajstore._format.tensor_arrays import Compression
+from trajstore.errors import NotAllowedError, UnsupportedError
+
+
+class DamagedValueError(Exception):
+    """A stored value cannot be decoded. The text follows the column's name."""
+
+
+class Written(NamedTuple):
+    """One array, ready to go into a segment."""
+
+    zarr_json: dict[str, Any]
+    raw_bytes: int
+    key: str | None = None
+    """The path of `data` below the array's own. An array without elements has none."""
+    data: bytes = b""
+    layout: dict[str, Any] = {}  # noqa: RUF012
+    """What the manifest says besides the place of `data`."""
+    trained: Trained | None = None
+    """The dictionary whose text is in `zarr_json`."""
+    feature: str | None = None
+    """The addition to the format without which it cannot be read."""
+
+
+class Kind(ABC):
+    """How a column's values are taken from users, written, read, given back and described.
+
+    The stored form is one NumPy array, so that all columns slice, join and gather alike. `axes`
+    counts the leading axes that are not part of a value: 1 for an episode's steps, 0 for a final
+    value, 2 for a block of steps from many environments.
+
+    A ValueError says what is wrong in words that follow the column's name; the caller adds that.
+    """
+
+    has_files = False
+    """Whether its stored form is encoded frames, which `encoded()` gives as files."""
+    is_chunked = False
+    """Whether its rows lie in chunks that the compiled gather may be able to read."""
+    holds_arrays = False
+    """Whether users get a list with an array for each step."""
+    runs_code = False
+    """Whether loading a value can run code, so that its store must be trusted."""
+    is_text = False
+    takes_gaps = False
+    fits_arrow = True
+
+    def __init__(self, column: Column) -> None:
+        self.column = column
+
+    # Taking users' values.
+
+    @classmethod
+    @abstractmethod
+    def infer(cls, value: Any, axes: int) -> Column:
+        """The column of this kind for `value`."""
+
+    @abstractmethod
+    def store(self, value: Any, axes: int) -> Array:
+        """The stored form of `value`, which may share its memory."""
+
+    def check_usable(self, name: str, *, trusted: bool) -> None:  # noqa: B027
+        """Raises if its values may not be converted to or from the stored form."""
+
+    def check_codec(self, config: Config | None) -> None:
+        raise ValueError(f"holds {self.column}, which takes no codec")
+
+    def detached(self, stored: Array) -> Array:
+        """Rows of which a plain `copy()` shares no memory with the user."""
+        return stored
+
+    def encoded(self, stored: Array, config: Config | None) -> Array:
+        """Rows that take the room that they will take in a segment, before compression."""
+        return stored
+
+    def with_originals(self, stored: Array, originals: Array) -> Array:
+        """`stored`, in which the rows that still equal their `originals` are not encoded anew."""
+        return stored
+
+    # Segments.
+
+    @abstractmethod
+    def write(
+        self, parts: Sequence[Array], firsts: Ints, chain: Compression, exact: bool
+    ) -> Written:
+        """The array for the rows of `parts`. Pieces of episodes begin at the rows `firsts`."""
+
+    @abstractmethod
+    def read(self, files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
+        """Fill each of the K `outs`, `[N, ...]`: out k gets the `wanted` rows k, K + k and so on.
+
+        It checks every byte that it uses, so it also verifies.
+        """
+
+    # Giving values back.
+
+    @abstractmethod
+    def load(self, stored: Array) -> Any:
+        """What the user gets for what was read: an array for numbers, else nested lists."""
+
+    def check_unread(self, stored: Array) -> None:  # noqa: B027
+        """Raises unless a stored form, which may come from an import, is safe to decode."""
+
+    def load_unread(self, stored: Array) -> Any:
+        """The same for the stored form, where that is not what a read gives."""
+        return self.load(stored)
+
+    @abstractmethod
+    def to_numpy(self, stored: Array) -> Array:
+        """What was read, in a dtype that other libraries know."""
+
+    def to_pandas(self, stored: Array) -> Array:
+        """`[N]` or `[N, labels]` cells."""
+        return self.to_numpy(stored)
+
+    @abstractmethod
+    def to_arrow(self, stored: Array) -> list[Any]:
+        """An array for each label."""
+
+    # Describing.
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return self.to_numpy(np.empty(0, self.column._array_dtype)).dtype
+
+    @property
+    def is_image(self) -> bool:
+        """Whether its values are pictures. Tables and statistics take those only if named."""
+        return self.has_files
+
+    @property
+    def is_real(self) -> bool:
+        """Whether its values are real numbers of one shape, which can be summed and drawn."""
+        return False
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether a table has a column for each of its elements."""
+        return False
+
+    @property
+    def width(self) -> int:
+        """The number of its labels."""
+        return 1
+
+    def labels(self, name: str) -> list[str]:
+        """Its columns in a table: `reward`; `action[0]`, `action[1]`; `camera`."""
+        return [name]
+
+    @abstractmethod
+    def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
+        """How some of its arrays are encoded."""
+
+
+CHANGE_OF_KIND = (
+    "and a store cannot change between tensors and images: make another with "
+    "map(fn, dest, encodings=...)"
+)
+
+
+class ArrayKind(Kind):
+    def fitted(self, numbers: Numbers, axes: int) -> Array:
+        """`numbers` in the column's dtype. Raises unless they have its shape."""
+        column, shape = self.column, numbers.array.shape
+        if len(shape) < axes:
+            raise ValueError(f"needs one value for each step, but has the shape {shape}")
+        if shape[axes:] != column.shape:
+            raise ValueError(f"has the shape {column.shape} at each step, not {shape[axes:]}")
+        return numeric.cast(numbers, column.dtype or "")
+
+    def load(self, stored: Array) -> Any:
+        return numeric.to_user(stored, self.column.dtype)
+
+    def to_numpy(self, stored: Array) -> Array:
+        return numeric.to_numpy(stored, self.column.dtype)
+
+    def to_pandas(self, stored: Array) -> Array:
+        return np.fromiter(self.to_numpy(stored), object, len(stored))
+
+    def to_arrow(self, stored: Array) -> list[Any]:
+        return [nested_lists(self.to_numpy(stored))]
+
+    @property
+    def is_real(self) -> bool:
+        return self.numpy_dtype.kind in "biuf"
+
+
+def nested_lists(numbers: Array) -> Any:
+    """An array `[N, ...]` as N of Arrow's fixed-size lists. Arrow has no complex numbers."""
+    flat = np.ascontiguousarray(numbers).reshape(-1)
+    if flat.dtype.kind == "c":
+        array = pa.StructArray.from_arrays([flat.real.copy(), flat.imag.copy()], ["real", "imag"])
+    else:
+        array = pa.array(flat)
+    for size in reversed(numbers.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+MAX_SPREAD = 128
+"""A tensor of up to this many elements is spread in a table: it gets a column for each."""
+MAX_MATRIX = 1024
+"""A tensor of several axes and more elements than this is taken for an image."""
+
+_NOT_NUMBERS = (
+    "was given something other than numbers of one shape. Lengths that vary are declared with "
+    "encodings={name: 'list'}"
+)
+
+
+class Tensor(ArrayKind):
+    is_chunked = True
+
+    @classmethod
+    def infer(cls, value: Any, axes: int) -> Column:
+        numbers = as_numbers(value)
+        if numbers is None:
+            raise ValueError(_NOT_NUMBERS)
+        return Column._checked("tensor", numbers.dtype, numbers.array.shape[axes:], False)
+
+    def store(self, value: Any, axes: int) -> Array:
+        numbers = as_numbers(value)
+        if numbers is None:
+            raise ValueError(f"holds {self.column} at each step, but {_NOT_NUMBERS}")
+        return self.fitted(numbers, axes)
+
+    def check_codec(self, config: Config | None) -> None:
+        column = self.column
+        if images.is_codec(config):
+            raise ValueError(f"holds {column}, {CHANGE_OF_KIND}")
+        # A filter reads a chunk's bytes as the dtype that it was made for, whatever they are.
+        expected = config and (config.get("dtype") or config.get("decode_dtype"))
+        if expected and np.dtype(expected) != column._array_dtype:
+            raise ValueError(f"holds {column.dtype}, but its codec is for {np.dtype(expected)}")
+
+    def write(
+        self, parts: Sequence[Array], firsts: Ints, chain: Compression, exact: bool
+    ) -> Written:
+        column, rows = self.column, sum(map(len, parts))
+        if not column._row_bytes:
+            return Written(shard.tensor_json(column, rows, rows, []), 0)
+        encoded = tensor_arrays.encode(parts, column._row_bytes, chain, exact)
+        described = encoded.chain
+        if encoded.trained:
+            described = [described[0] | {"dictionary": encoded.trained.dictionary.text}]
+        return Written(
+            zarr_json=shard.tensor_json(column, rows, encoded.chunk_rows, described),
+            raw_bytes=rows * column._row_bytes,
+            key="c/0" + "/0" * len(column.shape),
+            data=shard.assemble(encoded.frames),
+            layout={"chunk_rows": encoded.chunk_rows, "codecs": encoded.chain},
+            trained=encoded.trained,
+        )
+
+    def read(self, files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
+        tensor_arrays.gather(files, wanted, outs, threads)
+
+    def to_pandas(self, stored: Array) -> Array:
+        if not self.is_spread:
+            return super().to_pandas(stored)
+        return self.to_numpy(stored).reshape(len(stored), self.width)
+
+    def to_arrow(self, stored: Array) -> list[Any]:
+        if not self.is_spread:
+            return super().to_arrow(stored)
+        return [nested_lists(element) for element in self.to_pandas(stored).T]
+
+    @property
+    def is_image(self) -> bool:
+        shape = self.column.shape
+        if len(shape) < 2 or 0 in shape:
+            return False
+        return self.column.dtype == "uint8" or math.prod(shape) > MAX_MATRIX
+
+    @property
+    def is_spread(self) -> bool:
+        return math.prod(self.column.shape) <= MAX_SPREAD and not self.is_image
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.column.shape) if self.is_spread else 1
+
+    def labels(self, name: str) -> list[str]:
+        if not self.is_spread or not self.column.shape:
+            return [name]
+        positions = (",".join(map(str, index)) for index in np.ndindex(self.column.shape))
+        return [f"{name}[{position}]" for position in positions]
+
+    def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
+        chains = ("+".join(config["id"] for config in member.codecs) for member in members)
+        return {chain or "none" for chain in chains}
+
+
+_TAKES = "so it takes arrays of one shape, or files as bytes"
+
+
+class Image(ArrayKind):
+    """Its stored form is the cells that `images` describes."""
+
+    has_files = True
+
+    @classmethod
+    def infer(cls, value: Any, axes: int) -> Column:
+        if numbers := as_numbers(value):
+            return Column._checked("image", numbers.dtype, numbers.array.shape[axes:], False)
+        first = next(as_cells(value, axes).flat, None)
+        if not isinstance(first, bytes):
+            raise ValueError(f"is declared an image, {_TAKES}")
+        return stills.column_of(first)
+
+    def store(self, value: Any, axes: int) -> Array:
+        if numbers := as_numbers(value):
+            return images.pixel_cells(self.column, self.fitted(numbers, axes))
+        return map_cells(self._checked_file, as_cells(value, axes))
+
+    def _checked_file(self, cell: Any) -> bytes:
+        if not isinstance(cell, bytes):
+            raise ValueError(f"holds {self.column}s, {_TAKES}")
+        stills.check_file(self.column, cell)
+        return bytes(cell)
+
+    def check_codec(self, config: Config | None) -> None:
+        if config is None or not images.is_codec(config):
+            raise ValueError(f"holds {self.column}, {CHANGE_OF_KIND}")
+        images.check_column(self.column, config)
+
+    def detached(self, stored: Array) -> Array:
+        return images.detached(stored)
+
+    def encoded(self, stored: Array, config: Config | None) -> Array:
+        return images.encoded(self.column, config, stored)
+
+    def with_originals(self, stored: Array, originals: Array) -> Array:
+        return images.with_originals(self.column, stored, originals)
+
+    def write(
+        self, parts: Sequence[Array], firsts: Ints, chain: Compression, exact: bool
+    ) -> Written:
+        config = chain[0] if isinstance(chain, list) and chain and not exact else None
+        cells = images.encoded(self.column, config, np.concatenate(parts), firsts.tolist())
+        if any(isinstance(cell, video.Frame) for cell in cells):
+            data, description = video_index.encode(list(cells))
+            return Written(
+                zarr_json=table_arrays.zarr_json(len(cells)),
+                raw_bytes=len(data),
+                key="video",
+                data=data,
+                layout={"video": description},
+                feature=video.FEATURE,
+            )
+        return Written(
+            zarr_json=shard.files_json(len(cells)),
+            raw_bytes=raw_bytes(cells),
+            key="c/0",
+            data=shard.encode_files(cells),
+            layout={"chunk_rows": 1, "codecs": []},
+        )
+
+    def read(self, files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
+        image_arrays.gather(files, wanted, outs, threads)
+
+    def check_unread(self, stored: Array) -> None:
+        for cell in stored.flat:
+            if type(cell) is bytes:
+                stills.check_file(self.column, cell)
+
+    def load_unread(self, stored: Array) -> Any:
+        try:
+            return images.decoded(self.column, stored)
+        except (RuntimeError, ValueError) as error:
+            raise DamagedValueError(f"has a damaged frame: {error}") from error
+
+    def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
+        """Only a file tells its format, so the first one speaks for all."""
+        videos = [member.video for member in members if member.video]
+        names = {stream.codec for video in videos for stream in video.streams}
+        for member in [member for member in members if not member.video][:1]:
+            [first] = files.shards([member.array])
+            [chunk] = files.fetch([first.chunk_range(0, 1)])
+            with files.damage_in(first.file):
+                names.add(stills.format_of(bytes(shard.file_in(chunk))))
+        return names
+
+
+class CellKind(Kind):
+    """A subclass says how one value becomes a cell, and back."""
+
+    name: str
+    cell_type = pa.large_binary()
+
+    def encode(self, value: Any) -> str | bytes:
+        raise NotImplementedError
+
+    def decode(self, cells: Array) -> Array:
+        return cells
+
+    @classmethod
+    def infer(cls, value: Any, axes: int) -> Column:
+        return Column(cls.name)
+
+    def store(self, value: Any, axes: int) -> Array:
+        return map_cells(self.encode, as_cells(value, axes))
+
+    def write(
+        self, parts: Sequence[Array], firsts: Ints, chain: Compression, exact: bool
+    ) -> Written:
+        cells = np.concatenate(parts)
+        data, listed = table_arrays.encode(cells, self.cell_type)
+        zarr_json = table_arrays.zarr_json(len(cells))
+        return Written(zarr_json, raw_bytes(cells), "values.arrow", data, {"blocks": listed})
+
+    def read(self, files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
+        cells = table_arrays.read(files, wanted, self.cell_type)
+        for out_number, out in enumerate(outs):
+            out[:] = cells[out_number :: len(outs)]
+
+    def load(self, stored: Array) -> Any:
+        return self.to_numpy(stored).tolist()
+
+    def to_numpy(self, stored: Array) -> Array:
+        try:
+            return self.decode(stored)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise DamagedValueError(f"holds a malformed value: {error}") from error
+
+    def to_arrow(self, stored: Array) -> list[Any]:
+        return [pa.array(stored.tolist(), self.cell_type)]
+
+    def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
+        return {"zstd"}
+
+
+class Text(CellKind):
+    name = "text"
+    cell_type = pa.large_string()
+    is_text = True
+
+    def encode(self, value: Any) -> str:
+        if not isinstance(value, str):
+            raise ValueError(f"holds text, but was given a value of type {type(value).__name__}")
+        value.encode()  # Arrow cannot hold a lone surrogate.
+        return str.__str__(value)
+
+
+class Bytes(CellKind):
+    name = "bytes"
+
+    def encode(self, value: Any) -> bytes:
+        if not isinstance(value, bytes):
+            raise ValueError(f"holds bytes, but was given a value of type {type(value).__name__}")
+        return bytes(value)
+
+
+class Json(CellKind):
+    name = "json"
+    takes_gaps = True
+    cell_type = pa.large_string()
+
+    def encode(self, value: Any) -> str:
+        return to_json(value)
+
+    def decode(self, cells: Array) -> Array:
+        return map_cells(json.loads, cells)
+
+
+class List(CellKind):
+    holds_arrays = True
+
+    @classmethod
+    def infer(cls, value: Any, axes: int) -> Column:
+        column = cls.column_of(as_cells(value, axes).ravel())
+        if column is None:
+            raise ValueError("is declared a list, but its values are not lists of numbers")
+        return column
+
+    @staticmethod
+    def column_of(cells: Array) -> Column | None:
+        """The column for `cells`, if they are numbers that differ only in their first axis."""
+        lists = []
+        for cell in cells:
+            numbers = numeric.as_numbers(cell)
+            if numbers is None or not numbers.array.ndim or numbers.dtype in TIME_DTYPES:
+                return None
+            lists.append(numbers)
+        telling = [numbers for numbers in lists if len(numbers.array)]  # `[]` has no dtype.
+        telling = telling or lists[:1]
+        shapes = {numbers.array.shape[1:] for numbers in telling}
+        if len(shapes) != 1 or 0 in next(iter(shapes)):
+            return None
+        return Column._checked("list", numeric.common_dtype(telling), shapes.pop(), False)
+
+    def encode(self, value: Any) -> bytes:
+        column, numbers = self.column, numeric.as_numbers(value)
+        shape = numbers.array.shape if numbers else ()
+        if not numbers or not shape or (shape[0] and shape[1:] != column.shape):
+            given = f"the shape {shape}" if numbers else f"a value of type {type(value).__name__}"
+            raise ValueError(f"holds lists of {column}, but was given {given}")
+        return numeric.cast(numbers, column.dtype or "").tobytes()
+
+    def decode(self, cells: Array) -> Array:
+        return map_cells(lambda cell: numeric.to_user(self._items(cell), self.column.dtype), cells)
+
+    def to_arrow(self, stored: Array) -> list[Any]:
+        items = self._items(b"".join(stored))
+        item_bytes = items.itemsize * math.prod(self.column.shape)
+        offsets = np.cumsum([0, *map(len, stored)]) // item_bytes
+        nested = nested_lists(numeric.to_numpy(items, self.column.dtype))
+        return [pa.LargeListArray.from_arrays(offsets, nested)]
+
+    def _items(self, data: bytes) -> Array:
+        items = np.frombuffer(bytearray(data), element_dtype(self.column.dtype))
+        return items.reshape(-1, *self.column.shape)
+
+
+class Object(CellKind):
+    name = "object"
+    takes_gaps = True
+    runs_code = True
+    fits_arrow = False
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            return pickle.dumps(value, protocol=5)
+        except Exception as error:
+            raise ValueError(f"has a value that cannot be pickled: {error}") from error
+
+    def to_numpy(self, stored: Array) -> Array:
+        """An error here is that of the objects' own code, and no sign of damage."""
+        return map_cells(pickle.loads, stored)
+
+    def check_usable(self, name: str, *, trusted: bool) -> None:
+        if not trusted:
+            raise NotAllowedError(
+                f"column {name!r} holds pickled objects, which can run code. Open the store with "
+                f"{keyword('trusted', True)} if you trust its author, or {_leave_out(name)}"
+            )
+
+
+class Unknown(CellKind):
+    """A kind of a later release. Its cells can be moved, but not understood."""
+
+    def check_usable(self, name: str, *, trusted: bool) -> None:
+        raise UnsupportedError(
+            f"column {name!r} is of the unknown kind {self.column.kind!r}: upgrade trajstore, or "
+            f"{_leave_out(name)}"
+        )
+
+
+def _leave_out(name: str) -> str:
+    return "leave it out with " + python_or_shell(f"drop({name!r})", "--columns")
+
+
+KINDS: dict[str, type[Kind]] = {
+    "tensor": Tensor,
+    "image": Image,
+    "list": List,
+    "text": Text,
+    "bytes": Bytes,
+    "json": Json,
+    "object": Object,
+}
+
+
+def kind_of(column: Column) -> Kind:
+    return KINDS.get(column.kind, Unknown)(column)

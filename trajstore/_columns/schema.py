@@ -1,0 +1,238 @@
+"""What a column is, and how columns are named."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+
+from trajstore._columns import containers
+from trajstore._display import format_names
+from trajstore.errors import ArgumentTypeError, MissingColumnError, SchemaError
+
+MAX_COLUMNS = 10_000
+MAX_DEPTH = 32
+MAX_NAME_LENGTH = 1024
+MAX_AXES = 16
+MAX_ROW_BYTES = 1 << 30
+
+DTYPES = frozenset(
+    {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
+TIME_UNITS = ("s", "ms", "us", "ns")
+TIME_DTYPES = frozenset(
+    f"{family}[{unit}]" for family in ("datetime64", "timedelta64") for unit in TIME_UNITS
+)
+
+# A batch has a few leaves for each column. These bounds only make sure that a walk ends soon.
+_MAX_LEAVES = 5 * MAX_COLUMNS
+_MAX_KEYS = MAX_DEPTH * MAX_COLUMNS
+_TOO_MANY = f"a store has 1 to {MAX_COLUMNS:,} columns, and this has many more"
+_GROUP = object()
+_CELLS = np.dtype(object, metadata={"cells": True})
+
+
+@dataclass(frozen=True)
+class Column:
+    """What one step of a column holds."""
+
+    kind: str
+    """One of "tensor", "image", "list", "text", "bytes", "json" and "object"."""
+    dtype: str | None = None
+    """The element type of a tensor, an image or a list."""
+    shape: tuple[int, ...] = ()
+    """The shape of a tensor or an image, or of one item of a list."""
+    final: bool = False
+    """Whether each episode also has the value that follows its last step."""
+    bgr: bool = False
+    """Whether an image's files have their channels reversed, as OpenCV writes them."""
+
+    def __str__(self) -> str:
+        sizes = [str(size) for size in self.shape]
+        if self.kind == "list":
+            sizes.insert(0, "*")
+        text = self.dtype or self.kind
+        if sizes:
+            text += f"[{', '.join(sizes)}]"
+        return f"{text} image" if self.kind == "image" else text
+
+    @cached_property
+    def _is_array(self) -> bool:
+        """Whether it is read as numbers. Any other is read as an object array of str or bytes."""
+        return self.kind in ("tensor", "image")
+
+    @property
+    def _undecoded(self) -> "Column":
+        """The column as which to read an image's frames as files."""
+        return Column("bytes", final=self.final) if self.kind == "image" else self
+
+    @property
+    def _as_stored(self) -> "Column":
+        """The column as which to read the stored form, in which a video's frames stay packets."""
+        return Column("cells", final=self.final) if self.kind == "image" else self
+
+    @cached_property
+    def _array_dtype(self) -> np.dtype[Any]:
+        if self._is_array:
+            return element_dtype(self.dtype)
+        return _CELLS if self.kind == "cells" else np.dtype(object)
+
+    @cached_property
+    def _array_shape(self) -> tuple[int, ...]:
+        return self.shape if self._is_array else ()
+
+    @cached_property
+    def _row_bytes(self) -> int:
+        return self._array_dtype.itemsize * math.prod(self._array_shape)
+
+    @classmethod
+    def _checked(
+        cls, kind: str, dtype: str | None, shape: Iterable[int], final: bool, bgr: bool = False
+    ) -> Self:
+        column = cls(kind, dtype, tuple(shape), final, bgr)
+        dtypes = DTYPES | TIME_DTYPES if kind == "tensor" else DTYPES
+        if kind in ("tensor", "image", "list") and dtype not in dtypes:
+            raise ValueError(f"has the dtype {dtype}, which cannot be stored")
+        if len(column.shape) > MAX_AXES or not all(type(n) is int and n >= 0 for n in column.shape):
+            raise ValueError(f"has the shape {column.shape}; the limit is {MAX_AXES} axes")
+        if column._row_bytes > MAX_ROW_BYTES:
+            raise ValueError(f"has {column._row_bytes:,} bytes a step; the limit is 1 GiB")
+        return column
+
+
+Schema = Mapping[str, Column]
+
+
+def wants_cells(out: np.ndarray[Any, Any]) -> bool:
+    """Whether an array of objects was made for a column's `_as_stored`, and not for its files."""
+    return out.dtype.metadata is not None
+
+
+def element_dtype(name: str | None) -> np.dtype[Any]:
+    """NumPy has no bfloat16, so its bits are kept as uint16. torch has no times: they are int64."""
+    if name in TIME_DTYPES:
+        return np.dtype("int64")
+    return np.dtype("uint16" if name == "bfloat16" else name)
+
+
+def as_mapping(value: Any) -> Any:
+    """A DataFrame or an Arrow table as a dict of its columns. Any other value as it is."""
+    names = None if type(value) is dict else containers.column_names(value)
+    if names is None:
+        return value
+    if len(names) > MAX_COLUMNS:
+        raise SchemaError(f"a store has 1 to {MAX_COLUMNS:,} columns, not {len(names):,}")
+    twice = [name for name, count in Counter(names).items() if count > 1]
+    if twice:
+        raise SchemaError(f"column {twice[0]!r} is given twice")
+    return {name: value[name] for name in names}
+
+
+def flatten(tree: Any, whole: Container[str] = ()) -> dict[str, Any]:
+    """The leaves of nested mappings by path. A path in `whole` is a leaf even if a mapping."""
+    tree = as_mapping(tree)
+    if not isinstance(tree, Mapping):
+        raise ArgumentTypeError(f"expected a mapping of columns, not {type(tree).__name__}")
+    leaves: dict[str, Any] = {}
+    for count, (path, value) in enumerate(_walk(tree, whole, "")):
+        if count > _MAX_KEYS or len(leaves) > _MAX_LEAVES:
+            raise SchemaError(_TOO_MANY)
+        if value is not _GROUP:
+            if path in leaves:
+                raise SchemaError(f"column {path!r} is given twice")
+            leaves[path] = value
+    return leaves
+
+
+def _walk(
+    group: Mapping[Any, Any], whole: Container[str], prefix: str
+) -> Iterator[tuple[str, Any]]:
+    """Every path below `group`, with its value or `_GROUP`."""
+    for key, value in _items(group, prefix):
+        if not isinstance(key, str):
+            raise SchemaError(f"the key {key!r} under {prefix or '/'!r} is not a str")
+        path = prefix + key
+        if getattr(value, "_is_non_tensor", False):  # How a TensorDict holds text and objects.
+            value = value.tolist()
+        if isinstance(value, Mapping) and path not in whole:
+            yield path, _GROUP
+            yield from _walk(value, whole, f"{path}/")
+        else:
+            yield path, value
+
+
+def _items(group: Mapping[Any, Any], prefix: str) -> list[tuple[Any, Any]]:
+    if prefix.count("/") >= MAX_DEPTH:
+        raise SchemaError(f"column {prefix[:80]!r} is nested more than {MAX_DEPTH} deep")
+    # A lazy stack of TensorDicts hides the keys that only some have, and fails on unlike shapes.
+    if getattr(group, "_has_exclusive_keys", False):
+        raise SchemaError(f"the stacked TensorDicts at {prefix or '/'!r} do not have the same keys")
+    try:
+        items = getattr(group, "_items_to_store", group.items)()  # An episode decodes nothing.
+        listed = list(islice(items, _MAX_LEAVES + 1))
+    except RuntimeError as error:
+        raise SchemaError(f"the values under {prefix or '/'!r} do not stack: {error}") from error
+    if len(listed) > _MAX_LEAVES:
+        raise SchemaError(_TOO_MANY)
+    return listed
+
+
+def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    tree: dict[str, Any] = {}
+    for name, leaf in leaves.items():
+        if "/" not in name:
+            tree[name] = leaf
+            continue
+        *groups, key = name.split("/")
+        branch = tree
+        for group in groups:
+            branch = branch.setdefault(group, {})
+        branch[key] = leaf
+    return tree
+
+
+def ancestors(name: str) -> list[str]:
+    """The paths that hold a column: "a" and "a/b" for "a/b/c"."""
+    return [name[:end] for end, character in enumerate(name) if character == "/"]
+
+
+def check_names(names: Collection[str]) -> None:
+    if not 0 < len(names) <= MAX_COLUMNS:
+        raise SchemaError(f"a store has 1 to {MAX_COLUMNS:,} columns, not {len(names):,}")
+    for name in names:
+        keys = name.split("/")
+        if len(name) > MAX_NAME_LENGTH or len(keys) > MAX_DEPTH:
+            raise SchemaError(
+                f"column {name[:80]!r} is past the limit of {MAX_NAME_LENGTH} characters "
+                f"or {MAX_DEPTH} levels"
+            )
+        if not all(keys) or name.encode(errors="replace").decode() != name:
+            raise SchemaError(f"column {name!r} has a key that is empty or not valid Unicode")
+        if any(key.startswith("_") for key in keys):
+            raise SchemaError(f"column {name!r} has a reserved name: no key may start with '_'")
+        for group in ancestors(name):
+            if group in names:
+                raise SchemaError(f"{group!r} cannot both be a column and hold column {name!r}")
+
+
+def is_under(name: str, path: str) -> bool:
+    return name == path or name.startswith(f"{path}/")
+
+
+def expand(paths: str | Iterable[str], names: Collection[str]) -> list[str]:
+    """Those of `names` that `paths` select, in the order asked. A path selects all under it."""
+    selected: dict[str, None] = {}
+    for path in [paths] if isinstance(paths, str) else paths:
+        if not isinstance(path, str):
+            raise ArgumentTypeError(f"a column is named by a str such as 'a/b', not {path!r}")
+        found = [path] if path in names else [name for name in names if is_under(name, path)]
+        if not found:
+            raise MissingColumnError(f"no column {path!r}; the columns are {format_names(names)}")
+        selected |= dict.fromkeys(found)
+    return list(selected)

@@ -1,0 +1,279 @@
+"""Video frames as packets in memory, and how they are encoded and decoded.
+
+Packets can be cut, picked and stored again without being decoded.
+"""
+
+import base64
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from trajstore._arrays import Array
+from trajstore._columns.codecs import Config
+from trajstore._columns.schema import Column
+from trajstore._system import THREADS, Lock
+from trajstore.errors import needs_extra
+
+CODEC = "video"
+"""The id of the encoding."""
+FEATURE = "video"
+DECODERS = {"h264": "h264", "hevc": "hevc", "av1": "libdav1d", "vp9": "vp9", "mpeg4": "mpeg4"}
+"""FFmpeg's decoder for each codec. A store cannot make it run any other."""
+MAX_SIDE = 8192
+MAX_GROUP = 1024
+
+
+@dataclass(frozen=True)
+class VideoStream:
+    """All that a decoder needs to know besides the packets."""
+
+    codec: str
+    setup: bytes
+    """FFmpeg's `extradata`."""
+    height: int
+    width: int
+    """As coded. A column's frames may be smaller, and are then the top left corner."""
+    color_range: int
+    colorspace: int
+    """FFmpeg's numbers. A container may give these where the packets do not."""
+
+    @classmethod
+    def parse(cls, record: Mapping[str, Any]) -> Self:
+        if record["codec"] not in DECODERS:
+            raise ValueError(f"it has a video of the unknown codec {record['codec']!r}")
+        numbers = [record[key] for key in ("height", "width", "color_range", "colorspace")]
+        if not all(type(number) is int and 0 <= number <= MAX_SIDE for number in numbers):
+            raise ValueError("it has a video of an impossible size or colour")
+        return cls(record["codec"], base64.b64decode(record["setup"], validate=True), *numbers)
+
+    def record(self) -> dict[str, Any]:
+        return vars(self) | {"setup": base64.b64encode(self.setup).decode()}
+
+
+@dataclass(frozen=True, eq=False)
+class PacketGroup:
+    """A keyframe's packet and those that follow it. Each gives one frame, in the same order."""
+
+    stream: VideoStream
+    packets: list[bytes]
+
+    @cached_property
+    def mean_bytes(self) -> int:
+        return sum(map(len, self.packets)) // len(self.packets)
+
+    def frames(self) -> list["Frame"]:
+        return [Frame(self, number) for number in range(len(self.packets))]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Frame:
+    """One frame. It takes its group's packets up to its own to decode it."""
+
+    group: PacketGroup
+    number: int
+
+    def __len__(self) -> int:
+        """Its share of the bytes, as any other cell tells its size."""
+        return self.group.mean_bytes
+
+
+def pixel_format(column: Column) -> str:
+    """FFmpeg's name for the column's frames."""
+    if column.shape[2:] != (3,):
+        return "gray"
+    return "bgr24" if column.bgr else "rgb24"
+
+
+def library() -> Any:
+    with needs_extra("video"):
+        import av
+    return av
+
+
+MAX_IDLE = 4 * THREADS
+
+_CODED_MARGIN = 512  # A decoder has whole blocks and scratch rows, so more pixels than it shows.
+
+_idle: list["_Decoder"] = []
+"""The longest unused comes first. They have no threads, so a forked child can use them too."""
+_lock = Lock()
+
+
+def decode(column: Column, frames: Sequence[Frame], outs: Sequence[Array]) -> None:
+    """Decode some `frames` of one group into `outs`, scaled to the size of those."""
+    group = frames[0].group
+    places: dict[int, list[Array]] = {}
+    for frame, out in zip(frames, outs, strict=True):
+        places.setdefault(frame.number, []).append(out)
+    decoder = _taken(group.stream)
+    for number, picture in enumerate(decoder.pictures(group.packets[: max(places) + 1])):
+        if number in places:
+            pixels = decoder.pixels(picture, column, places[number][0].shape[:2])
+            for out in places[number]:
+                out[...] = pixels.reshape(out.shape)
+    _give_back(decoder)  # Not after an error, which may have left it in any state.
+
+
+def _taken(stream: VideoStream) -> "_Decoder":
+    with _lock:
+        for position in reversed(range(len(_idle))):
+            if _idle[position].stream == stream:
+                return _idle.pop(position)
+    return _Decoder(stream)
+
+
+def _give_back(decoder: "_Decoder") -> None:
+    with _lock:
+        _idle.append(decoder)
+        del _idle[:-MAX_IDLE]
+
+
+class _Decoder:
+    def __init__(self, stream: VideoStream) -> None:
+        self.stream, self._av = stream, library()
+        self._context = context = self._av.CodecContext.create(DECODERS[stream.codec], "r")
+        context.thread_count = 1  # Groups are decoded side by side instead.
+        context.extradata = stream.setup or None
+        context.color_range, context.colorspace = stream.color_range, stream.colorspace
+        most = (stream.height + _CODED_MARGIN) * (stream.width + _CODED_MARGIN)
+        context.options = {"max_pixels": str(most)}
+        self._converter = self._av.video.reformatter.VideoReformatter()
+        self._scaler = self._av.video.reformatter.VideoReformatter()
+
+    def pictures(self, packets: list[bytes]) -> Iterator[Any]:
+        """One for each packet. A decoder hides damage where it can, so each is checked."""
+        count, size = 0, (self.stream.height, self.stream.width)
+        try:
+            for picture in self._decoded(packets):
+                if picture.pts != count or picture.is_corrupt:
+                    break
+                if (picture.height, picture.width) != size:
+                    raise ValueError(f"a frame of its video is not of the size {size}")
+                yield picture
+                count += 1
+                if count == len(packets):
+                    return
+        except self._av.FFmpegError as error:
+            raise ValueError(f"a packet of its video cannot be decoded: {error}") from error
+        raise ValueError("a packet of its video does not decode to a whole frame")
+
+    def _decoded(self, packets: list[bytes]) -> Iterator[Any]:
+        self._context.flush_buffers()  # So that no frame of another group can show through.
+        for number, data in enumerate(packets):
+            packet = self._av.Packet(len(data))  # With the padding that decoders read into.
+            packet.update(data)
+            packet.pts = number
+            yield from self._context.decode(packet)
+        yield from self._context.decode(None)
+
+    def pixels(self, picture: Any, column: Column, size: tuple[int, ...]) -> Array:
+        """Where it can, it scales before it converts to RGB, which has twice the bytes."""
+        layout, (height, width) = pixel_format(column), column.shape[:2]
+        if (picture.height, picture.width) != (height, width):
+            padded = self._converter.reformat(picture, format=layout, threads=1).to_ndarray()
+            picture = self._av.VideoFrame.from_ndarray(padded[:height, :width], layout)
+        scaled = self._scaler.reformat(picture, size[1], size[0], layout, threads=1)
+        pixels: Array = scaled.to_ndarray()
+        return pixels
+
+
+class Encoder(NamedTuple):
+    name: str
+    options: dict[str, str]
+    crfs: range
+    least_side: int
+    run: int
+    """The frames for which it pays to open one."""
+
+
+ENCODERS = {
+    # Without B-frames, which `zerolatency` rules out, packets come in the order of their frames.
+    "h264": Encoder(
+        "libx264",
+        {"preset": "veryfast", "tune": "zerolatency,fastdecode", "sc_threshold": "0"},
+        crfs=range(52),
+        least_side=2,
+        run=32,
+    ),
+    "av1": Encoder(
+        "libsvtav1",
+        {"preset": "10", "svtav1-params": "lp=1:fast-decode=1"},
+        crfs=range(1, 64),
+        least_side=64,
+        run=256,
+    ),
+}
+
+_LIMITED_RANGE, _BT601 = 1, 6
+_RATE = 30  # Frames are found by row, so this only tells the encoder how long one is seen.
+
+
+def check_column(column: Column) -> None:
+    """Raises unless a video can hold the column's frames."""
+    shape = column.shape
+    is_picture = len(shape) >= 2 and shape[2:] in ((), (1,), (3,)) and 0 not in shape
+    if column.dtype != "uint8" or not is_picture or max(shape) > MAX_SIDE:
+        raise ValueError(
+            f"holds {column.dtype}{list(shape)}, but Video takes frames [height, width] or "
+            f"[height, width, channels] of uint8 with 1 or 3 channels, up to {MAX_SIDE} a side. "
+            "Png() keeps depth without loss"
+        )
+    library()
+
+
+def encode(column: Column, config: Config, frames: Iterable[tuple[Array, bool]]) -> list[Frame]:
+    """Each of `frames` is its pixels, and whether it must begin a group."""
+    av, context = library(), _opened(column, config)
+    converter = av.video.reformatter.VideoReformatter()
+    padding = [(0, context.height - column.shape[0]), (0, context.width - column.shape[1]), (0, 0)]
+    layout, packets, count = pixel_format(column), [], 0
+    for pixels, begins in frames:
+        planes = pixels.reshape(*column.shape[:2], -1)
+        padded = np.pad(planes, padding, "edge") if np.any(padding) else planes
+        picture = av.VideoFrame.from_ndarray(padded[..., 0] if layout == "gray" else padded, layout)
+        picture = converter.reformat(
+            picture,
+            format="yuv420p",
+            dst_colorspace="ITU601",
+            dst_color_range=_LIMITED_RANGE,
+            threads=1,
+        )
+        picture.pts, count = count, count + 1
+        if begins:
+            picture.pict_type = av.video.frame.PictureType.I
+        packets += context.encode(picture)
+    packets += context.encode(None)
+    if [packet.pts for packet in packets] != list(range(count)):
+        raise RuntimeError(f"{context.name} dropped or reordered frames")
+    setup, size = bytes(context.extradata or b""), (context.height, context.width)
+    return frames_of(VideoStream(config["codec"], setup, *size, _LIMITED_RANGE, _BT601), packets)
+
+
+def frames_of(stream: VideoStream, packets: Iterable[Any]) -> list[Frame]:
+    """The frames of PyAV's `packets`, of which the first is a keyframe."""
+    groups: list[PacketGroup] = []
+    for packet in packets:
+        if packet.is_keyframe:
+            groups.append(PacketGroup(stream, []))
+        groups[-1].packets.append(bytes(packet))
+    return [frame for group in groups for frame in group.frames()]
+
+
+def _opened(column: Column, config: Config) -> Any:
+    os.environ.setdefault("SVT_LOG", "1")  # Errors alone. It prints 20 lines at each opening.
+    av, encoder = library(), ENCODERS[config["codec"]]
+    context = av.CodecContext.create(encoder.name, "w")
+    # Colour is kept for blocks of 2 x 2 pixels, so the sides must be even.
+    sides = (max(side + side % 2, encoder.least_side) for side in column.shape[:2])
+    context.height, context.width = sides
+    context.pix_fmt, context.color_range, context.colorspace = "yuv420p", _LIMITED_RANGE, _BT601
+    context.time_base, context.framerate = Fraction(1, _RATE), Fraction(_RATE)
+    context.gop_size, context.thread_count = config["keyframe_interval"], 1
+    context.flags |= av.codec.context.Flags.global_header
+    context.options = encoder.options | {"crf": str(config["crf"])}
+    return context

@@ -1,1 +1,0 @@
-"""Committing: users' data is checked, packed into segments, and added to the log."""

@@ -1,0 +1,1 @@
+"""Other libraries' formats. Each importer lies beside its exporter."""

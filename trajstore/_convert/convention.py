@@ -1,0 +1,168 @@
+"""Turns the records of any format into episodes with the same names and layout."""
+
+import base64
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from trajstore._arrays import Bools
+from trajstore._columns import stills, values
+from trajstore._columns.schema import Column, is_under
+from trajstore._columns.validation import common_length
+from trajstore._columns.values import StoredValues
+from trajstore._convert.reader import Leaf, Record
+from trajstore._display import format_names, keyword
+from trajstore.episode import Episode
+from trajstore.errors import ArgumentError, SchemaError
+
+_FLAGS = ("terminated", "truncated")
+_STANDARD = {
+    "observation": ("observations", "obs"),
+    "action": ("actions",),
+    "reward": ("rewards", "next.reward"),
+    "terminated": (
+        "terminations",
+        "terminals",
+        "is_terminal",
+        "next.terminated",
+        "dones",
+        "next.done",
+    ),
+    "truncated": ("truncations", "timeouts", "next.truncated"),
+}
+
+
+def standard_names(names: Collection[str]) -> dict[str, str]:
+    """The store's name for each of a source's. No two become one."""
+    roots = {name.partition("/")[0] for name in names}
+    renamed = {}
+    for standard, others in _STANDARD.items():
+        if standard not in roots and (found := [other for other in others if other in roots]):
+            renamed[found[0]] = standard
+    result = {}
+    for name in names:
+        root, *keys = name.split("/")
+        # A leading underscore is reserved, so it moves to the end.
+        keys = [renamed.get(root, root), *keys]
+        result[name] = "/".join(key.lstrip("_") + "_" if key[:1] == "_" else key for key in keys)
+    if len(set(result.values())) < len(result):
+        raise SchemaError("two of its columns differ only in where their underscores are")
+    return result
+
+
+def renamed(names: Collection[str], paths: Mapping[str, str], source: object) -> dict[str, str]:
+    """The name of each column, once some `paths` have others. A `source` must have them all."""
+    result = {name: name for name in names}
+    for path in sorted(paths, key=len):
+        under = [name for name in names if is_under(name, path)]
+        if not under and source is not None:
+            raise ArgumentError(
+                f"{keyword('rename')} names {path!r}, but {source} has only {format_names(names)}"
+            )
+        result |= {name: paths[path] + name.removeprefix(path) for name in under}
+    if twice := [name for name, count in Counter(result.values()).items() if count > 1]:
+        raise ArgumentError(f"{keyword('rename')} would give two columns the name {twice[0]!r}")
+    return result
+
+
+def with_next(leaves: dict[str, Leaf], following: Mapping[str, str]) -> dict[str, Leaf]:
+    """Pair the columns under each key of `following` with their copies under its value."""
+    paired = dict(leaves)
+    for name, leaf in leaves.items():
+        for path, other in following.items():
+            twin = other + name.removeprefix(path)
+            if name.startswith(path) and twin in paired and twin != name:
+                paired[name] = replace(leaf, load_next=paired.pop(twin).load)
+    return paired
+
+
+def breaks(rows: Any, following: Any) -> Bools:
+    """For each step but the last, whether `following` is something else than the next row."""
+    rows, following = (
+        x.rows if isinstance(x, StoredValues) else np.asarray(x) for x in (rows, following)
+    )
+    if (rows.shape, rows.dtype) != (following.shape, following.dtype):
+        return np.ones(max(len(rows) - 1, 0), dtype=bool)
+    a, b = rows[1:], following[:-1]
+    differs = a != b
+    if rows.dtype.kind in "fc":
+        differs &= ~(np.isnan(a) & np.isnan(b))
+    return np.asarray(differs.any(axis=tuple(range(1, differs.ndim))))
+
+
+def episodes(
+    record: Record, loaded: dict[str, Any], following: dict[str, Any]
+) -> Iterator[Episode]:
+    """The episode of a record; or several, if its next values show a reset that no flag does."""
+    columns, finals = {}, {}
+    for name, rows in loaded.items():
+        rows = _outcome(name, rows)
+        if name in record.leaves and record.leaves[name].has_final:
+            rows, finals[name] = rows[:-1], rows[-1]
+        columns[name] = rows
+    length = common_length(columns)
+    is_cut = np.zeros(length - 1, dtype=bool)
+    for name, rows in following.items():
+        common_length({name: columns[name], f"next {name}": rows})
+        is_cut |= breaks(columns[name], rows)
+    attrs = plain(record.attrs)
+    for start, stop in pairwise([0, *(np.flatnonzero(is_cut) + 1).tolist(), length]):
+        is_last = stop == length
+        final = {name: finals[name] if is_last else columns[name][stop] for name in finals}
+        final |= {name: rows[stop - 1] for name, rows in following.items()}
+        steps = {name: rows[start:stop] for name, rows in columns.items()}
+        yield Episode(steps, final, attrs, complete=record.complete and is_last)
+
+
+def _outcome(name: str, rows: Any) -> Any:
+    """A reward or flag is a scalar, and a flag a bool, wherever that changes no value."""
+    if name not in ("reward", *_FLAGS) or not isinstance(rows, np.ndarray):
+        return rows
+    rows = rows[:, 0] if rows.shape[1:] == (1,) else rows
+    return rows != 0 if name in _FLAGS and ((rows == 0) | (rows == 1)).all() else rows
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Metadata as JSON values. Bytes that are no text become `{"base64": ...}`."""
+    if depth > values.MAX_JSON_DEPTH:
+        raise RecursionError
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")  # As h5py gives text that is not UTF-8.
+    if isinstance(value, bytes):
+        [text] = texts([value])
+        return text if isinstance(text, str) else {"base64": base64.b64encode(value).decode()}
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def texts(cells: list[bytes]) -> list[str] | list[bytes]:
+    """Text, if they are all UTF-8."""
+    try:
+        return [cell.decode() for cell in cells]
+    except UnicodeDecodeError:
+        return cells
+
+
+def declared(name: str, column: Column, cells: Any) -> StoredValues:
+    """Rows of a kind that their values alone would not tell, in every episode."""
+    return StoredValues(column, values.store(name, column, cells, 1, trusted=False))
+
+
+def frames(
+    name: str, files: list[bytes], column: Column | None = None, bgr: bool = False
+) -> StoredValues:
+    """JPEG or PNG files as they are. By default the first tells their shape."""
+    column = column or values.infer(name, files[:1], 1, "image", trusted=False)
+    return declared(name, replace(column, bgr=bgr and column.shape[2:] == (3,)), files)
+
+
+def are_frames(cells: list[Any]) -> bool:
+    return bool(cells) and isinstance(cells[0], bytes) and stills.is_file(cells[0])

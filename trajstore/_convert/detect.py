@@ -1,0 +1,230 @@
+"""Finds the dataset at a path, and the reader for its format."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from trajstore._columns.containers import column_names, is_a
+from trajstore._convert import dataframe, dreamer, hdf5
+from trajstore._convert.aloha import Aloha
+from trajstore._convert.lerobot.importer import LeRobot
+from trajstore._convert.minari_import import Minari
+from trajstore._convert.named import containers, tables
+from trajstore._convert.named.named_reader import FileAnEpisode, InMemory, Named
+from trajstore._convert.reader import Choices, Reader, files_in, reading, visible
+from trajstore._convert.rlds import Rlds
+from trajstore._convert.robomimic import Robomimic
+from trajstore._convert.torchrl_memmap import Memmap
+from trajstore._convert.zarr_import import ZarrBuffer
+from trajstore._display import format_names, keyword
+from trajstore._format.log import HINT, entry_file
+from trajstore._storage.location import Location
+from trajstore.errors import ArgumentError, MissingFileError, UnsupportedError
+
+OPENX_ROOT = "gs://gresearch/robotics"
+
+FORMATS: dict[str, type[Reader]] = {
+    "rlds": Rlds,
+    "lerobot": LeRobot,
+    "minari": Minari,
+    "arrays": Named,
+    "d4rl": Named,
+    "robomimic": Robomimic,
+    "libero": Robomimic,
+    "aloha": Aloha,
+    "zarr": ZarrBuffer,
+    "npz": Named,
+    "npz-dreamer": dreamer.AlwaysLate,
+    "npz-plain": FileAnEpisode,
+    "memmap": Memmap,
+}
+
+_MARKERS = {
+    "dataset_info.json": "rlds",
+    "meta/info.json": "lerobot",
+    "meta_data/info.json": "lerobot",
+    "main_data.hdf5": "minari",
+    "0/metadata.json": "minari",
+    "meta/episode_ends/.zarray": "zarr",
+    "meta/episode_ends/zarr.json": "zarr",
+    "storage/storage_metadata.json": "memmap",
+    "meta.json": "memmap",
+}
+_VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
+_STORE = "trajstore"
+_MAX_DESCENT = 8
+_MAX_FOLDERS = 256
+
+
+def reader_for(
+    source: Any, format: str | None, choices: Choices, options: Mapping[str, Any] | None
+) -> Reader:
+    if format is not None and format not in FORMATS:
+        raise ArgumentError(f"the format must be one of {format_names(FORMATS)}, not {format!r}")
+    if column_names(source) is not None:
+        _check_taken(InMemory, choices, "a table")
+        return InMemory(_as_arrow(source), choices)
+    if isinstance(source, str) and source.startswith("openx:"):
+        place, found = _open_x(source, options), "rlds"
+    else:
+        place, found = _found(Location.of(source, options), format)
+    kind = FORMATS[format or found]
+    is_divided = choices.ends is not None or choices.episode_by is not None
+    if (format or found) == "npz" and not is_divided:
+        files = files_in(place, ".npz")
+        kind = dreamer.Dreamer if files and dreamer.is_late(files[0]) else kind
+    if format is None and found == "aloha" and is_divided:
+        kind = Named
+    _check_taken(kind, choices, f"{place}, which is {format or found!r}")
+    with reading(place):
+        return kind(place, choices)
+
+
+def _check_taken(kind: type[Reader], choices: Choices, source: str) -> None:
+    for name in ("split", "ends", "episode_by"):
+        if getattr(choices, name) is not None and name not in kind.takes:
+            raise ArgumentError(f"{keyword(name)} means nothing in {source}")
+
+
+def _as_arrow(table: Any) -> Any:
+    try:
+        return dataframe.table(table) if is_a(table, "pandas", "DataFrame") else pa.table(table)
+    except (pa.ArrowException, ValueError) as error:
+        raise UnsupportedError(f"the table has a column that Arrow cannot hold: {error}") from None
+
+
+def _open_x(source: str, options: Mapping[str, Any] | None) -> Location:
+    if not (parts := re.fullmatch(rf"openx:(\w[\w.-]*)(?:[:/@]({_VERSION.pattern}))?", source)):
+        raise ArgumentError(f"expected 'openx:name' or 'openx:name:0.1.0', not {source!r}")
+    name, version = parts.groups()
+    mirror = os.environ.get("TRAJSTORE_OPENX_ROOT")
+    root = Location.of(mirror or OPENX_ROOT, options, defaults={} if mirror else {"token": "anon"})
+    if version and (root / name / version / "dataset_info.json").exists():
+        return root / name / version
+    versions = list(filter(_VERSION.fullmatch, visible(root / name)))
+    if versions and not version:
+        return root / name / versions[-1]
+    if versions:
+        raise MissingFileError(
+            f"{root / name} has no version {version}, only {format_names(versions)}"
+        )
+    known = visible(root)
+    close = [x for x in known if name in x] or difflib.get_close_matches(name, known)
+    advice = f"Its datasets are {format_names(known, 100)}"
+    if close or not known:
+        unlisted = f"If it cannot be listed, give the version, as in 'openx:{name}:0.1.0'"
+        advice = f"Did you mean {format_names(close)}?" if close else unlisted
+    raise MissingFileError(f"{root} has no dataset {name!r}. {advice}")
+
+
+def _found(start: Location, format: str | None) -> tuple[Location, str]:
+    """The dataset that `start` is, or the only one under it; of several versions, the newest."""
+    level, found = [start], list[tuple[Location, str]]()
+    for _ in range(_MAX_DESCENT):
+        known = {place: _recognised(place, format) for place in level}
+        if known.get(start) == (start, _STORE):
+            raise ArgumentError(f"{start} is a store already: open it, or copy it")
+        found += [pair for pair in known.values() if pair and pair[1] != _STORE]
+        parents = [place for place in level if not known[place]]
+        episodes = [place for place in parents if _has_episode_folders(place)]
+        found += [(place, "arrays") for place in episodes]
+        level = [folder for place in parents if place not in episodes for folder in _folders(place)]
+        if len(found) > 1 or not 0 < len(level) <= (_MAX_FOLDERS if start.is_local else 8):
+            break
+    if len(found) > 1:  # A folder of logs or scores often lies beside a dataset.
+        found = [pair for pair in found if not _has_only_text(pair[0])] or found
+    if len(found) > 1:
+        raise _several(start, [place for place, _ in found])
+    if found:
+        return found[0]
+    if not start.is_web and not start.exists():
+        raise MissingFileError(f"{start} does not exist")
+    if start.is_web and format is None and not start.exists():
+        raise MissingFileError(
+            f"the server has no dataset at {start}: give the folder that has its metadata"
+        )
+    if format is not None:
+        return start, format  # Its reader will say what it lacks.
+    if start.name.endswith((".pkl", ".pickle")):
+        raise UnsupportedError(
+            f"{start} is a pickle, which can run code. If you trust it, load it yourself and "
+            "give its episodes to store.extend()"
+        )
+    raise UnsupportedError(
+        f"{start} holds no dataset of a known format; those are {format_names(FORMATS)}. If a "
+        f"download is unfinished, finish it; {keyword('format')} tells what it lacks"
+    )
+
+
+def _has_only_text(place: Location) -> bool:
+    files = files_in(place, *containers.SUFFIXES)
+    is_text = [file.name.lower().endswith(tables.TEXT_SUFFIXES) for file in files]
+    return bool(files) and all(is_text) and _recognised(place, None) == (place, "arrays")
+
+
+def _has_episode_folders(place: Location) -> bool:
+    """Whether its folders differ only in a number, and hold arrays of no other format."""
+    names = [name for name in visible(place) if "." not in name]
+    if len(names) < 2 or len({re.sub("[0-9]+", "0", name) for name in names}) > 1:
+        return False
+    found = _recognised(place / names[0], None)
+    return found is not None and FORMATS.get(found[1]) in (Named, Aloha)
+
+
+def _folders(place: Location) -> list[Location]:
+    names = visible(place)[: _MAX_FOLDERS + 1]
+    if versions := list(filter(_VERSION.fullmatch, names)):
+        return [place / versions[-1]]
+    return [place / name for name in names if name.endswith(".zip") or (place / name).is_folder()]
+
+
+def _recognised(place: Location, format: str | None) -> tuple[Location, str] | None:
+    if place.name.endswith(".zip"):
+        return place, "zarr"
+    if place.is_local and any((place / name).exists() for name in (HINT, entry_file(0))):
+        return place, _STORE
+    if not place.name.lower().endswith(containers.SUFFIXES):
+        if tables.shards_in(place):
+            return place, "arrays"
+        markers = {m: x for m, x in _MARKERS.items() if not format or FORMATS[x] is FORMATS[format]}
+        for marker, found in markers.items():
+            if (place / marker).exists() and (marker != "meta.json" or Memmap.describes(place)):
+                return place, found
+    if files := files_in(place, *hdf5.SUFFIXES):
+        found = format or _hdf5_format(files[0])
+        if FORMATS[found] is Minari:
+            return files[0].parent, found
+        if found == "d4rl" and len(files) > 1:
+            raise _several(place, files)
+        return files[0] if len(files) == 1 else place, found
+    if files_in(place, ".npz"):
+        return place, "npz"
+    # A table or a checkpoint may well lie beside the folder of a dataset.
+    files = files_in(place, *containers.SUFFIXES)
+    is_alone = files and not any(map(partial(_recognised, format=format), _folders(place)[:8]))
+    return (place, "arrays") if is_alone else None
+
+
+def _hdf5_format(file: Location) -> str:
+    with reading(file), hdf5.opened(file) as root:
+        if "data" in root and any(
+            key.startswith("demo") for key in getattr(root["data"], "keys", list)()
+        ):
+            return "robomimic"
+        if "episode_0/terminations" in root or file.name == "main_data.hdf5":
+            return "minari"
+        if "terminals" in root or "timeouts" in root:
+            return "d4rl"
+        if hasattr(root.get("action"), "shape") and hasattr(root.get("observations"), "keys"):
+            return "aloha"
+        return "arrays"
+
+
+def _several(start: Location, places: list[Location]) -> ArgumentError:
+    names = [place.path.removeprefix(f"{start.path}/") for place in places]
+    return ArgumentError(f"{start} holds several datasets, so name one: {format_names(names)}")

@@ -1,0 +1,167 @@
+"""One `.npz` file an episode, as Dreamer and DrQ write them; and DreamerV3's chunks."""
+
+import logging
+import re
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from trajstore._arrays import Array
+from trajstore._convert import flat
+from trajstore._convert.named.spellings import END_FLAGS, SPELLINGS, all_of, is_inverted
+from trajstore._convert.numpy_files import Archive
+from trajstore._convert.reader import Choices, Files, Leaf, Reader, Record, files_in
+from trajstore._display import keyword
+from trajstore._storage.location import Location
+from trajstore.errors import ArgumentError, MissingFileError
+
+_DREAMER = re.compile(r"[0-9]{8}T[0-9]{6}(-[0-9a-f]{32}-|_[0-9]+_)[0-9]+\.npz")
+_CHUNK = re.compile(r"[0-9]{8}T[0-9]{6}\w*-(\w+)-(\w+)-([0-9]+)\.npz")
+_OUTCOMES = ("reward", "discount", "is_terminal")
+_OF_MANY_EPISODES = (*SPELLINGS["episode"], "episode_starts", "next_observation", "next_obs")
+_DECISIONS = ("action", "logprob")
+
+logger = logging.getLogger("trajstore")
+
+
+class _Span(NamedTuple):
+    file: Location
+    start: int = 0
+    stop: int | None = None
+
+
+class Dreamer(Reader):
+    """Each action and reward lies one row late, beside the observation that it led to."""
+
+    ends = "with each file, or at `is_first` in chunks"
+    shifts_chunks: ClassVar[bool] = False
+    """Whether actions lie late in DreamerV3's chunks too."""
+
+    def __init__(self, place: Location, choices: Choices) -> None:
+        super().__init__(place, choices)
+        if not (files := files_in(place, ".npz")):
+            raise MissingFileError(f"{place} has no .npz file")
+        self._are_chunks = all(_CHUNK.fullmatch(file.name) for file in files)
+        self._episodes = _chained(files) if self._are_chunks else [[_Span(file)] for file in files]
+        self.count = len(self._episodes)
+
+    def file(self, number: int) -> Location:
+        return self._episodes[number][0].file
+
+    def record(self, number: int, files: Files) -> Record:
+        spans = self._episodes[number]
+
+        def archive(span: _Span) -> Archive:
+            return files.held("npz", span.file, partial(Archive, span.file))
+
+        def load(name: str) -> Any:
+            parts = [archive(span).array(name)[span.start : span.stop] for span in spans]
+            rows = np.concatenate(parts)
+            return rows.tolist() if rows.dtype.kind in "SU" else rows
+
+        shapes = archive(spans[0]).shapes
+        attrs: dict[str, Any] = {"file": spans[0].file.name}
+        attrs |= {name: archive(spans[0]).array(name) for name in shapes if not shapes[name]}
+        loads = {name: partial(load, name) for name in shapes if shapes[name]}
+        # DreamerV3 alone keeps an action beside the observation at which it was taken.
+        early = _DECISIONS if self._are_chunks and not self.shifts_chunks else ()
+        late = _OUTCOMES if early else _OUTCOMES + _DECISIONS
+        leaves = {name: Leaf(rows, has_final=True) for name, rows in loads.items()}
+        for names, rows in ((late, slice(1, None)), (early, slice(-1))):
+            leaves |= {n: Leaf(partial(_part, loads[n], rows)) for n in names if n in loads}
+        complete = "is_last" not in loads or bool(loads["is_last"]()[-1].any())
+        if "is_first" in loads and not loads["is_first"]()[0].any():
+            attrs["lacks_beginning"] = True
+        return Record(leaves | _flags(leaves, complete), attrs, complete)
+
+
+class AlwaysLate(Dreamer):
+    shifts_chunks = True
+
+
+def _part(load: Callable[[], Any], rows: slice) -> Any:
+    return load()[rows]
+
+
+def _flags(leaves: dict[str, Leaf], complete: bool) -> dict[str, Leaf]:
+    """Without `is_terminal`, a last discount of 0 tells termination from a time limit."""
+    if "terminated" in leaves or not leaves.keys() & {"is_terminal", "discount"}:
+        return {}
+
+    def ending(is_terminal: bool) -> Array:
+        if "is_terminal" in leaves:
+            terminal = flat.flags(leaves["is_terminal"].load())
+        else:
+            terminal = ~flat.flags(leaves["discount"].load())
+        rows = np.zeros(len(terminal), dtype=bool)
+        rows[-1:] = complete & (terminal[-1:] == is_terminal)
+        return rows
+
+    derived = {"terminated": Leaf(partial(ending, True))} if "is_terminal" not in leaves else {}
+    return derived | {"truncated": leaves.get("truncated", Leaf(partial(ending, False)))}
+
+
+def is_late(file: Location) -> bool:
+    """The names and the first row tell."""
+    if _DREAMER.fullmatch(file.name) or _CHUNK.fullmatch(file.name):
+        return True
+    with closing(Archive(file)) as archive:
+        shapes = archive.shapes
+        if not shapes.get("action") or len({x[0] for x in shapes.values() if x}) > 1:
+            return False
+        if any(archive.shapes.get(name) for name in _OF_MANY_EPISODES):
+            return False
+        if _holds_several(archive):
+            return False
+        first = [archive.array(name)[:1] for name in ("action", "reward") if shapes.get(name)]
+    if any(np.nan_to_num(row).any() for row in first):
+        return False
+    if shapes.keys() & {"discount", "is_first"}:
+        return True
+    raise ArgumentError(
+        f"the first action in {file} is empty, so it may be a dummy. Pass "
+        f"{keyword('format', 'npz-dreamer')} if each action led to the observation beside it, or "
+        "'npz-plain' if it was taken there"
+    )
+
+
+def _holds_several(archive: Archive) -> bool:
+    """Whether a flag is set between the file's first and last rows, and is then unset again."""
+    for name in all_of(("first", *END_FLAGS), archive.shapes):
+        if archive.shapes[name] and archive.dtypes[name].kind in "biuf":
+            is_set = flat.flags(archive.array(name)) != is_inverted(name)
+            if (is_set[1:-1] & ~is_set[2:]).any():
+                return True
+    return False
+
+
+def _chained(files: list[Location]) -> list[list[_Span]]:
+    """The episodes in DreamerV3's chunks, each of which names the one that follows it."""
+    chunks: dict[str, tuple[Location, str, int]] = {}
+    for file in files:
+        own, successor, rows = _CHUNK.findall(file.name)[0]
+        if own not in chunks or chunks[own][2] < int(rows):  # It is saved again as it grows.
+            chunks[own] = file, successor, int(rows)
+    successors = {successor for _, successor, _ in chunks.values()}
+    episodes: list[list[_Span]] = []
+    for own in sorted(chunks, key=successors.__contains__):
+        is_running = False
+        while own in chunks:
+            file, own, rows = chunks.pop(own)
+            with closing(Archive(file)) as archive:
+                is_first = flat.flags(archive.array("is_first")[:rows])
+            for start, stop in pairwise(
+                sorted({0, *np.flatnonzero(is_first).tolist(), len(is_first)})
+            ):
+                if is_first[start] or not is_running:
+                    episodes.append([])
+                episodes[-1].append(_Span(file, start, stop))
+                is_running = True
+    kept = [x for x in episodes if len(x) > 1 or x[0].stop != x[0].start + 1]
+    if lone := len(episodes) - len(kept):
+        logger.warning("Leaving out %d episodes that have an observation but no step.", lone)
+    return kept

@@ -1,0 +1,1 @@
+"""LeRobot datasets: steps in tables, cameras as videos beside them, and `meta/`."""

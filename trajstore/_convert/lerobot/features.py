@@ -1,0 +1,116 @@
+"""Which of LeRobot's features each column becomes."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from trajstore._columns.kinds import kind_of
+from trajstore._columns.schema import Column
+from trajstore._convert import losses
+from trajstore._display import format_names
+from trajstore._read.selection import Selection, blocks, rows_per_block
+from trajstore.errors import SchemaError
+
+OWN = {
+    "timestamp": "float32",
+    "frame_index": "int64",
+    "episode_index": "int64",
+    "index": "int64",
+    "task_index": "int64",
+}
+"""The columns by which LeRobot finds its way. An export always computes them."""
+TOLERANCE = 1e-4
+"""The seconds by which LeRobot lets a frame miss its timestamp."""
+
+_COUNTERS = ("frame_index", "episode_index", "index")
+_OUTCOMES = ("reward", "done", "terminated", "truncated")
+_MAX_AXES = 5
+
+
+def holds(column: Column) -> bool:
+    return losses.is_plain(column) and len(column.shape) <= _MAX_AXES
+
+
+def is_camera(column: Column) -> bool:
+    """Whether it becomes pictures. Pillow, which reads them for LeRobot, would spoil others."""
+    if column.kind == "tensor":
+        is_frame = len(column.shape) == 3 and column.shape[2] in (1, 3)
+        return column.dtype == "uint8" and is_frame
+    is_depth = column.dtype == "uint16" and column.shape[2:] in ((), (1,))
+    return column.kind == "image" and (column.dtype == "uint8" or is_depth)
+
+
+def keys(
+    selection: Selection, fps: float, has_tasks: bool, notices: losses.Notices
+) -> dict[str, str]:
+    """The feature's name for each column that is written as it is."""
+    schema = selection.schema
+    replaced = []
+    if all(name in schema and schema[name].dtype == "int64" for name in _COUNTERS):
+        replaced += [*_COUNTERS, *(["task_index"] if has_tasks and "task_index" in schema else [])]
+    if "timestamp" in schema and _is_step_over_fps(selection, fps):
+        replaced.append("timestamp")
+    is_whole = selection.num_steps == selection.episodes.stop.sum()
+    if not is_whole or not _is_counted_from_0(selection, replaced):
+        notices.about(replaced, "LeRobot counts from 0 without gaps, so these were numbered anew")
+
+    found = {}
+    for name in schema:
+        if name in replaced or (name == "task" and schema[name].kind == "text"):
+            continue
+        key = f"next.{name}" if name in _OUTCOMES else name.replace("/", ".")
+        if name == "terminated" and not schema.keys() & {"done", "next.done"}:
+            key = "next.done"  # LeRobot's learners read this, and an import undoes it.
+        if key in OWN or key == "task":
+            while key in OWN or key == "task" or key in schema:
+                key = f"source_{key}"
+            notices.add(f"LeRobot has its own {name!r}, so the store's was written as {key!r}.")
+        found[name] = key
+    counts = Counter(found.values())
+    if twice := [name for name, key in found.items() if counts[key] > 1]:
+        raise SchemaError(f"in LeRobot, the columns {format_names(twice)} would have one name")
+    for name, key in found.items():
+        if is_camera(schema[name]) and (not key.strip(".") or "\\" in key or "\0" in key):
+            raise SchemaError(f"LeRobot names a folder after each camera, so rename {name!r}")
+    return found
+
+
+def _is_step_over_fps(selection: Selection, fps: float) -> bool:
+    """Whether the store's timestamps say nothing that the steps' numbers do not."""
+    column = selection.schema["timestamp"]
+    if column.dtype not in ("float32", "float64") or column.shape not in ((), (1,)):
+        return False
+    return all(
+        np.allclose(columns["timestamp"].ravel(), steps / fps, rtol=2e-7, atol=TOLERANCE)
+        for _, steps, columns in blocks(selection, {"timestamp": column}, rows_per_block(8))
+    )
+
+
+def _is_counted_from_0(selection: Selection, replaced: list[str]) -> bool:
+    if "index" not in replaced:
+        return True
+    first = 0
+    for block in blocks(selection, {"index": selection.schema["index"]}, rows_per_block(8)):
+        counted = np.arange(first, first + len(block.step))
+        if not np.array_equal(block.columns["index"].ravel(), counted):
+            return False
+        first += len(counted)
+    return True
+
+
+def described(
+    column: Column, names: list[str] | None, video: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Its entry in `meta/info.json`."""
+    if is_camera(column):
+        shape, axes = [*column.shape, 1][:3], ["height", "width", "channels"]
+        picture = {"dtype": "image", "shape": shape, "names": axes}
+        return picture | {"dtype": "video", "info": video} if video else picture
+    dtype = kind_of(column).numpy_dtype.name if column._is_array else "string"
+    return {"dtype": dtype, "shape": list(column.shape or [1]), "names": names}
+
+
+def depth_details(parameters: dict[str, Any], is_video: bool) -> dict[str, Any]:
+    """For the `info` of a depth camera's entry."""
+    return parameters | {"is_depth_map": True} | ({"video.is_depth_map": True} if is_video else {})

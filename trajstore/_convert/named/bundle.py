@@ -1,0 +1,106 @@
+"""Named columns, of which nothing is read until it is asked for."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from trajstore._arrays import Bools, Ints
+from trajstore._columns.values import StoredValues
+from trajstore._convert import flat
+from trajstore._convert.named import spellings
+from trajstore._convert.reader import check_size
+
+KEPT_BYTES = 256 << 20
+"""A column up to this size is kept in memory, where its rows are wanted out of order."""
+
+
+@dataclass(eq=False)
+class Rows:
+    label: str
+    """What errors call it."""
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    """`object` for anything but numbers of one shape."""
+    between: Callable[[int, int], Any]
+    inner: Callable[[int], dict[str, "Rows"]] | None = None
+    """For a table's column of lists: the items in one row, by their paths below its name."""
+    is_ragged: bool = False
+    is_pickle: bool = False
+    _whole: Any = None
+
+    @classmethod
+    def of(cls, label: str, values: Any) -> Self:
+        if isinstance(values, np.ndarray):
+            shape, dtype = values.shape, values.dtype
+        else:
+            shape, dtype = (len(values),), np.dtype(object)
+        return cls(label, shape, dtype, lambda start, stop: values[start:stop])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether each row is one number."""
+        return self.dtype.kind in "biuf" and math.prod(self.shape[1:]) == 1
+
+    def read(self, start: int, stop: int) -> Any:
+        check_size(self.label, (stop - start, *self.shape[1:]), self.dtype)
+        return self.between(start, stop) if self._whole is None else self._whole[start:stop]
+
+    def whole(self) -> Any:
+        if self._whole is None and self.nbytes <= KEPT_BYTES:
+            self._whole = self.read(0, len(self))
+        return self.read(0, len(self))
+
+    def flags(self, name: str) -> Bools:
+        """Which rows are marked, for a flag of that name. An empty cell marks none."""
+        values = np.asarray(self.whole())
+        if values.dtype.kind == "U":
+            values = np.char.lower(values) == "true"
+        if spellings.is_inverted(name):
+            return flat.flags(values == 0)
+        return flat.flags(np.nan_to_num(values))
+
+    def take(self, rows: Ints) -> Any:
+        first, last = int(rows.min()), int(rows.max())
+        if (np.diff(rows) == 1).all():
+            return self.read(first, last + 1)
+        if self.nbytes <= KEPT_BYTES:
+            values = self.whole()
+        else:
+            values, rows = self.read(first, last + 1), rows - first
+        if isinstance(values, np.ndarray | StoredValues):
+            return values[rows]
+        return [values[row] for row in rows.tolist()]
+
+
+@dataclass
+class Bundle:
+    """What a file, or a part of one, holds."""
+
+    columns: dict[str, Rows] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    groups: dict[str, Callable[[], "Bundle"]] = field(default_factory=dict)
+    """If it has a part for each episode: those, in order."""
+    names: dict[str, list[str]] = field(default_factory=dict)
+    """The names of some columns' elements."""
+    close: Callable[[], None] = lambda: None
+
+    def add(self, name: str, label: str, values: Any) -> None:
+        """An array that is in memory already. A single value describes the whole."""
+        if values.dtype.names and values.ndim:
+            for key in values.dtype.names:
+                self.add(key, f"{key!r} in {label}", values[key])
+        elif values.ndim:
+            rows = values.tolist() if values.dtype.kind in "SU" else values
+            self.columns[name] = Rows.of(label, rows)
+        else:
+            self.attrs[name] = values

@@ -1,0 +1,123 @@
+"""Opens a file or a folder as a bundle: NumPy's and torch's here, and others in their modules."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+
+from trajstore._columns.schema import flatten
+from trajstore._convert import hdf5
+from trajstore._convert.named import groups, hdf5_files, tables
+from trajstore._convert.named.bundle import Bundle, Rows
+from trajstore._convert.numpy_files import Archive, loaded_array
+from trajstore._convert.reader import Choices, files_in, reading
+from trajstore._storage.location import Location
+from trajstore.errors import UnsupportedError
+
+TORCH_SUFFIXES = (".pt", ".pth")
+SUFFIXES = (".npz", ".npy", *hdf5.SUFFIXES, *tables.SUFFIXES, *TORCH_SUFFIXES)
+
+
+def opened(
+    place: Location, choices: Choices, parsed: tables.Parsed, array_name: str | None = None
+) -> Bundle:
+    """The array in a `.npy` file is named after the file, unless it is given a name."""
+    with reading(place):
+        name = place.name.lower()
+        if place.is_folder():
+            shards = tables.shards_in(place)
+            return tables.opened(shards, parsed) if shards else _folder(place, choices, parsed)
+        if name.endswith(tables.SUFFIXES):
+            return tables.opened([place], parsed)
+        if name.endswith(TORCH_SUFFIXES):
+            return _torch(place)
+        if name.endswith(".npy"):
+            bundle = Bundle()
+            bundle.add(array_name or place.name[:-4], str(place), loaded_array(place))
+            return bundle
+        return _npz(place) if name.endswith(".npz") else hdf5_files.opened(place, choices)
+
+
+def _folder(place: Location, choices: Choices, parsed: tables.Parsed) -> Bundle:
+    """Its files hold different columns of the same steps, and its JSON files describe them."""
+    joined = Bundle()
+    with ExitStack() as stack:
+        for file in files_in(place, *SUFFIXES):
+            part = opened(file, choices, parsed)
+            stack.callback(part.close)
+            if part.groups or part.columns.keys() & joined.columns.keys():
+                raise UnsupportedError(f"{place} has several files of the same columns: name one")
+            joined.columns |= part.columns
+            joined.attrs |= part.attrs
+        for file in files_in(place, ".json"):
+            joined.attrs |= hdf5_files.described_in(file)
+        joined.close = stack.pop_all().close
+    joined.columns = _without_prefix(joined.columns)
+    return joined
+
+
+def _without_prefix(columns: dict[str, Rows]) -> dict[str, Rows]:
+    """Files such as `hopper_state.npy` and `hopper_action.npy` all begin with the run's name."""
+    shared = commonprefix(list(columns))  # noqa: RUF071 (These are names, and no paths.)
+    prefix = shared[: shared.rfind("_") + 1]
+    shortened = {name.removeprefix(prefix): rows for name, rows in columns.items()}
+    return shortened if groups.has_steps(shortened) else columns
+
+
+def _npz(place: Location) -> Bundle:
+    archive = Archive(place)
+    bundle = Bundle(close=archive.close)
+    for name, shape in archive.shapes.items():
+        if shape:
+            label, dtype = f"{name!r} in {place}", archive.dtypes[name]
+            rows = partial(archive.rows, name)
+            bundle.columns[name] = Rows(label, shape, dtype, rows, is_pickle=dtype.hasobject)
+        else:
+            bundle.attrs[name] = archive.array(name)
+    return groups.with_groups(bundle)
+
+
+def _torch(place: Location) -> Bundle:
+    import pickle
+
+    import torch
+
+    with place.open() as file:
+        try:
+            saved = torch.load(file, "cpu", weights_only=True)
+        except (pickle.UnpicklingError, EOFError):
+            saved = None
+    if isinstance(saved, list | tuple) and all(isinstance(x, Mapping) for x in saved):
+        saved = {f"episode_{number}": episode for number, episode in enumerate(saved)}
+    if not isinstance(saved, Mapping):
+        raise UnsupportedError(
+            f"{place} is a pickle of more than named tensors, which can run code. If you trust it, "
+            "load it yourself and give its episodes to store.extend()"
+        )
+    named = flatten({str(key): value for key, value in saved.items()})
+    are_episodes = any(map(_is_ragged, named.values()))
+    bundle = Bundle()
+    for name, value in named.items():
+        if are_episodes and isinstance(value, list):
+            for number, part in enumerate(value):
+                bundle.add(f"{number}/{name}", f"{name!r} in {place}", _as_array(part))
+        else:
+            bundle.add(name, f"{name!r} in {place}", _as_array(value))
+    return groups.with_groups(bundle)
+
+
+def _is_ragged(value: Any) -> bool:
+    """Whether it is a list of tensors that have different lengths."""
+    return isinstance(value, list) and len({getattr(x, "shape", ())[:1] for x in value}) > 1
+
+
+def _as_array(value: Any) -> Any:
+    import torch
+
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    # NumPy has no bfloat16, and float32 holds each of its values.
+    return (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()

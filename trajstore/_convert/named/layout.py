@@ -1,0 +1,205 @@
+"""Finds the runs of steps in a source: its files, their groups, or an axis of their arrays."""
+
+import logging
+import re
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from trajstore._arrays import run_starts
+from trajstore._convert import convention, hdf5
+from trajstore._convert.named import containers, groups, padding, runs, spellings, tables
+from trajstore._convert.named.bundle import Bundle
+from trajstore._convert.named.steps import Steps
+from trajstore._convert.reader import Choices, Files, files_in, reading, visible
+from trajstore._display import format_names, keyword
+from trajstore._storage.location import Location
+from trajstore.errors import ArgumentError, MissingFileError
+
+_SHARD = re.compile("part-[0-9]|[0-9]-of-[0-9]")
+_NOT_JSON = tuple(suffix for suffix in containers.SUFFIXES if suffix not in tables.JSON_SUFFIXES)
+_KINDS = (hdf5.SUFFIXES, (".npz",), _NOT_JSON, tables.JSON_SUFFIXES)
+"""Of a folder's files, only those of the first kind that it has are read."""
+
+logger = logging.getLogger("trajstore")
+
+
+class Lane(NamedTuple):
+    axis: int
+    position: int
+
+
+class Run(NamedTuple):
+    """Where a series of steps lies."""
+
+    place: Location
+    group: str | None = None
+    lane: Lane | None = None
+
+    @property
+    def unit(self) -> str:
+        if self.lane:
+            return "environment" if self.lane.axis else "row"
+        return "group" if self.group else "folder or file"
+
+
+class Layout:
+    def __init__(
+        self, place: Location, choices: Choices, is_file_an_episode: bool, table: Any = None
+    ) -> None:
+        """`table` is an Arrow table, for a source that is in memory and only named by `place`."""
+        self.place, self.choices = place, choices
+        self.is_file_an_episode = is_file_an_episode
+        self._table = table
+        self._parsed = tables.Parsed()
+        self.places = _places_in(place) if table is None else [place]
+        self.are_shards = False
+        self.runs: list[Run] = []
+
+    @property
+    def is_npz(self) -> bool:
+        """Programs rely on such a file being one episode, unless its data shows otherwise."""
+        return self.places[0].name.endswith(".npz")
+
+    @property
+    def is_hdf5(self) -> bool:
+        return self.places[0].name.endswith(hdf5.SUFFIXES)
+
+    @property
+    def _is_table(self) -> bool:
+        return self.places[0].name.lower().endswith(tables.SUFFIXES)
+
+    def find_runs(self, files: Files) -> None:
+        first = self.bundle(Run(self.places[0]), files)
+        if first.groups:
+            for place in self.places:
+                self.runs += [Run(place, group) for group in self._held(place, files).groups]
+            return
+        if not first.columns or not len(runs.anchor(first)):
+            raise ArgumentError(f"{self.places[0]} has no steps")
+        with reading(self.places[0]):
+            axis = self._lane_axis(first)
+        if axis is not None:
+            for place in self.places:
+                count = runs.anchor(self.bundle(Run(place), files)).shape[axis]
+                self.runs += [Run(place, lane=Lane(axis, at)) for at in range(count)]
+        elif self._is_table and len(self.places) > 1 and self._go_on_in_each_other():
+            self.are_shards = True
+            self.runs = [Run(self.place)]
+        else:
+            self.runs = [Run(place) for place in self.places]
+
+    def bundle(self, run: Run, files: Files) -> Bundle:
+        """Under the names that the user gives its columns."""
+        with reading(run.place):
+            return files.held("run", run, partial(self._made, run, files))
+
+    def steps(self, run: Run, files: Files) -> Steps:
+        return Steps(self.bundle(run, files), run.place)
+
+    def _made(self, run: Run, files: Files) -> Bundle:
+        bundle = self._held(run.place, files)
+        if run.group is not None:
+            bundle = bundle.groups[run.group]()
+        if not bundle.groups:
+            names = convention.renamed(bundle.columns, self.choices.rename, run.place)
+            columns = {names[name]: rows for name, rows in bundle.columns.items()}
+            labels = {names[name]: found for name, found in bundle.names.items()}
+            bundle = Bundle(columns, bundle.attrs, names=labels)
+        if run.lane:
+            bundle = runs.lane(bundle, run.lane.axis, run.lane.position)
+        elif self._may_be_buffer(bundle, run):
+            bundle = padding.without_unused_room(bundle, len(runs.anchor(bundle)))
+        return replace(bundle, close=lambda: None)
+
+    def _held(self, place: Location, files: Files) -> Bundle:
+        return files.held("bundle", place, partial(self._opened, place))
+
+    def _opened(self, place: Location) -> Bundle:
+        if self._table is not None:
+            return tables.of_table(str(place), self._table)
+        if self.are_shards:
+            return tables.opened(self.places, self._parsed)
+        has_several = len(self.places) > 1
+        array_name = "observation" if has_several else None
+        bundle = containers.opened(place, self.choices, self._parsed, array_name)
+        may_be_agents = self.is_npz and groups.may_be_agents(bundle)
+        if may_be_agents and self.choices.episode_by != groups.AS_EPISODES:
+            is_said = has_several or self.is_file_an_episode or self.choices.ends is not None
+            if not is_said and not self.runs:
+                logger.warning("%s", groups.agents_notice(place))
+            bundle.groups = {}
+        return bundle
+
+    def _may_be_buffer(self, bundle: Bundle, run: Run) -> bool:
+        is_alone = len(self.places) == 1 and run.group is None and not bundle.groups
+        if not is_alone or self.is_file_an_episode or not bundle.columns:
+            return False
+        return runs.anchor(bundle).inner is None
+
+    def _lane_axis(self, first: Bundle) -> int | None:
+        asked, source = self.choices.episode_by, self.places[0]
+        axis = runs.AXES.get(str(asked))
+        if axis is not None and len(runs.anchor(first).shape) < 2:
+            raise ArgumentError(f"{keyword('episode_by', str(asked))} needs arrays of two axes")
+        if asked is not None or self.is_file_an_episode:
+            return axis
+        if self.choices.ends == () and runs.anchor(first).inner is None:
+            return None
+        if len(self.places) > 1 and not self._is_table:
+            return runs.sure_lane_axis(first)
+        if self.is_npz:
+            return runs.lane_axis_of_npz(first, source)
+        if self.is_hdf5 and runs.are_agents_of_d4rl(first):
+            logger.warning("%s", runs.agents_notice(source))
+            return None
+        return runs.lane_axis(first, source)
+
+    def _go_on_in_each_other(self) -> bool:
+        """Whether the tables are parts of one, and not logs that each number their own episodes."""
+        are_named_so = bool(_SHARD.search(self.places[0].name))
+        asked = self.choices.episode_by
+        labels = []
+        for place in self.places[:2]:
+            with reading(place), closing(Files()) as files:
+                steps = self.steps(Run(place), files)
+                name = str(asked) if asked in steps.columns else steps.label_column("episode")
+                if name is None:
+                    return are_named_so and bool(steps.flags(*spellings.END_FLAGS))
+                labels.append(steps.values(name))
+        first, second = labels
+        if len(run_starts(first)) == 1:
+            return len(run_starts(second)) > 1 and first[0] == second[0]
+        return are_named_so or first[0] != second[0]
+
+
+def _places_in(place: Location) -> list[Location]:
+    """The files, or the folders, that each hold some of the steps."""
+    files = _of_one_kind(files_in(place, *containers.SUFFIXES))
+    are_columns = files and all(file.name.endswith(".npy") for file in files)
+    if tables.shards_in(place) or (are_columns and not _are_numbered(files)):
+        return [place]
+    if files:
+        return files
+    folders = [place / name for name in visible(place) if (place / name).is_folder()]
+    if not folders:
+        raise MissingFileError(f"{place} has no file of named arrays, and no table")
+    return folders
+
+
+def _of_one_kind(files: list[Location]) -> list[Location]:
+    """A table of scores often lies beside the files of the episodes."""
+    for suffixes in _KINDS:
+        taken = [file for file in files if file.name.lower().endswith(suffixes)]
+        if taken:
+            break
+    if len(taken) < len(files):
+        others = [file.name for file in files if not file.name.lower().endswith(suffixes)]
+        logger.warning("Leaving out %s, of another kind than %s.", format_names(others), taken[0])
+    return taken
+
+
+def _are_numbered(files: list[Location]) -> bool:
+    """Whether there are several, and their names differ only in a number."""
+    return len(files) > 1 and len({re.sub("[0-9]+", "0", file.name) for file in files}) == 1

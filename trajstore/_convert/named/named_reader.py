@@ -1,0 +1,170 @@
+"""Episodes from named arrays or table columns: in one file, or in many files or folders."""
+
+import logging
+from collections.abc import Collection
+from contextlib import closing
+from typing import Any, ClassVar
+
+import numpy as np
+from google_crc32c import value as crc32c
+
+from trajstore._arrays import run_starts
+from trajstore._convert import convention
+from trajstore._convert.named import records, resets, runs, spellings
+from trajstore._convert.named.boundaries import Cuts
+from trajstore._convert.named.bundle import Bundle, Rows
+from trajstore._convert.named.division import Division
+from trajstore._convert.named.layout import Layout
+from trajstore._convert.reader import Choices, EmptyEpisodeError, Files, Reader, Record, reading
+from trajstore._storage.location import Location
+from trajstore.errors import Error
+
+_PROBED_EPISODES = 8
+
+logger = logging.getLogger("trajstore")
+
+
+class Named(Reader):
+    takes = ("ends", "episode_by")
+    renames_itself = True
+    _is_file_an_episode: ClassVar[bool] = False
+
+    def __init__(self, place: Location, choices: Choices, table: Any = None) -> None:
+        super().__init__(place, choices)
+        self._layout = layout = Layout(place, choices, self._is_file_an_episode, table)
+        self._shifts: resets.Shifts = {}
+        self._has_told_of_infos = False
+        with closing(Files()) as files:
+            layout.find_runs(files)
+            self._division = Division(layout, files)
+            self.ends = self._division.ends
+            self.count = int(self._division.firsts[-1])
+            first = layout.bundle(layout.runs[0], files)
+            self._shifts = self._found_shifts(files)
+        spelled = self._spelled(first)
+        standard = convention.standard_names(spelled.values())
+        labelled = {standard[spelled[name]]: labels for name, labels in first.names.items()}
+        self.metadata = {"names": labelled} if labelled else {}
+
+    def _found_shifts(self, files: Files) -> resets.Shifts:
+        """Those on which the first episodes agree."""
+        if self._keeps_names:
+            return {}
+        found: list[resets.Shifts] = []
+        for number in range(min(self.count, _PROBED_EPISODES)):
+            try:
+                with reading(self.file(number)):
+                    leaves = self.record(number, files).leaves
+                    if "action" in leaves and len(leaves["action"].load()) < 2:
+                        continue
+                    found.append(resets.shifts(leaves))
+            except Error:
+                continue  # It is reported in its turn.
+            if not found[-1] or found[-1] != found[0]:
+                return {}
+        if not found:
+            return {}
+        logger.warning(
+            "Each episode of %s has a row without an action. Its other rows are the steps, and "
+            "its last observation is the final one.",
+            self.place,
+        )
+        return found[0]
+
+    def file(self, number: int) -> Location:
+        return self._layout.runs[self._division.run_of(number)].place
+
+    def parts(self) -> list[int]:
+        """A file's episodes are read fastest in order, unless it is one that can seek."""
+        if self._layout.is_hdf5:
+            return list(range(self.count))
+        paths = np.array([run.place.path for run in self._layout.runs], dtype=object)
+        return list(self._division.firsts[run_starts(paths)].tolist())
+
+    def record(self, number: int, files: Files) -> Record:
+        at = self._division.run_of(number)
+        position = number - int(self._division.firsts[at])
+        run = self._layout.runs[at]
+        bundle = self._layout.bundle(run, files)
+        count = len(runs.anchor(bundle)) if bundle.columns else 0
+        if not count:
+            raise ValueError("it has no steps")
+        cuts = self._division.cuts_of(at, files)
+        rows = cuts.rows_of(position)
+
+        attrs = self._origin(run.place) | bundle.attrs
+        columns = self._wanted_columns(bundle, cuts)
+        if cuts.labels and not self._keeps_names:
+            label = columns.pop(cuts.labels).read(rows[0], rows[0] + 1)
+            attrs[cuts.labels.lstrip("_")] = np.ravel(label)[0]
+        leaves, own_attrs = records.shares(columns, count, cuts, position)
+        leaves = convention.with_next(leaves, self._next_paths(leaves))
+
+        spelled = self._spelled(bundle)
+        left_out = bundle.columns.keys() - leaves.keys()
+        origins = {spelled[name]: name for name in leaves}
+        leaves = {spelled[name]: leaf for name, leaf in leaves.items()}
+        if self._shifts and len(rows) < 2:
+            raise EmptyEpisodeError("it has an observation, but no step")
+        if self._shifts:
+            leaves = resets.aligned(leaves, self._shifts)
+        return Record(leaves, attrs | own_attrs, bool(cuts.complete[position]), origins, left_out)
+
+    def _origin(self, place: Location) -> dict[str, Any]:
+        """The attribute that names an episode's file or folder, where that tells something."""
+        is_one_of_many = len(self._layout.places) > 1 and not self._layout.are_shards
+        if not is_one_of_many and not self._keeps_names:
+            return {}
+        return {"folder" if place.is_folder() else "file": place.name}
+
+    def _wanted_columns(self, bundle: Bundle, cuts: Cuts) -> dict[str, Rows]:
+        columns = {name: rows for name, rows in bundle.columns.items() if name not in cuts.spent}
+        # imitation pickles each step's `infos`, in files that are otherwise plain.
+        if "indices" in cuts.spent and "infos" in columns and columns["infos"].is_pickle:
+            infos = columns.pop("infos")
+            if not self._has_told_of_infos:
+                self._has_told_of_infos = True
+                logger.warning("Leaving out %s, since a pickle can run code.", infos.label)
+        return columns
+
+    @property
+    def _keeps_names(self) -> bool:
+        """The files of an episode each that an earlier release took keep the names it gave."""
+        first = self._layout.runs[0]
+        is_whole_file = first.group is None and first.lane is None
+        return self._layout.is_npz and is_whole_file and self.count == len(self._layout.runs)
+
+    def _next_paths(self, names: Collection[str]) -> dict[str, str]:
+        pairs = spellings.next_paths(names)
+        if not self._keeps_names:
+            return pairs
+        usual = {name: f"next_{name}" for name in ("obs", "observation", "observations")}
+        return dict(pairs.items() & usual.items())
+
+    def _spelled(self, bundle: Bundle) -> dict[str, str]:
+        """The store's name for each column."""
+        roots = {name.partition("/")[0] for name in bundle.columns}
+        renamed = {}
+        for role in () if self._keeps_names else spellings.RENAMED:
+            names = spellings.all_named(role, roots)
+            if names and role not in roots:
+                renamed[names[0]] = role
+        return convention.renamed(bundle.columns, renamed, None)
+
+
+class FileAnEpisode(Named):
+    _is_file_an_episode = True
+
+
+class InMemory(Named):
+    """A DataFrame or an Arrow table."""
+
+    has_files = False
+
+    def __init__(self, table: Any, choices: Choices) -> None:
+        chunks = [chunk for column in table.columns for chunk in column.chunks]
+        buffers = [buffer for chunk in chunks for buffer in chunk.buffers() if buffer]
+        # Its checksum is in its name, so that an import goes on only with the same table.
+        checksums = [crc32c(buffer.to_pybytes()) for buffer in buffers]
+        checksum = crc32c(repr(checksums).encode())
+        super().__init__(Location.called(f"the table {checksum:08x}"), choices, table)

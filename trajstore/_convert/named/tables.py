@@ -1,0 +1,262 @@
+"""Tables as bundles: Parquet, Arrow, Hugging Face's folders, CSV, JSON Lines and DataFrames."""
+
+import gzip
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from trajstore._columns.schema import MAX_COLUMNS
+from trajstore._convert import arrow_rows, convention, csv_table
+from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, Rows
+from trajstore._convert.reader import MAX_BYTES, Files, check_size, reading
+from trajstore._read.step_table import MAX_LABELS
+from trajstore._storage.location import Location
+from trajstore.errors import UnsupportedError
+
+_CSV_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
+TEXT_SUFFIXES = (*_CSV_SUFFIXES, *JSON_SUFFIXES)
+SUFFIXES = (".parquet", ".arrow", ".feather", *TEXT_SUFFIXES)
+
+_MEMORY_FOR_EACH_BYTE = 8  # Of text, while it is parsed.
+_ELEMENT = re.compile(r"([^\[]+)\[(.+)\]")
+
+
+class _Part(NamedTuple):
+    """Some rows of a table, and the function that reads one column of them."""
+
+    length: int
+    column: Callable[[str], Any]
+
+
+class Parsed:
+    """Keeps the tables of text files, so that finding the episodes and reading them parse once."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, Any] = {}
+        self._bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parsed, ()
+
+    def table(self, file: Location) -> Any:
+        if file.path in self._tables:
+            return self._tables[file.path]
+        table = _text_table(file)
+        if self._bytes < KEPT_BYTES:
+            self._tables[file.path] = table
+            self._bytes += table.nbytes
+        return table
+
+
+def _text_table(file: Location) -> Any:
+    import pyarrow.json
+
+    name = file.name.lower()
+    if name.endswith(".gz"):
+        with file.open() as packed, gzip.open(packed) as unpacked:
+            data = unpacked.read(MAX_BYTES // _MEMORY_FOR_EACH_BYTE + 1)
+    else:
+        data = file.read()
+    check_size(file, [len(data), _MEMORY_FOR_EACH_BYTE], "u1")
+    if name.endswith(_CSV_SUFFIXES):
+        return csv_table.table(str(file), data)
+    # In one block, a line may be a whole episode, and every row has its say in a column's type.
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    return pyarrow.json.read_json(pa.BufferReader(data), options)
+
+
+def shards_in(folder: Location) -> list[Location]:
+    """The files of what Hugging Face's `save_to_disk` wrote, if it is that."""
+    if not (file := folder / "state.json").exists():
+        return []
+    with reading(file):
+        state = json.loads(file.read())
+        return [folder / shard["filename"] for shard in state.get("_data_files", ())]
+
+
+def opened(files: Sequence[Location], parsed: Parsed) -> Bundle:
+    """One table of the rows of all the `files`."""
+    parts: list[_Part] = []
+    labels: list[list[str]] = []
+    with ExitStack() as stack:
+        for file in files:
+            with reading(file):
+                found, more = _parts(file, stack, parsed)
+            labels.append(found)
+            parts += more
+            if set(found) != set(labels[0]):
+                raise UnsupportedError(f"{file} has other columns than {files[0]}")
+        bundle = _bundle(str(files[0]), labels[0], parts)
+        bundle.close = stack.pop_all().close
+    return bundle
+
+
+def of_table(label: str, table: Any) -> Bundle:
+    return _bundle(label, table.column_names, [_Part(len(table), table.column)])
+
+
+def _parts(file: Location, stack: ExitStack, parsed: Parsed) -> tuple[list[str], list[_Part]]:
+    import pyarrow.parquet
+
+    if file.name.lower().endswith(".parquet"):
+        # Opened for each read, since a table may have more files than a process can have open.
+        with file.open() as opened_file:
+            parquet = pyarrow.parquet.ParquetFile(opened_file)
+
+        def column(group: int, label: str) -> Any:
+            check_size(file, [parquet.metadata.row_group(group).total_byte_size], "u1")
+            with reading(file), file.open() as again:
+                options = {"metadata": parquet.metadata, "page_checksum_verification": True}
+                reader = pyarrow.parquet.ParquetFile(again, **options)
+                return reader.read_row_group(group, [label], use_threads=False)[label]
+
+        groups = range(parquet.num_row_groups)
+        counts = [parquet.metadata.row_group(group).num_rows for group in groups]
+        parts = [_Part(counts[group], partial(column, group)) for group in groups]
+        return parquet.schema_arrow.names, parts
+    if file.name.lower().endswith(TEXT_SUFFIXES):
+        table = parsed.table(file)
+    else:
+        if file.is_local:
+            buffer = stack.enter_context(pa.memory_map(file.path)).read_buffer()
+        else:
+            buffer = pa.py_buffer(file.read())
+        has_footer = buffer[:6].to_pybytes() == b"ARROW1"
+        reader = pa.ipc.open_file(buffer) if has_footer else pa.ipc.open_stream(buffer)
+        table = reader.read_all()
+        table.validate(full=True)
+    return table.column_names, [_Part(len(table), table.column)]
+
+
+def _bundle(source: str, labels: list[str], parts: list[_Part]) -> Bundle:
+    if len(labels) > MAX_LABELS or len(set(labels)) < len(labels):
+        raise UnsupportedError(f"{source} has two columns of one name, or over {MAX_LABELS:,}")
+    parts = [part for part in parts if part.length]
+    firsts = np.cumsum([0, *(part.length for part in parts)])
+    kept = Files()
+
+    def between(label: str, start: int, stop: int) -> Any:
+        """It keeps the last part of each column, which the next episode shares."""
+        pieces = []
+        first_part = firsts.searchsorted(start, "right") - 1
+        for at in range(first_part, firsts.searchsorted(stop)):
+            column = kept.held(label, at, partial(parts[at].column, label))
+            pieces += column[max(start - firsts[at], 0) : stop - firsts[at]].chunks
+        return pa.chunked_array(pieces).combine_chunks()
+
+    bundle = Bundle()
+    for label in labels if parts else ():
+        if not label.startswith("__index_level_"):  # A DataFrame's index, which had no name.
+            bundle.columns |= _columns(source, label, int(firsts[-1]), partial(between, label))
+            if zone := getattr(between(label, 0, 1).type, "tz", None):
+                bundle.attrs[f"{label.lstrip('_')}_time_zone"] = zone
+    _join_elements(bundle)
+    if len(bundle.columns) > MAX_COLUMNS:
+        raise UnsupportedError(f"{source} has over {MAX_COLUMNS:,} columns")
+    return bundle
+
+
+def _columns(
+    source: str, label: str, count: int, between: Callable[[int, int], Any]
+) -> dict[str, Rows]:
+    """One for each leaf of an Arrow column, whose first rows tell what it holds."""
+
+    def leaves(start: int, stop: int) -> dict[str, Any]:
+        array = between(start, stop)
+        if _is_picture(array.type):
+            return {label: array.field("bytes")}
+        return {name: x for name, _, x in arrow_rows.fields(label, pa.field("", array.type), array)}
+
+    def values(name: str, start: int, stop: int) -> Any:
+        array = leaves(start, stop)[name]
+        if pa.types.is_floating(array.type) and array.null_count:  # As pandas saves NaN.
+            array = array.fill_null(pa.scalar(np.nan, array.type))
+        if pa.types.is_timestamp(array.type):  # Arrow holds a time with a zone as one in UTC.
+            array = array.cast(pa.timestamp(array.type.unit))
+        rows = arrow_rows.rows(name, array)
+        are_frames = isinstance(rows, list) and convention.are_frames(rows)
+        return convention.frames(name, rows) if are_frames else rows
+
+    def inner(name: str, row: int) -> dict[str, Rows]:
+        items = leaves(row, row + 1)[name].flatten()
+        return _columns(source, name, len(items), lambda start, stop: items[start:stop])
+
+    columns = {}
+    for name, head in leaves(0, min(count, 64)).items():
+        shape, dtype, is_ragged = _form(head)
+        rows = Rows(f"{name!r} in {source}", (count, *shape), dtype, partial(values, name))
+        if shape:
+            rows.inner, rows.is_ragged = partial(inner, name), is_ragged
+        columns[name] = rows
+    return columns
+
+
+def _is_picture(kind: Any) -> bool:
+    """As Hugging Face keeps an image."""
+    return pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
+
+
+def _form(array: Any) -> tuple[tuple[int, ...], np.dtype[Any], bool]:
+    """The shape and dtype of the first row, and whether other rows have other lengths."""
+    array = array.storage if isinstance(array, pa.ExtensionArray) else array
+    if not hasattr(array, "value_lengths"):
+        kind = array.type
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
+        return (), np.dtype(kind.to_pandas_dtype() if is_number else object), False
+    lengths = array.value_lengths().fill_null(0).to_numpy()
+    shape, dtype, _ = _form(array[:1].flatten())
+    first_length = int(lengths[0]) if len(lengths) else 0
+    is_ragged = len(set(lengths)) > 1
+    return (first_length, *shape), dtype, is_ragged
+
+
+def _join_elements(bundle: Bundle) -> None:
+    """Columns such as `pose[0,1]` or `action[grip]`, as our own tables have, become one again."""
+    spread: dict[str, dict[str, Rows]] = defaultdict(dict)
+    for label, rows in bundle.columns.items():
+        element = _ELEMENT.fullmatch(label)
+        if element and len(rows.shape) == 1 and rows.is_scalar:
+            name, key = element.groups()
+            spread[name][key] = rows
+    for name, elements in spread.items():
+        if name in bundle.columns:
+            continue
+        keys, shape = list(elements), _shape_of(list(elements))
+        if shape is None and (len(keys) == 1 or keys[0][:1].isdigit()):
+            continue  # A unit, as in `mass[kg]`; or elements that are missing or out of order.
+        if shape is None:
+            shape, bundle.names[name] = (len(keys),), keys
+        parts = list(elements.values())
+        dtype = np.result_type(*(part.dtype for part in parts))
+        whole_shape = (len(parts[0]), *shape)
+        joined = Rows(parts[0].label, whole_shape, dtype, partial(_stacked, parts, shape))
+        members = set(parts)
+        columns = {}
+        for label, rows in bundle.columns.items():
+            if rows in members:
+                columns[name] = joined
+            else:
+                columns[label] = rows
+        bundle.columns = columns
+
+
+def _shape_of(keys: list[str]) -> tuple[int, ...] | None:
+    """If they are all the positions in an array, in order."""
+    if not re.fullmatch(r"[0-9]{1,5}(,[0-9]{1,5}){0,15}", keys[-1]):
+        return None
+    shape = tuple(int(position) + 1 for position in keys[-1].split(","))
+    if np.prod(shape, dtype=object) != len(keys):
+        return None
+    return shape if keys == [",".join(map(str, index)) for index in np.ndindex(shape)] else None
+
+
+def _stacked(parts: list[Rows], shape: tuple[int, ...], start: int, stop: int) -> Any:
+    return np.stack([part.read(start, stop) for part in parts], axis=1).reshape(-1, *shape)

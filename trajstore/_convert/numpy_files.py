@@ -1,0 +1,80 @@
+"""NumPy's `.npz` and `.npy` files. Headers come first, to refuse objects and absurd sizes."""
+
+import zipfile
+from contextlib import ExitStack
+from typing import IO, Any
+
+import numpy as np
+
+from trajstore._arrays import Array
+from trajstore._convert.reader import check_size, reading
+from trajstore._storage.location import Location
+from trajstore.errors import UnsupportedError
+
+_WHOLE_BYTES = 256 << 20
+
+
+class Archive:
+    """An open `.npz`."""
+
+    def __init__(self, place: Location) -> None:
+        self._place = place
+        self._kept: dict[str, Array] = {}
+        self._streams: dict[str, tuple[IO[bytes], int]] = {}
+        """The members that are read part by part, and where their values begin."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, np.dtype[Any]] = {}
+        with reading(place), ExitStack() as stack:
+            self._zip = stack.enter_context(zipfile.ZipFile(stack.enter_context(place.open())))
+            for member in filter(lambda name: name.endswith(".npy"), self._zip.namelist()):
+                name, file = member[:-4], stack.enter_context(self._zip.open(member))
+                shape, is_fortran, self.dtypes[name] = _header(file)
+                # Objects cannot be read, and as columns they can be left out.
+                self.shapes[name] = shape or (0,) if self.dtypes[name].hasobject else shape
+                if self._zip.getinfo(member).file_size > _WHOLE_BYTES and not is_fortran:
+                    self._streams[name] = file, file.tell()
+            self.close = stack.pop_all().close
+
+    def array(self, name: str) -> Array:
+        with reading(self._place):
+            _check(f"{name!r} in {self._place}", self.shapes[name], self.dtypes[name])
+            if name not in self._kept:
+                with self._zip.open(f"{name}.npy") as file:
+                    self._kept[name] = np.lib.format.read_array(file, allow_pickle=False)
+                    file.read()  # The zip checks its CRC at the end.
+        return self._kept[name]
+
+    def rows(self, name: str, start: int, stop: int) -> Any:
+        dtype, shape = self.dtypes[name], self.shapes[name][1:]
+        if name not in self._streams or dtype.hasobject:
+            rows = self.array(name)[start:stop]
+        else:
+            (file, offset), row = self._streams[name], np.dtype((dtype, shape))
+            with reading(self._place):
+                file.seek(offset + start * row.itemsize)
+                rows = np.frombuffer(
+                    bytearray(file.read((stop - start) * row.itemsize)), row, stop - start
+                )
+        return rows.tolist() if dtype.kind in "SU" else rows
+
+
+def loaded_array(place: Location) -> Array:
+    """That of a `.npy` file. One on a disk is mapped, so it may be of any size."""
+    with place.open() as file:
+        shape, _, dtype = _header(file)
+        _check(str(place), () if place.is_local else shape, dtype)
+        file.seek(0)
+        source = place.path if place.is_local and all(shape) and shape else file
+        return np.asarray(np.load(source, None if source is file else "r", allow_pickle=False))
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
+def _check(label: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if dtype.hasobject:
+        raise UnsupportedError(f"{label} is a pickle, which can run code")
+    check_size(label, shape, dtype)

@@ -1,0 +1,116 @@
+"""Episodes straight from a source, with nothing saved."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import tee
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from trajstore._arrays import Ints, integer, ranges, run_lengths
+from trajstore._columns.cells import raw_bytes
+from trajstore._columns.values import StoredValues
+from trajstore._convert.import_source import Dataset
+from trajstore._storage.location import PathLike
+from trajstore.episode import Episode
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SHUFFLE_BYTES = 256 << 20
+_CELL_BYTES = 100
+_EPISODE_BYTES = 2000
+
+
+class Stream:
+    """The episodes of a source, from `trajstore.stream`. Each loop over it reads them anew.
+
+    It is picklable. If it shuffles, each loop has another order.
+    """
+
+    def __init__(self, dataset: Dataset, shuffles: bool, seed: int) -> None:
+        self._dataset, self._shuffles, self._seed = dataset, shuffles, seed
+        self._epoch = 0
+
+    def __repr__(self) -> str:
+        return f"<Stream {str(self._dataset.reader.place)!r}: {self._dataset.count:,} episodes>"
+
+    def __iter__(self) -> Iterator[Episode]:
+        epoch, self._epoch = self._epoch, self._epoch + 1
+        episodes = (episode for _, episode in self._numbered(self._order(epoch)))
+        is_in_runs = len(self._dataset.reader.parts()) < self._dataset.reader.count
+        if self._shuffles and is_in_runs:
+            return _mixed(episodes, np.random.default_rng([self._seed, epoch, 1]))
+        return episodes
+
+    def _order(self, epoch: int) -> Ints:
+        """The source's numbers. Shuffling keeps those of one shard together."""
+        count = self._dataset.count
+        firsts = np.array(self._dataset.reader.parts(), dtype=np.int64)
+        firsts = firsts[firsts < count]
+        order = np.arange(len(firsts))
+        if self._shuffles:
+            np.random.default_rng([self._seed, epoch]).shuffle(order)
+        return ranges(firsts[order], run_lengths(firsts, count)[order])
+
+    def _numbered(self, order: Ints) -> Iterator[tuple[int, Episode]]:
+        numbers, asked = tee(map(int, order))
+        for item, number in zip(self._dataset.items(asked), numbers, strict=True):
+            for episode in item.episodes:
+                yield number, episode
+
+
+def stream(
+    source: "PathLike | pd.DataFrame",
+    *,
+    format: str | None = None,
+    split: str | None = None,
+    columns: str | Iterable[str] | None = None,
+    max_episodes: int | None = None,
+    missing: Literal["error", "skip", "fill"] = "error",
+    ends: str | int | Iterable[str | int] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    exclude: str | Iterable[str] = (),
+    episode_by: str | int | None = None,
+    rename: Mapping[str, str] | None = None,
+) -> Stream:
+    """The episodes that `import_dataset` would store, one at a time, with nothing saved.
+
+    Args:
+        source, format, split, columns, exclude, rename: As for `import_dataset`.
+        max_episodes, missing, ends, episode_by, storage_options: As for `import_dataset`.
+        shuffle: Take them in a random order. Where a format is read shard by shard, the shards
+            are shuffled, and then the episodes within a buffer of 256 MiB.
+        seed: For `shuffle`.
+    """
+    chosen = format, split, columns, max_episodes, missing, ends, storage_options
+    dataset = Dataset(source, *chosen, exclude, episode_by, rename)
+    return Stream(dataset, bool(shuffle), integer("seed", seed) % 2**128)
+
+
+def weight(episode: Episode) -> int:
+    """About the memory that an episode of a stream takes."""
+    size = _EPISODE_BYTES
+    for leaf in episode._leaves.values():
+        rows = leaf.rows if isinstance(leaf, StoredValues) else leaf
+        if isinstance(rows, np.ndarray):
+            size += raw_bytes(rows)
+        else:
+            size += sum(getattr(x, "nbytes", 0) or len(str(x)) + _CELL_BYTES for x in rows)
+    return size
+
+
+def _mixed(episodes: Iterator[Episode], generator: np.random.Generator) -> Iterator[Episode]:
+    held: list[tuple[Episode, int]] = []
+    size = 0
+    for episode in episodes:
+        held.append((episode, weight(episode)))
+        size += held[-1][1]
+        while size > SHUFFLE_BYTES:
+            at = generator.integers(len(held))
+            held[at], held[-1] = held[-1], held[at]
+            size -= held[-1][1]
+            yield held.pop()[0]
+    for at in generator.permutation(len(held)):
+        yield held[at][0]

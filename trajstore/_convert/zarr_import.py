@@ -1,0 +1,223 @@
+"""diffusion_policy's and UMI's replay buffer: a Zarr group, as a folder or a zip."""
+
+import logging
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trajstore._arrays import Floats, Ints
+from trajstore._columns.schema import MAX_COLUMNS, MAX_DEPTH
+from trajstore._convert import flat
+from trajstore._convert.documents import Fields
+from trajstore._convert.reader import (
+    Choices,
+    Files,
+    Leaf,
+    Reader,
+    Record,
+    check_not_pointer,
+    check_size,
+    files_in,
+    reading,
+    visible,
+)
+from trajstore._convert.video_files import Clip, VideoFile
+from trajstore._display import keyword
+from trajstore._storage.location import Location
+from trajstore.errors import CorruptionError, MissingFileError, UnsupportedError, needs_extra
+
+_ENDS = "meta/episode_ends"
+_DOCUMENTS = (".zarray", ".zattrs", ".zgroup", ".zmetadata", "zarr.json")
+_CODECS = {"blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd", "vlen-utf8"}
+_CODECS |= {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"}
+_CODECS |= {f"imagecodecs_{name}" for name in ("jpeg", "jpeg2k", "jpegxl", "png", "webp", "avif")}
+_LATE_STEPS = 10  # A recorder stops its cameras a moment before the robot.
+
+logger = logging.getLogger("trajstore")
+
+
+class ZarrBuffer(Reader):
+    ends = "where 'meta/episode_ends' says"
+
+    def __init__(self, place: Location, choices: Choices) -> None:
+        super().__init__(place, choices)
+        with closing(_Group(place, choices)) as group:
+            ends = group.array(_ENDS)
+            check_size(place, ends.shape, ends.dtype)
+            self._stops = np.append(0, ends[:]).astype(np.int64, casting="same_kind")
+            if (np.diff(self._stops) <= 0).any():
+                raise CorruptionError(f"the numbers of {place / _ENDS} do not rise")
+            self.count, self._names = len(self._stops) - 1, group.arrays("data")
+            self._attrs = {}
+            for name in group.arrays("meta"):
+                array = group.array(f"meta/{name}")
+                if f"meta/{name}" != _ENDS and array.shape[:1] == (self.count,):
+                    check_size(place, array.shape, array.dtype)
+                    self._attrs[name] = array[:]
+            # A recording that was cut off has steps after the last end.
+            rows = min((group.rows(f"data/{name}") for name in self._names), default=0)
+        self._finished = self.count
+        if rows > self._stops[-1]:
+            self._stops, self.count = np.append(self._stops, rows), self.count + 1
+        self._folder, self._cameras = place.parent / "videos", {}
+        if place.name == "replay_buffer.zarr" and "timestamp" in self._names:
+            videos = [
+                x for n in visible(self._folder)[:1] for x in files_in(self._folder / n, ".mp4")
+            ]
+            self._cameras = {f"camera_{x.name.removesuffix('.mp4')}": x.name for x in videos}
+            self.videos = dict.fromkeys(self._cameras, False)
+
+    def other_files(self, number: int) -> dict[str, Location]:
+        return {name: self._folder / f"{number}/{file}" for name, file in self._cameras.items()}
+
+    def record(self, number: int, files: Files) -> Record:
+        group = files.held("group", None, partial(_Group, self.place, self.choices))
+        start, stop = self._stops[number : number + 2].tolist()
+
+        def load(name: str) -> Any:
+            array, rows = files.held(("array", name), None, partial(group.chunked, f"data/{name}"))
+            if array.shape[0] < stop:
+                raise ValueError(f"{name!r} has {array.shape[0]:,} rows, and episodes go on after")
+            check_size(f"{name!r} in {self.place}", (stop - start, *array.shape[1:]), array.dtype)
+            values = rows(start, stop)
+            return values.tolist() if values.dtype.kind in "OSTU" else values
+
+        def clip(name: str, file: Location) -> Clip:
+            video = files.held(("video", name), file, partial(VideoFile, file))
+            with reading(file):
+                return Clip(video, _frame_numbers(file, video.times, np.ravel(load("timestamp"))))
+
+        leaves = {name: Leaf(partial(load, name)) for name in self._names}
+        leaves |= {n: Leaf(partial(clip, n, file)) for n, file in self.other_files(number).items()}
+        is_complete = number < self._finished
+        attrs = {name: x[number] for name, x in self._attrs.items()} if is_complete else {}
+        return Record(leaves, attrs, is_complete)
+
+
+def _frame_numbers(file: Location, frames: Floats, steps: Floats) -> Ints:
+    """As diffusion_policy pairs them: step k gets the first frame at or after k periods."""
+    period = float(np.median(np.diff(steps))) if len(steps) > 1 else 1.0
+    numbers = frames.searchsorted((np.arange(len(steps)) - 1e-3) * period)
+    if (late := (numbers == len(frames)).sum()) > _LATE_STEPS:
+        raise ValueError(f"it ends {late} steps before its episode")
+    if late:
+        logger.warning("%s ends early, so %d steps repeat its last frame.", file, late)
+    return np.minimum(numbers, len(frames) - 1)
+
+
+class _Group:
+    """An open group. Unlike zarr's own stores, it does not take a missing chunk for fill values."""
+
+    def __init__(self, place: Location, choices: Choices) -> None:
+        self._place, self._fills = place, choices.fills
+        self._zip, self._root, self._folders = None, "", defaultdict[str, set[str]](set)
+        with ExitStack() as stack:
+            if place.name.endswith(".zip"):
+                self._zip = stack.enter_context(zipfile.ZipFile(stack.enter_context(place.open())))
+                self._index([x for x in self._zip.namelist() if not x.startswith("__MACOSX")])
+            self.close = stack.pop_all().close
+
+    def _index(self, names: list[str]) -> None:
+        if not (roots := [name.partition(_ENDS)[0] for name in names if f"{_ENDS}/" in name]):
+            raise UnsupportedError(
+                f"{self._place} has no {_ENDS}: if it is of another format, unzip it"
+            )
+        self._root = min(roots, key=len)  # Zipping the folder puts its name in front.
+        for name in names:
+            keys = name.split("/")[: MAX_DEPTH + 4]
+            for depth, key in enumerate(keys):
+                self._folders["/".join(keys[:depth])].add(key)
+
+    def _read(self, key: str) -> bytes | None:
+        try:
+            if self._zip is None:
+                data = (self._place / key).read()
+            else:
+                check_size(self._place, [self._zip.getinfo(self._root + key).file_size], "u1")
+                data = self._zip.read(self._root + key)
+        except (FileNotFoundError, KeyError):
+            if key.endswith(_DOCUMENTS) or self._fills:
+                return None
+            raise MissingFileError(
+                f"{self._place / key} is missing. If the writer left out the chunks that hold "
+                f"only the fill value, pass {keyword('missing', 'fill')}"
+            ) from None
+        check_not_pointer(self._place / key, data)
+        return data
+
+    def _document(self, key: str) -> Fields:
+        """One that is absent has no fields."""
+        return Fields.parsed(str(self._place / key), (self._read(key) or b"{}").decode("utf-8-sig"))
+
+    def arrays(self, root: str) -> list[str]:
+        """The paths of the arrays under a group."""
+        found, waiting = [], [root]
+        for path in waiting:
+            if path.count("/") > MAX_DEPTH or len(waiting) > MAX_COLUMNS:
+                raise UnsupportedError(
+                    f"{self._place} is past the limit of {MAX_DEPTH} levels or "
+                    f"{MAX_COLUMNS:,} arrays"
+                )
+            node = self._document(f"{path}/zarr.json").values
+            if node.get("node_type") == "array" or self._read(f"{path}/.zarray"):
+                found.append(path.removeprefix(f"{root}/"))
+                continue
+            names = (
+                sorted(self._folders[self._root + path])
+                if self._zip
+                else visible(self._place / path)
+            )
+            if any(re.fullmatch(r"[0-9]+(\.[0-9]+)+|0", name) for name in names) and not (
+                node or self._read(f"{path}/.zgroup")
+            ):
+                raise MissingFileError(f"{self._place / path}/.zarray is missing")
+            waiting += [f"{path}/{x}" for x in names if x and x[0] != "." and x != "zarr.json"]
+        return found
+
+    def rows(self, path: str) -> int:
+        spec = self._document(f"{path}/.zarray")
+        spec = spec if spec.values else self._document(f"{path}/zarr.json")
+        return spec.integers("shape")[0]
+
+    def array(self, path: str) -> Any:
+        import zarr
+
+        spec = self._document(f"{path}/.zarray").values
+        for codec in filter(None, [spec.get("compressor"), *(spec.get("filters") or ())]):
+            if codec["id"] not in _CODECS:
+                raise UnsupportedError(
+                    f"{self._place / path} uses the codec {codec['id']!r}, which is not "
+                    "known to be safe"
+                )
+            if codec["id"].startswith("imagecodecs_"):
+                with needs_extra("images"):
+                    import imagecodecs.numcodecs
+                imagecodecs.numcodecs.register_codecs([codec["id"]], verbose=False)
+        store = zarr.storage.MemoryStore(_Keys(self._read), read_only=True)
+        array = zarr.open_array(store, path=path, mode="r")
+        check_size(self._place / path, array.chunks, array.dtype)
+        return array
+
+    def chunked(self, path: str) -> tuple[Any, flat.Chunked]:
+        array = self.array(path)
+        return array, flat.Chunked(array, array.chunks[0], array.__getitem__)
+
+
+class _Keys(dict[str, Any]):
+    """What zarr's `MemoryStore` asks of its dict, answered by a function."""
+
+    def __init__(self, read: Callable[[str], bytes | None]) -> None:
+        self._read = read
+
+    def __missing__(self, key: str) -> Any:
+        from zarr.core.buffer import cpu
+
+        if (data := self._read(key)) is None:
+            raise KeyError(key)
+        return cpu.Buffer.from_bytes(data)

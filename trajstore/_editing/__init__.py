@@ -1,1 +1,0 @@
-"""Changes to a store in place. Each is one commit, proposed anew for whatever came before it."""

@@ -1,1 +1,0 @@
-"""One episode, as users give it and get it."""

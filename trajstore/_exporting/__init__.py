@@ -1,1 +1,0 @@
-"""A selection in other libraries' formats."""

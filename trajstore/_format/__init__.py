@@ -1,0 +1,1 @@
+"""The files of a store: segments, which hold rows, and the log, which says whose rows they are."""

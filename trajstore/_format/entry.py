@@ -1,0 +1,182 @@
+"""One file of the log: an Arrow IPC file of pieces, with a JSON header and a checksum."""
+
+import io
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from operator import itemgetter
+from typing import Any
+
+import google_crc32c
+import numpy as np
+import pyarrow as pa
+
+from trajstore._arrays import run_lengths, run_starts
+from trajstore._columns.schema import TIME_DTYPES, Column, Schema, check_names
+from trajstore._format.header import (
+    ATTRS_FEATURE,
+    COLUMNS_FEATURE,
+    MAX_NUMBER,
+    TIME_FEATURE,
+    TRIM_FEATURE,
+    VERSIONS_FEATURE,
+    Header,
+    Settings,
+)
+from trajstore._format.manifest import Segment
+from trajstore._format.pieces import NO_PIECES, PIECE_COLUMNS
+from trajstore._format.table import Table
+from trajstore.errors import SchemaError
+
+_ALWAYS = {name: dtype for name, dtype in PIECE_COLUMNS.items() if name != "begins"}
+ARROW_SCHEMA = pa.schema(
+    [pa.field(name, pa.from_numpy_dtype(dtype), False) for name, dtype in _ALWAYS.items()]
+    + [pa.field("attrs", pa.large_string())]
+)
+_BEGINS = pa.field("begins", pa.bool_(), False)
+"""It is there only if it is true for some piece."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A change to a store or, as a checkpoint, the change that builds it from nothing."""
+
+    header: Header = field(default_factory=Header)
+    schema: Schema | None = None
+    segments: tuple[Segment, ...] = ()
+    pieces: Table = NO_PIECES
+    """Their `segment` is the id of one of `segments`; in the file, its position among them."""
+    attrs: Any = None
+    """An Arrow array of JSON texts: null but on the first piece of a new episode."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """With `schema`: for each column that segments hold under another key than its name, that."""
+
+
+def features_of(entry: Entry) -> frozenset[str]:
+    """The additions to the format without which what an entry brings would be misread."""
+    header, pieces = entry.header, entry.pieces
+    parts = [part for segment in entry.segments for part in segment.parts]
+    uses = {
+        TIME_FEATURE: any(x.dtype in TIME_DTYPES for x in (entry.schema or {}).values()),
+        ATTRS_FEATURE: header.attrs,
+        COLUMNS_FEATURE: entry.keys or len(parts) > len(entry.segments),
+        TRIM_FEATURE: header.replaced or pieces.begins.any() or pieces.slot.min(initial=0) < 0,
+        VERSIONS_FEATURE: header.reset or header.tagged,
+    }
+    used = {feature for feature, is_used in uses.items() if is_used}
+    settings = header.settings or Settings()
+    return header.features.union(used, settings.features, *(part.features for part in parts))
+
+
+def encode(entry: Entry) -> bytes:
+    header = entry.header.record()
+    if entry.schema:
+        header["schema"] = [_column_record(name, entry) for name in entry.schema]
+    if entry.segments:
+        header["segments"] = [segment.record() for segment in entry.segments]
+    ids = np.array([segment.id for segment in entry.segments], dtype=np.int64)
+    order = ids.argsort()
+    pieces = entry.pieces.replace(segment=order[ids[order].searchsorted(entry.pieces.segment)])
+    attrs = pa.nulls(len(pieces), pa.large_string()) if entry.attrs is None else entry.attrs
+    columns, fields = [*(pieces.columns[name] for name in _ALWAYS), attrs], ARROW_SCHEMA
+    if pieces.begins.any():
+        columns, fields = [*columns, pieces.begins], fields.append(_BEGINS)
+    schema = fields.with_metadata({"trajstore": json.dumps(header, separators=(",", ":"))})
+    sink = io.BytesIO()
+    with pa.ipc.new_file(sink, schema) as file:
+        file.write_batch(pa.record_batch(columns, schema))
+    return seal(sink)
+
+
+def _column_record(name: str, entry: Entry) -> dict[str, Any]:
+    record = {"name": name, **asdict((entry.schema or {})[name])}
+    return record | {"key": entry.keys[name]} if name in entry.keys else record
+
+
+def seal(file: io.BytesIO) -> bytes:
+    """Put a checksum before an Arrow file's footer, where Arrow's own readers never look.
+
+    That is done in place, since a checkpoint may be hundreds of megabytes.
+    """
+    with file.getbuffer() as data:
+        at = _footer(data)
+        tail = bytes(data[at:])
+        checksum = _checksum(data[:at].toreadonly(), memoryview(tail))
+    file.seek(at)
+    file.write(checksum + tail)
+    return file.getvalue()
+
+
+def check(data: bytes) -> None:
+    file, at = memoryview(data), _footer(data) - 8
+    if at < 0 or _checksum(file[:at], file[at + 8 :]) != file[at : at + 8]:
+        raise ValueError("its checksum does not match")
+
+
+def _footer(file: bytes | memoryview) -> int:
+    """An Arrow file ends with its footer, the footer's size in 4 bytes, and 6 bytes of magic."""
+    return len(file) - 10 - int.from_bytes(file[-10:-6], "little")
+
+
+def _checksum(head: memoryview, tail: memoryview) -> bytes:
+    return int(google_crc32c.extend(google_crc32c.value(head), tail)).to_bytes(8, "little")
+
+
+def decode(data: bytes) -> Entry:
+    """Raises unless the file is intact and all that it says lies within the limits."""
+    check(data)
+    file = pa.ipc.open_file(pa.py_buffer(data), options=pa.ipc.IpcReadOptions(use_threads=False))
+    stored = file.schema
+    record = json.loads(stored.metadata[b"trajstore"])
+    header = Header.parse(record)
+    if file.num_record_batches != 1:
+        raise ValueError("it does not hold one record batch")
+    fields = ARROW_SCHEMA.append(_BEGINS) if "begins" in stored.names else ARROW_SCHEMA
+    names = fields.names
+    batch = file.get_batch(0).select(names)
+    batch.validate(full=True)
+    arrays = dict(zip(names, batch.columns, strict=True))
+    attrs = arrays.pop("attrs")
+    if not batch.schema.equals(fields) or any(array.null_count for array in arrays.values()):
+        raise ValueError("its columns are not those of a table of pieces")
+    segments = tuple(map(Segment.from_record, record.get("segments", ())))
+    columns = {name: array.to_numpy(zero_copy_only=False) for name, array in arrays.items()}
+    columns.setdefault("begins", np.zeros(len(batch), bool))
+    keys = {x["name"]: str(x["key"]) for x in record.get("schema", ()) if "key" in x}
+    schema = _schema(record["schema"]) if "schema" in record else None
+    return Entry(header, schema, segments, _placed(Table(**columns), segments), attrs, keys)
+
+
+def _schema(records: list[dict[str, Any]]) -> Schema:
+    schema = {
+        record["name"]: Column._checked(
+            *itemgetter("kind", "dtype", "shape", "final", "bgr")(record)
+        )
+        for record in records
+    }
+    try:
+        check_names(schema)
+    except SchemaError as error:
+        raise ValueError(str(error)) from None
+    return schema
+
+
+def _placed(pieces: Table, segments: tuple[Segment, ...]) -> Table:
+    """Check that the pieces lie inside their segments, and refer to those by id."""
+    if not len(pieces):
+        return pieces
+    slot, reach = pieces.slot, pieces.row + pieces.length
+    if slot.min() < 0:  # Such a piece's final values are the row after it.
+        is_trimmed = slot == ~reach
+        slot, reach = np.where(is_trimmed, 0, slot), reach + is_trimmed
+    numbers = [pieces.episode, pieces.step, pieces.length, pieces.segment, pieces.row, slot]
+    if max(column.view(np.uint64).max() for column in numbers) >= MAX_NUMBER:
+        raise ValueError("a piece has a number that is negative or too large")
+    # Pieces of one segment mostly stand together, and are checked together.
+    runs = run_starts(pieces.segment)
+    records = np.array([(one.id, one.rows, one.pieces) for one in segments], dtype=np.int64)
+    ids, rows, slots = records[pieces.segment[runs]].T
+    ends, last_slots = (np.maximum.reduceat(x, runs) for x in (reach, slot))
+    if pieces.length.min() < 1 or (ends > rows).any() or (last_slots >= slots).any():
+        raise ValueError("a piece lies outside its segment")
+    return pieces.replace(segment=ids.repeat(run_lengths(runs, len(pieces))))

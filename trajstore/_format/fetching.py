@@ -1,0 +1,208 @@
+"""Fetches one column's bytes from any number of segments, and says which file is damaged.
+
+Each call asks the storage once for all the ranges that it needs. An array is numbered as
+`Addresses` does it: 2 * segment id, plus 1 for final values.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import itemgetter
+from random import SystemRandom
+from typing import Any
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+
+from trajstore._columns import codecs
+from trajstore._columns.dictionary import Dictionary
+from trajstore._columns.schema import Column
+from trajstore._format import manifest, shard
+from trajstore._format.manifest import Member, Segment
+from trajstore._format.shard import Shard
+from trajstore._storage import Storage
+from trajstore._system import Lock
+from trajstore.errors import CorruptionError, Error, storage_errors
+
+Key = tuple[Any, ...]
+"""It begins with a segment's id."""
+
+
+class Cache:
+    """Parts of segments, within a budget in bytes. Thread-safe.
+
+    Each call takes the items out, and puts them back when it is done. So a call that Ctrl-C or a
+    fork cuts short leaves no half-changed items behind, only an empty cache.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._items: LRUCache[Key, tuple[Any, int]] | None = None
+        self._lock = Lock()
+
+    def _take(self) -> LRUCache[Key, tuple[Any, int]]:
+        items, self._items = self._items, None
+        return LRUCache(self._budget, itemgetter(1)) if items is None else items
+
+    def get(self, keys: Iterable[Key]) -> list[Any]:
+        """The value of each key, or None."""
+        with self._lock:
+            items = self._take()
+            found = [items[key][0] if key in items else None for key in keys]
+            self._items = items
+        return found
+
+    def put(self, key: Key, value: object, size: int) -> None:
+        if size <= self._budget:
+            with self._lock:
+                items = self._take()
+                items[key] = value, size
+                self._items = items
+
+    def keep_only(self, segment_ids: Container[int]) -> None:
+        with self._lock:
+            items = self._take()
+            for key in [key for key in items if key[0] not in segment_ids]:
+                del items[key]
+            self._items = items
+
+
+class Shards:
+    """Thread-safe. They are in plain dicts, where the compiled gather finds them by itself."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget, self._charged = budget, 0
+        self.by_column: dict[str, dict[int, Shard]] = defaultdict(dict)
+        self.dictionaries: WeakValueDictionary[str, Dictionary] = WeakValueDictionary()
+        """By digest, so that all the shards that use one share it."""
+
+    def put(self, name: str, array: int, shard: Shard) -> None:
+        self._charged += _memory([shard])
+        if self._charged > self._budget:
+            self._keep(lambda _: True)  # A dictionary has been charged to each of its shards.
+            if self._charged > self._budget * 3 // 4:
+                # Batches draw at random, so no shard is likelier to be needed than another.
+                bit = 2 << SystemRandom().randrange(60)
+                self._keep(lambda array: array & bit != 0)
+        self.by_column[name][array] = shard
+
+    def keep_only(self, segment_ids: Container[int]) -> None:
+        self._keep(lambda array: array // 2 in segment_ids)
+
+    def _keep(self, is_kept: Callable[[int], bool]) -> None:
+        kept: dict[str, dict[int, Shard]] = defaultdict(dict)
+        for name, shards in self.by_column.copy().items():
+            kept[name] = {array: x for array, x in shards.copy().items() if is_kept(array)}
+        self._charged = _memory([shard for shards in kept.values() for shard in shards.values()])
+        self.by_column = kept
+
+
+def _memory(shards: list[Shard]) -> int:
+    dictionaries = {shard.dictionary for shard in shards if shard.dictionary}
+    return sum(shard.memory for shard in shards) + sum(found.memory for found in dictionaries)
+
+
+class MissingSegmentError(CorruptionError):
+    """Damage, unless the log has retired the segment since the reader last looked."""
+
+
+@dataclass(slots=True)
+class Fetcher:
+    name: str
+    """The key under which segments hold the column."""
+    column: Column
+    segments: Mapping[int, Segment]
+    storage: Storage
+    trusts: Callable[[str], bool]
+    manifests: Cache
+    known_shards: Shards
+    blocks: Cache
+    """Decoded blocks of table columns."""
+
+    def parsed(self, segment_ids: Iterable[int]) -> dict[int, dict[tuple[str, int], Member]]:
+        """For each segment, the manifest of the file that holds the column."""
+        parts = {key: self.segments[key].part_with(self.name) for key in segment_ids}
+        cached = self.manifests.get((key, part.name) for key, part in parts.items())
+        manifests = dict(zip(parts, cached, strict=True))
+        unread = [key for key, known in manifests.items() if known is None]
+        fetched = self.fetch([parts[key].manifest_range for key in unread])
+        for key, data in zip(unread, fetched, strict=True):
+            with self.damage_in(parts[key].file):
+                manifests[key] = manifest.parse(parts[key], key, data)
+            self.manifests.put((key, parts[key].name), manifests[key], 8 * len(data))
+        return manifests
+
+    def members(self, arrays: list[int]) -> list[Member]:
+        manifests, members = self.parsed(array // 2 for array in arrays), []
+        for array in arrays:
+            member = manifests[array // 2].get((self.name, array))
+            if member is None:
+                file = self.segments[array // 2].part_with(self.name).file
+                raise self.damaged(file, "its manifest lacks the column")
+            members.append(member)
+        return members
+
+    def shards(self, arrays: list[int]) -> list[Shard]:
+        cached = self.known_shards.by_column[self.name]
+        shards = {array: cached.get(array) for array in arrays}
+        members = self.members([array for array, known in shards.items() if known is None])
+        ranges = []
+        for member in members:
+            with self.damage_in(member.file):
+                codecs.check_allowed(self.name, list(member.codecs), self.trusts)
+                ranges.append(shard.index_range(member, self.column))
+        dictionaries = self.dictionaries(members)
+        indexes = iter(self.fetch([index for index in ranges if index]))
+        for member, has_index, dictionary in zip(members, ranges, dictionaries, strict=True):
+            with self.damage_in(member.file):
+                index = next(indexes) if has_index else None
+                parsed = shard.parse(member, self.column, index, dictionary, self.storage.folder)
+            self.known_shards.put(self.name, member.array, parsed)
+            shards[member.array] = parsed
+        return [shards[array] for array in arrays]  # type: ignore[misc]
+
+    def dictionaries(self, members: list[Member]) -> list[Dictionary | None]:
+        """Each member's, if it has one. One that several share is read from the first."""
+        known, found = self.known_shards.dictionaries, []
+        for member in members:
+            copy = member.dictionary
+            dictionary = None if copy is None else known.get(copy.digest)
+            if copy is not None and dictionary is None:
+                [text] = self.fetch([(member.file, copy.offset, copy.size)])
+                with self.damage_in(member.file):
+                    dictionary = known[copy.digest] = Dictionary.checked(text, copy.digest)
+            found.append(dictionary)
+        return found
+
+    def fetch(self, ranges: list[tuple[str, int, int]]) -> list[bytes]:
+        """The bytes of each (file, offset, size)."""
+        if not ranges:
+            return []
+        with storage_errors(f"read column {self.name!r} of {self.storage.url}"):
+            try:
+                fetched = self.storage.read_ranges(ranges)
+            except FileNotFoundError as error:
+                raise MissingSegmentError(
+                    f"cannot read column {self.name!r}: {error.filename} is missing"
+                ) from None
+        if sum(map(len, fetched)) != sum(map(itemgetter(2), ranges)):
+            for (file, _, size), data in zip(ranges, fetched, strict=True):
+                if len(data) != size:
+                    raise self.damaged(file, "it is cut short")
+        return fetched
+
+    @contextmanager
+    def damage_in(self, file: str) -> Iterator[None]:
+        """Whatever goes wrong while bytes are interpreted, the file that held them is at fault."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            raise self.damaged(file, error) from error
+
+    def damaged(self, file: str, cause: object) -> CorruptionError:
+        return CorruptionError(
+            f"cannot read column {self.name!r}: {self.storage.url}/{file} is damaged ({cause})"
+        )

@@ -1,0 +1,196 @@
+"""What describes a segment: its record in the log, and its own manifest of arrays.
+
+Both may have fields that a later release has added. Those are no damage.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from google_crc32c import value as crc32c
+
+from trajstore._columns import dictionary
+from trajstore._columns.codecs import Config
+from trajstore._format import video_index
+
+MAX_ROWS = 1 << 22
+TARGET_BYTES = 64 << 20
+"""The raw size at which writers start a new segment. It bounds their memory."""
+
+FOLDER = "segments"
+FILE_NAME = re.compile(r"([0-9a-f]{32})\.zarr\.zip")
+
+
+@dataclass(frozen=True)
+class Segment:
+    """What the log records of a segment: enough to open it with one read, and to check it."""
+
+    name: str
+    size: int
+    crc32c: int
+    rows: int
+    pieces: int
+    raw_bytes: int
+    manifest_offset: int
+    manifest_size: int
+    manifest_crc32c: int
+    features: tuple[str, ...] = ()
+    """The additions to the format that only its manifest would tell of."""
+    joined: tuple["Segment", ...] = ()
+    """Further files with the same rows, for the columns that were added later."""
+    columns: tuple[str, ...] = ()
+    """In one of those: the keys of its columns."""
+    unknown: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """What a later release recorded besides. It is carried along unchanged."""
+
+    def __post_init__(self) -> None:
+        name, *numbers = (getattr(self, key) for key in _RECORDED)
+        if not FILE_NAME.fullmatch(f"{name}.zarr.zip"):
+            raise ValueError(f"{name!r} is not the name of a segment")
+        if not _are_natural(*numbers) or not 0 < self.pieces <= self.rows <= MAX_ROWS:
+            raise ValueError(f"segment {name} declares impossible sizes")
+        if self.manifest_offset + self.manifest_size > self.size:
+            raise ValueError(f"segment {name} is smaller than its manifest")
+        if any((x.rows, x.pieces, x.joined) != (self.rows, self.pieces, ()) for x in self.joined):
+            raise ValueError(f"segment {name} is joined with a file of other rows")
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        known = {key: value for key, value in record.items() if key in _RECORDED}
+        unknown = {key: value for key, value in record.items() if key not in _RECORDED}
+        features = tuple(map(str, unknown.pop("features", ())))
+        joined = tuple(map(cls.from_record, unknown.pop("joined", ())))
+        columns = tuple(map(str, unknown.pop("columns", ())))
+        return cls(**known, features=features, joined=joined, columns=columns, unknown=unknown)
+
+    def record(self) -> dict[str, Any]:
+        record = {key: getattr(self, key) for key in _RECORDED} | dict(self.unknown)
+        joined = [part.record() for part in self.joined]
+        optional = {"features": self.features, "joined": joined, "columns": self.columns}
+        return record | {key: value for key, value in optional.items() if value}
+
+    @property
+    def parts(self) -> tuple["Segment", ...]:
+        """One for each of its files."""
+        return self, *self.joined
+
+    def part_with(self, key: str) -> "Segment":
+        for part in self.joined:
+            if key in part.columns:
+                return part
+        return self
+
+    @cached_property
+    def id(self) -> int:
+        """60 random bits of the name, by which arrays refer to the segment."""
+        return int(self.name[-15:], 16)
+
+    @cached_property
+    def file(self) -> str:
+        return file_of(self.name)
+
+    @property
+    def manifest_range(self) -> tuple[str, int, int]:
+        return self.file, self.manifest_offset, self.manifest_size
+
+
+_RECORDED = [recorded.name for recorded in fields(Segment) if recorded.type in (str, int)]
+
+
+def file_of(name: str) -> str:
+    return f"{FOLDER}/{name}.zarr.zip"
+
+
+class TableBlock(NamedTuple):
+    """A record batch of a table column: rows `first` to `end`, and their place in the file."""
+
+    first: int
+    end: int
+    offset: int
+    size: int
+    crc32c: int
+
+
+class DictionaryCopy(NamedTuple):
+    """The place in the file of a dictionary's text."""
+
+    offset: int
+    size: int
+    digest: str
+    gain: float
+    """How many times smaller it made the chunks that it was trained for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """Where one array's data lies in a segment: as a shard of chunks, as blocks, or as a reel."""
+
+    file: str
+    array: int
+    """2 * segment id, plus 1 for final values."""
+    rows: int
+    offset: int
+    size: int
+    chunk_rows: int
+    codecs: tuple[Config, ...]
+    blocks: tuple[TableBlock, ...]
+    dictionary: DictionaryCopy | None
+    video: video_index.VideoDescription | None
+
+
+def parse(segment: Segment, owner: int, data: bytes) -> dict[tuple[str, int], Member]:
+    """The members of a manifest by column and array. The file is part of the segment `owner`."""
+    if crc32c(data) != segment.manifest_crc32c:
+        raise ValueError("the checksum of its manifest does not match")
+    members = {}
+    for name, roles in json.loads(data)["attributes"]["trajstore"]["columns"].items():
+        for role in ("steps", "final"):
+            if "offset" in roles.get(role, ()):
+                member = _member(segment, owner, role == "final", roles[role])
+                members[name, member.array] = member
+    return members
+
+
+def _member(segment: Segment, owner: int, is_final: bool, entry: dict[str, Any]) -> Member:
+    offset, size, chunk_rows = entry["offset"], entry["size"], entry.get("chunk_rows", 0)
+    if not _are_natural(offset, size) or offset + size > segment.size:
+        raise ValueError("its manifest points outside it")
+    if not _are_natural(chunk_rows):
+        raise ValueError(f"it declares chunks of {chunk_rows} rows")
+    codecs = tuple(entry["codecs"]) if chunk_rows else ()
+    if not all(isinstance(config["id"], str) for config in codecs):
+        raise ValueError("its manifest has a codec without a name")
+    rows = segment.pieces if is_final else segment.rows
+    blocks = _blocks(entry["blocks"], rows, offset, size) if "blocks" in entry else ()
+    array = 2 * owner + is_final
+    uses_dictionary = [config["id"] for config in codecs] == [dictionary.CODEC]
+    copy = _dictionary_copy(segment, entry["dictionary"]) if uses_dictionary else None
+    video = video_index.VideoDescription.parse(entry["video"], size) if "video" in entry else None
+    return Member(segment.file, array, rows, offset, size, chunk_rows, codecs, blocks, copy, video)
+
+
+def _dictionary_copy(segment: Segment, entry: dict[str, Any]) -> DictionaryCopy:
+    offset, size = entry["offset"], entry["size"]
+    if not _are_natural(offset, size) or offset + size > segment.size:
+        raise ValueError("its manifest points outside it")
+    return DictionaryCopy(offset, size, str(entry["sha256"]), float(entry["gain"]))
+
+
+def _blocks(listed: list[list[int]], rows: int, start: int, room: int) -> tuple[TableBlock, ...]:
+    """The blocks of a table of `rows` rows that has `room` bytes from `start` on."""
+    firsts = [block[0] for block in listed] + [rows]
+    if firsts[0] != 0:
+        raise ValueError("a table's first rows are in no block")
+    blocks = []
+    for (first, offset, size, checksum), end in zip(listed, firsts[1:], strict=True):
+        if not _are_natural(first, offset, size) or first >= end or not 0 < size <= room - offset:
+            raise ValueError("a table's blocks are out of order or outside it")
+        blocks.append(TableBlock(first, end, start + offset, size, checksum))
+    return tuple(blocks)
+
+
+def _are_natural(*numbers: object) -> bool:
+    return all(type(number) is int and 0 <= number < 1 << 48 for number in numbers)

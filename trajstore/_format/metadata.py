@@ -1,0 +1,99 @@
+"""What describes a whole store: JSON values, of which `names` labels the elements of columns."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from trajstore._columns import values
+from trajstore._columns.schema import Schema, expand, flatten
+from trajstore.errors import ArgumentTypeError, SchemaError
+
+MAX_BYTES = 4 << 20
+
+Metadata = Mapping[str, Any]
+
+
+def patched(old: Metadata, patch: Any, schema: Schema) -> dict[str, Any]:
+    """As a JSON merge patch does it: mappings are merged at every level, and None removes a key."""
+    if not isinstance(patch, Mapping):
+        raise ArgumentTypeError(f"metadata must be a mapping, not {type(patch).__name__}")
+    try:
+        plain = json.loads(values.to_json(patch))
+    except ValueError as error:
+        raise SchemaError(f"metadata {str(error).partition('. ')[0]}") from None
+    if plain.get("names") is not None:
+        plain["names"] = _checked_names(plain["names"], schema)
+    new = _merged(old, plain)
+    if len(json.dumps(new)) > MAX_BYTES:
+        raise SchemaError(f"metadata may take {MAX_BYTES >> 20} MiB as JSON, and this takes more")
+    return new
+
+
+def _merged(old: Any, patch: Metadata) -> dict[str, Any]:
+    new = dict(old) if isinstance(old, Mapping) else {}
+    for key, value in patch.items():
+        if value is None:
+            new.pop(key, None)
+        else:
+            new[key] = _merged(new.get(key), value) if isinstance(value, Mapping) else value
+    return new
+
+
+def _checked_names(given: Any, schema: Schema) -> dict[str, Any]:
+    """By the columns' paths. A store without data has none yet to check them against."""
+    if not isinstance(given, Mapping):
+        raise SchemaError("names must map columns to lists, as in {'action': ['x', 'y']}")
+    by_column = flatten(given)
+    for name, labels in by_column.items():
+        if labels is None:
+            continue
+        if not _are_labels(labels):
+            raise SchemaError(f"the names of {name!r} must be a list of texts that all differ")
+        if schema and expand(name, schema) != [name]:
+            raise SchemaError(f"names are for the elements of one column, but {name!r} is a group")
+        if schema and not _fit(labels, name, schema):
+            raise SchemaError(f"column {name!r} holds {schema[name]}, not {len(labels)} elements")
+    return by_column
+
+
+def _are_labels(labels: Any) -> bool:
+    are_texts = isinstance(labels, list) and all(isinstance(label, str) for label in labels)
+    return are_texts and len(set(labels)) == len(labels)
+
+
+def _fit(labels: Any, name: str, schema: Schema) -> bool:
+    is_tensor = name in schema and schema[name].kind == "tensor"
+    return is_tensor and _are_labels(labels) and len(labels) == math.prod(schema[name].shape)
+
+
+def element_names(metadata: Metadata, schema: Schema) -> dict[str, list[str]]:
+    """Those that fit a column of `schema`, in the order of its elements."""
+    names = metadata.get("names")
+    listed = names.items() if isinstance(names, Mapping) else ()
+    return {name: labels for name, labels in listed if _fit(labels, name, schema)}
+
+
+def fitted(metadata: Metadata, schema: Schema, renamed: Mapping[str, str] = {}) -> dict[str, Any]:
+    """`metadata` for a store whose columns have become `schema`, some under `renamed` names."""
+    if not schema or not isinstance(metadata.get("names"), Mapping):
+        return dict(metadata)
+    moved = {renamed.get(name, name): labels for name, labels in metadata["names"].items()}
+    names = element_names({"names": moved}, schema)
+    others = {key: value for key, value in metadata.items() if key != "names"}
+    return others | {"names": names} if names else others
+
+
+def agreed(each: list[Metadata]) -> tuple[dict[str, Any], list[str]]:
+    """What no two of `each` give different values, and the keys to which some do."""
+    common, disputed = {}, []
+    for key in dict.fromkeys(key for metadata in each for key in metadata):
+        found = [metadata[key] for metadata in each if key in metadata]
+        if all(isinstance(value, Mapping) for value in found):
+            common[key], below = agreed(found)
+            disputed += [f"{key}/{path}" for path in below]
+        elif all(value == found[0] for value in found[1:]):
+            common[key] = found[0]
+        else:
+            disputed.append(key)
+    return common, disputed

@@ -1,0 +1,174 @@
+"""A tensor or image column as one Zarr v3 shard: checksummed chunks in order, then their index."""
+
+import math
+import os
+import struct
+from dataclasses import dataclass
+from itertools import chain as join
+from typing import Any
+
+import numpy as np
+from google_crc32c import value as crc32c
+
+from trajstore._arrays import Array, Ints
+from trajstore._columns import codecs
+from trajstore._columns.codecs import Buffer, Chain
+from trajstore._columns.dictionary import Dictionary
+from trajstore._columns.schema import MAX_ROW_BYTES, Column
+from trajstore._format import compiled, video_index
+from trajstore._format.manifest import Member
+from trajstore._format.video_index import VideoIndex
+
+_SHARD_BYTES = 1000  # What a `Shard` weighs without its bounds.
+_FILE_HEADER = struct.Struct("<II")  # The number of values, and the size of the only one.
+RESIDUE = 0x48674BC7  # The CRC32C of any bytes that are followed by their own CRC32C.
+
+
+def encode_files(files: Array) -> bytes:
+    """The shard of an image column: each file is a chunk of Zarr's `vlen-bytes` codec."""
+    return assemble([_FILE_HEADER.pack(1, len(file)) + file for file in files])
+
+
+def file_in(chunk: Buffer) -> Buffer:
+    return checked(chunk)[_FILE_HEADER.size :]
+
+
+def assemble(frames: list[bytes]) -> bytes:
+    sizes = np.array([len(frame) + 4 for frame in frames], dtype="<u8")
+    index = np.stack([sizes.cumsum() - sizes, sizes], axis=1).tobytes()
+    pairs = ((data, crc32c(data).to_bytes(4, "little")) for data in (*frames, index))
+    return b"".join(join.from_iterable(pairs))
+
+
+def checked(chunk: Buffer) -> Buffer:
+    """`chunk` without the checksum that ends it. Raises unless it is intact."""
+    if crc32c(chunk) != RESIDUE:
+        raise ValueError("a checksum does not match")
+    return chunk[:-4]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Shard:
+    """Where the chunks of one array lie."""
+
+    file: str
+    chain: Chain
+    chunk_rows: int
+    bounds: memoryview | range
+    """Chunk i is bytes `bounds[i]` to `bounds[i + 1]` of the file. Indexing gives plain ints."""
+    dictionary: Dictionary | None
+    native: object | None
+    """The same for the compiled gather, if that can decode them."""
+    reel: VideoIndex | None = None
+    """For a video, which chunks each row needs."""
+
+    @property
+    def memory(self) -> int:
+        bounds = 0 if isinstance(self.bounds, range) else self.bounds.nbytes
+        return _SHARD_BYTES + bounds + (self.reel.rows.nbytes if self.reel else 0)
+
+    def chunk_range(self, first: int, end: int) -> tuple[str, int, int]:
+        start = self.bounds[first]
+        return self.file, start, self.bounds[end] - start
+
+
+def index_range(member: Member, column: Column) -> tuple[str, int, int] | None:
+    """The file, offset and size of a shard's index. None where it could say only one thing."""
+    if member.video and column.kind == "image":
+        size = member.video.table_size
+        return member.file, member.offset + member.size - size, size
+    chunk_bytes = member.chunk_rows * column._row_bytes
+    if not 0 < chunk_bytes <= MAX_ROW_BYTES:
+        raise ValueError(f"it declares chunks of {member.chunk_rows} rows")
+    chunks = math.ceil(member.rows / member.chunk_rows)
+    size = 16 * chunks + 4
+    if size > member.size:
+        raise ValueError("a shard is smaller than its index")
+    is_raw = column.kind == "tensor" and not member.codecs
+    if is_raw and member.size == chunks * (chunk_bytes + 4) + size:
+        return None
+    return member.file, member.offset + member.size - size, size
+
+
+def parse(
+    member: Member,
+    column: Column,
+    index: bytes | None,
+    dictionary: Dictionary | None,
+    folder: str | None,
+) -> Shard:
+    """`index` is what lies at `index_range`. `folder` holds the store, if that is on a disk."""
+    if member.video and column.kind == "image" and index:
+        offsets, rows = video_index.parse(member.video, member.rows, member.size, checked(index))
+        return Shard(member.file, [], 1, (offsets + member.offset).data, None, None, rows)
+
+    # The level does not matter to a decoder, and chunks of equal chains are decoded in one call.
+    chain = [codecs.ZSTD if config["id"] == "zstd" else config for config in member.codecs]
+    bounds: memoryview | range
+    if index is None:
+        stride = member.chunk_rows * column._row_bytes + 4
+        chunks = math.ceil(member.rows / member.chunk_rows)
+        bounds = range(member.offset, member.offset + chunks * stride + 1, stride)
+        packed, width = b"", 8
+    else:
+        offsets = _offsets(member, checked(index))
+        dtype = np.dtype(np.uint32 if offsets[-1] < 1 << 32 else np.int64)
+        packed, width = offsets.astype(dtype).tobytes(), dtype.itemsize
+        bounds = np.frombuffer(packed, dtype).data
+
+    native = None
+    if compiled.IN_USE:
+        digested = dictionary.native if dictionary else None
+        if index is None or chain == [codecs.ZSTD] or digested:
+            path = os.fsencode(f"{folder}/{member.file}")
+            sizes = member.rows, member.chunk_rows, column._row_bytes
+            native = compiled._native.shard(path, *sizes, member.offset, packed, width, digested)
+    return Shard(member.file, chain, member.chunk_rows, bounds, dictionary, native)
+
+
+def _offsets(member: Member, index: Buffer) -> Ints:
+    """Where in the file each chunk begins, and the last one ends."""
+    starts, sizes = np.frombuffer(index, "<i8").reshape(-1, 2).T
+    offsets = np.concatenate([[0], sizes.cumsum()])
+    in_order = (starts == offsets[:-1]).all() and 4 < sizes.min() <= sizes.max() <= member.size
+    if not in_order or offsets[-1] + len(index) + 4 != member.size:
+        raise ValueError("a shard's chunks are not contiguous and in order")
+    offsets += member.offset
+    return offsets
+
+
+def tensor_json(column: Column, rows: int, chunk_rows: int, chain: Chain) -> dict[str, Any]:
+    """The `zarr.json` of a tensor column."""
+    dtype = column._array_dtype
+    inner = codecs.zarr_codecs(chain, dtype.itemsize)
+    return _zarr_json(rows, chunk_rows, column.shape, inner) | {
+        "data_type": dtype.name,
+        "fill_value": {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
+        "attributes": {} if column.dtype == dtype.name else {"dtype": column.dtype},
+    }
+
+
+def files_json(rows: int) -> dict[str, Any]:
+    """The `zarr.json` of an image column."""
+    inner: Chain = [{"name": "vlen-bytes", "configuration": {}}, {"name": "crc32c"}]
+    elements = {"data_type": "variable_length_bytes", "fill_value": "", "attributes": {}}
+    return _zarr_json(rows, 1, (), inner) | elements
+
+
+def _zarr_json(rows: int, chunk_rows: int, shape: tuple[int, ...], inner: Chain) -> dict[str, Any]:
+    extents = [max(size, 1) for size in shape]
+    sharding = {
+        "chunk_shape": [chunk_rows, *extents],
+        "codecs": inner,
+        "index_codecs": codecs.zarr_codecs([], 8),
+        "index_location": "end",
+    }
+    shard_shape = [math.ceil(rows / chunk_rows) * chunk_rows, *extents]
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [rows, *shape],
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard_shape}},
+        "chunk_key_encoding": {"name": "default"},
+        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+    }

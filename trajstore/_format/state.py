@@ -1,0 +1,238 @@
+"""A store as of one entry of its log. States are immutable, so each is a snapshot."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from trajstore._arrays import Ints
+from trajstore._columns.schema import Schema
+from trajstore._format.attributes import Attributes
+from trajstore._format.entry import Entry
+from trajstore._format.header import (
+    COLUMNS_FEATURE,
+    MAX_WRITERS,
+    TRIM_FEATURE,
+    VERSIONS_FEATURE,
+    CheckpointSummary,
+    Header,
+    Retired,
+    Settings,
+    WriterRecord,
+)
+from trajstore._format.index import Change, Index
+from trajstore._format.manifest import Segment
+from trajstore._format.tags import Tags
+
+
+class Inventory(NamedTuple):
+    """These fields of a `State`."""
+
+    segments: dict[int, Segment]
+    stored_rows: int
+    retired: Mapping[str, Retired]
+    tags: Tags
+
+    def after(self, entry: Entry, used: Container[int], emptied: list[int]) -> "Inventory":
+        """`used` are the segments that now hold a piece. Only the `emptied` may have ceased to."""
+        header, segments, rows = entry.header, dict(self.segments), self.stored_rows
+        entering = {part.name: part for segment in entry.segments for part in segment.parts}
+        leaving: list[Segment] = []
+        for segment in entry.segments:
+            if old := segments.get(segment.id):  # It is listed again, perhaps with other files.
+                leaving += [part for part in old.joined if part.name not in entering]
+            else:
+                rows += segment.rows
+            segments[segment.id] = segment
+        # A new segment's pieces may all have been dropped.
+        for key in dict.fromkeys([*emptied, *(segment.id for segment in entry.segments)]):
+            if key not in used:
+                leaving += segments[key].parts
+                rows -= segments.pop(key).rows
+
+        tags = self.tags.after(entering.values(), leaving, header.number)
+        sizes = {part.name: part.size for part in leaving if part.name not in tags.pins}
+        if header.untagged:
+            tags, freed = tags.untagged(header.untagged)
+            sizes |= freed
+        if header.tagged:
+            in_use = (part for segment in segments.values() for part in segment.parts)
+            tags = tags.tagged(header.tagged, in_use, header.number)
+        retired = {name: since for name, since in self.retired.items() if name not in entering}
+        retired |= {name: Retired(header.time, size) for name, size in sizes.items()}
+        for name in header.released:
+            del retired[name]
+        return Inventory(segments, rows, retired, tags)
+
+
+CHECKPOINT_EVERY = 64
+
+_EDITS = (COLUMNS_FEATURE, TRIM_FEATURE, VERSIONS_FEATURE)
+
+
+@dataclass(frozen=True)
+class State:
+    store: str = ""
+    number: int = -1
+    uuid: str | None = None
+    schema: Schema = field(default_factory=dict)
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """The keys in segments of the columns that were renamed or added. No key is used twice."""
+    features: frozenset[str] = frozenset()
+    """The additions to the format that some commit has needed. None is ever dropped."""
+    settings: Settings = field(default_factory=Settings)
+    next_episode: int = 0
+    index: Index = field(default_factory=Index)
+    attrs: Attributes = field(default_factory=Attributes)
+    segments: dict[int, Segment] = field(default_factory=dict)
+    """By id: the segments that hold at least one piece."""
+    stored_rows: int = 0
+    """The rows of `segments`, dead ones included."""
+    retired: Mapping[str, Retired] = field(default_factory=dict)
+    """By name, oldest first: segments that hold none, kept a while for older snapshots."""
+    writers: Mapping[str, WriterRecord] = field(default_factory=dict)
+    tags: Tags = field(default_factory=Tags)
+    edited: int = -1
+    """An entry since which no column has changed, and no episode was trimmed or restored."""
+    restored: int = -1
+    """An entry since which no step has come back."""
+    vacuumed: int = -1
+    """The last entry that condemned the files which no entry had added by then."""
+    replay_cost: float = 0
+    """The cost of replaying the log from the last due checkpoint, in entries. 0 when one is due."""
+
+    @property
+    def capacity(self) -> int | None:
+        return self.settings.capacity
+
+    @cached_property
+    def segment_rows(self) -> int:
+        return sum(segment.rows + segment.pieces for segment in self.segments.values())
+
+    def key_of(self, name: str) -> str:
+        return self.keys.get(name, name)
+
+    @cached_property
+    def stored(self) -> Schema:
+        """The columns by their keys. Everything below a gather knows them by those."""
+        return {self.key_of(name): column for name, column in self.schema.items()}
+
+    @cached_property
+    def files(self) -> dict[str, Segment]:
+        """By name: each file of each segment."""
+        return {part.name: part for segment in self.segments.values() for part in segment.parts}
+
+    def keeps(self, name: str) -> bool:
+        """Whether the segment file of that name must not be deleted."""
+        return name in self.retired or name in self.tags.pins or name in self.files
+
+    def after(self, entry: Entry) -> "State":
+        """The next state. Raises if the entry cannot follow this one."""
+        header = entry.header
+        if header.checkpoint is not None:
+            return replace(State(**vars(header.checkpoint))._changed(entry), replay_cost=0)
+        if (header.number, header.parent) != (self.number + 1, self.uuid):
+            raise ValueError("it does not follow the entry before it")
+        return self._changed(entry)
+
+    def _changed(self, entry: Entry) -> "State":
+        header, pieces = entry.header, entry.pieces
+        is_whole = header.reset or header.checkpoint is not None
+        changes_columns = bool(self.schema and entry.schema)
+        may_change_columns = is_whole or COLUMNS_FEATURE in header.features
+        if changes_columns and not may_change_columns:
+            raise ValueError("it changes the schema")
+        if len(pieces) and not (self.schema or entry.schema):
+            raise ValueError("it has data before there is a schema")
+        first_new = 0 if is_whole else self.next_episode
+        continued = pieces.episode[pieces.episode < first_new]
+        if len(continued) and not self.index.contains(continued).all():
+            raise ValueError("it adds to an episode that was removed")
+        highest = int(pieces.episode.max(initial=-1))
+        schema, keys = (entry.schema, entry.keys) if entry.schema else (self.schema, self.keys)
+
+        change = Change(
+            retired=[int(name[-15:], 16) for name in header.retired],
+            replaced=np.array(header.replaced, np.int64),
+            added=pieces,
+            removed=np.array(header.removed, np.int64),
+            trimmed=np.array(header.trimmed, np.int64).reshape(-1, 2),
+            running=header.running,
+            # A compaction or a trim does not say which episodes are running.
+            seals=not header.retired and not header.replaced,
+        )
+        index, emptied = (Index() if is_whole else self.index).changed(change)
+        if changes_columns and not is_whole and _has_new_reward(self, schema, keys):
+            index = index.without_rewards()
+        attrs = Attributes(revision=header.number) if is_whole else self.attrs
+        attrs = attrs.extended(pieces.episode, entry.attrs, first_new, index)
+        if header.attrs:
+            attrs = attrs.edited(dict(header.attrs), header.number)
+        files = Inventory(self.segments, self.stored_rows, self.retired, self.tags)
+        files = files.after(entry, index.usage, list(self.segments) if is_whole else emptied)
+
+        # A checkpoint does not tell when the last edit was, only whether there has been one.
+        may_be_edited = is_whole and not header.features.isdisjoint(_EDITS)
+        is_edit = may_be_edited or changes_columns or header.replaced
+        # Every process computes the same cost, so exactly one of them writes each checkpoint.
+        replay_cost = self.replay_cost + 1 + len(pieces) / 1000
+        replay_cost += 3 + len(header.attrs) / 100 if header.attrs else 0  # They come in long runs.
+        replay_cost += len(entry.segments) / 50 if is_edit else 0
+        size = index.num_pieces / 2000 + len(files.segments) / 50
+        is_due = replay_cost >= max(CHECKPOINT_EVERY, size)
+        return State(
+            store=header.store,
+            number=header.number,
+            uuid=header.uuid,
+            schema=schema,
+            keys=keys,
+            features=self.features | header.features,
+            settings=header.settings or self.settings,
+            next_episode=max(self.next_episode, header.next_episode, highest + 1),
+            index=index,
+            attrs=attrs,
+            **files._asdict(),
+            writers=self._writers(header, change.trimmed[:, 0], index),
+            edited=header.number if is_edit else self.edited,
+            restored=header.number if may_be_edited else self.restored,
+            vacuumed=header.number if header.vacuum else self.vacuumed,
+            replay_cost=0 if is_due or header.saved else replay_cost,
+        )
+
+    def _writers(self, header: Header, trimmed: Ints, index: Index) -> dict[str, WriterRecord]:
+        writers = dict(self.writers)
+        if header.writer is not None:
+            writers.pop(header.writer, None)
+            record = WriterRecord(header.uuid, header.number, header.time, header.running)
+            writers[header.writer] = record
+        if len(writers) > MAX_WRITERS:
+            del writers[next(iter(writers))]
+        evicted = set(trimmed[~index.contains(trimmed)].tolist()) if len(trimmed) else set()
+        for name, record in writers.items() if evicted else ():
+            running = tuple(episode for episode in record.running if episode not in evicted)
+            writers[name] = record._replace(running=running)
+        return writers
+
+    def checkpoint(self) -> Entry:
+        """The entry from which this state can be loaded without its history."""
+        summary = CheckpointSummary(
+            self.next_episode, self.retired, self.writers, self.vacuumed, self.tags
+        )
+        header = Header(
+            features=self.features,
+            settings=self.settings,
+            checkpoint=summary,
+            store=self.store,
+            number=self.number,
+            uuid=str(self.uuid),
+        )
+        pieces = self.index.pieces
+        attrs = self.attrs.beside(pieces.episode)
+        return Entry(header, self.schema, tuple(self.segments.values()), pieces, attrs, self.keys)
+
+
+def _has_new_reward(old: State, schema: Schema, keys: Mapping[str, str]) -> bool:
+    is_same = "reward" in old.schema and old.key_of("reward") == keys.get("reward", "reward")
+    return "reward" in schema and not is_same

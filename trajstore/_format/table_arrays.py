@@ -1,0 +1,105 @@
+"""A table column's rows as an Arrow IPC file, in blocks that can be read one at a time."""
+
+import sys
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from google_crc32c import value as crc32c
+
+from trajstore._arrays import Array, run_starts
+from trajstore._columns.cells import cell_sizes
+from trajstore._format.fetching import Fetcher
+from trajstore._format.manifest import TableBlock
+from trajstore._format.plan import Addresses
+
+BLOCK_BYTES = 1 << 16
+
+_ALIGNMENT = 16  # What the allocator may add to each value.
+_ENTRY_BYTES = 1000  # A cached block's array, key and links.
+
+
+def encode(cells: Array, cell_type: Any) -> tuple[bytes, list[list[int]]]:
+    """The file, and for each record batch its [first row, offset, size, CRC32C]."""
+    schema, sizes = _schema(cell_type), cell_sizes(cells)
+    firsts = run_starts((sizes.cumsum() - sizes) // BLOCK_BYTES)
+    sink = pa.BufferOutputStream()
+    bounds = [8 + schema.serialize().size]  # After the file's magic and its schema.
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with pa.ipc.new_file(sink, schema, options=options) as file:
+        for block in np.split(cells, firsts[1:]):
+            file.write_batch(pa.record_batch([pa.array(block.tolist(), cell_type)], schema))
+            bounds.append(sink.tell())
+    data = sink.getvalue().to_pybytes()
+    spans = zip(firsts.tolist(), pairwise(bounds), strict=True)
+    return data, [[row, start, end - start, crc32c(data[start:end])] for row, (start, end) in spans]
+
+
+def read(files: Fetcher, wanted: Addresses, cell_type: Any) -> Array:
+    """The cells that are `wanted`."""
+    order = np.lexsort((wanted.row, wanted.array))
+    arrays, rows = wanted.array[order], wanted.row[order]
+    runs = run_starts(arrays).tolist()
+    members = files.members(arrays[runs].tolist())
+    needed = []
+    for member, (start, stop) in zip(members, pairwise([*runs, len(rows)]), strict=True):
+        if not member.blocks:
+            raise files.damaged(member.file, "a table has no blocks")
+        firsts = [block.first for block in member.blocks] + [member.rows]
+        edges = (rows[start:stop].searchsorted(firsts) + start).tolist()
+        for block, (low, high) in zip(member.blocks, pairwise(edges), strict=True):
+            if low < high:
+                key = member.array // 2, member.file, block.offset
+                needed.append((key, member.file, block, slice(low, high)))
+
+    cached = files.blocks.get(key for key, *_ in needed)
+    missing = [need for need, known in zip(needed, cached, strict=True) if known is None]
+    fetched = iter(files.fetch([(file, block.offset, block.size) for _, file, block, _ in missing]))
+    cells = np.empty(len(rows), dtype=object)
+    for (key, file, block, part), decoded in zip(needed, cached, strict=True):
+        if decoded is None:
+            with files.damage_in(file):
+                decoded = _decode(block, next(fetched), cell_type)
+            files.blocks.put(key, decoded, _memory_of(decoded))
+        cells[order[part]] = decoded[rows[part] - block.first]
+    return cells
+
+
+def _decode(block: TableBlock, data: bytes, cell_type: Any) -> Array:
+    if crc32c(data) != block.crc32c:
+        raise ValueError("a checksum does not match")
+    batch = pa.ipc.read_record_batch(pa.py_buffer(data), _schema(cell_type))
+    batch.validate(full=True)
+    rows = block.end - block.first
+    if batch.num_rows != rows or batch[0].null_count:
+        raise ValueError(f"a block does not hold the {rows} values that it should")
+    return np.fromiter(batch[0].to_pylist(), object, rows)
+
+
+def _memory_of(cells: Array) -> int:
+    """At least what a decoded block takes."""
+    values = cells.tolist()
+    size = sum(map(sys.getsizeof, values))
+    if isinstance(values[0], str):  # Text beyond ASCII keeps its UTF-8 too, once Arrow has seen it.
+        size += sum(len(text.encode()) + _ALIGNMENT for text in values if not text.isascii())
+    return size + cells.nbytes + _ALIGNMENT * len(values) + _ENTRY_BYTES
+
+
+def zarr_json(rows: int) -> dict[str, Any]:
+    """The `zarr.json` of an array without elements, under which Zarr ignores the Arrow file."""
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [rows, 0],
+        "data_type": "uint8",
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [rows, 1]}},
+        "chunk_key_encoding": {"name": "default"},
+        "fill_value": 0,
+        "codecs": [{"name": "bytes"}],
+        "attributes": {"values": "values.arrow"},
+    }
+
+
+def _schema(cell_type: Any) -> Any:
+    return pa.schema([pa.field("value", cell_type, nullable=False)])

@@ -1,1 +1,0 @@
-"""One reader for each format, and the containers that they share."""

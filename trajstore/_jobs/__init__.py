@@ -1,1 +1,0 @@
-"""Jobs that make a new store: imports, `map`, `merge` and copies."""

@@ -1,1 +1,0 @@
-"""Pieces and commits: which rows of which segment belong to which episode."""

@@ -1,0 +1,1 @@
+"""Reading a store: the gather, its caches, selections, tables and statistics."""

@@ -1,0 +1,99 @@
+"""The ways in which a view chooses episodes. Each can be applied again to a later state."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trajstore._arrays import Array, Bools, Ints, find, hash64
+from trajstore._format.table import Table
+from trajstore._read.episode_table import AttributeColumns
+from trajstore.errors import ArgumentError
+
+Frame = Callable[[AttributeColumns], Any]
+Filter = Callable[[Table, Frame], Bools]
+"""Which rows of a table of episodes stay. The second argument gives them as a DataFrame."""
+
+
+@dataclass(frozen=True)
+class ById:
+    ids: Ints
+
+    def __call__(self, episodes: Table, _: Frame) -> Bools:
+        return find(self.ids, episodes.id)[1]
+
+
+@dataclass(frozen=True)
+class ByPredicate:
+    """It sees all episodes each time, since it may compare them, as with a median."""
+
+    predicate: Callable[[Any], Any] | None
+    attributes: AttributeColumns = field(default_factory=AttributeColumns)
+
+    def __call__(self, episodes: Table, frame: Frame) -> Bools:
+        if self.predicate is None:
+            raise ArgumentError(
+                "this view was pickled without its filter, which was a lambda or local function, "
+                "so it cannot be refreshed: filter with a function defined at module level"
+            )
+        if not len(episodes):  # There is no telling yet which attributes there will be.
+            return np.zeros(0, dtype=bool)
+        table = frame(self.attributes)
+        index, mask = table.index, self.predicate(table)
+        if hasattr(mask, "reindex") and len(mask) == len(index):
+            mask = mask.reindex(index)
+            mask = mask.fillna(False).astype(bool) if str(mask.dtype) == "boolean" else mask
+        mask = np.asarray(mask)
+        if mask.dtype != bool or mask.shape != (len(episodes),):
+            raise ArgumentError(
+                f"a filter must return one bool for each of the {len(episodes)} episodes, as "
+                f"`lambda episodes: episodes.length > 100` does; not {mask.dtype} {mask.shape}"
+            )
+        return mask
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process needs the episodes that were chosen, not the lambda that chose them."""
+        try:
+            pickle.dumps(self.predicate)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return ByPredicate, (None,)
+        return ByPredicate, (self.predicate,)
+
+
+@dataclass(frozen=True)
+class BySplit:
+    """One side of a split. An episode's side follows from a hash of its id, so it never changes."""
+
+    seed: int
+    exact_below: int
+    threshold: float
+    """For the ids below `exact_below`: the hash that divides them exactly as asked."""
+    fraction: float
+    """For later ones: the hash that does so on average."""
+    depth: int
+    """The splits before this one. With their hash, it would see only one end of the range."""
+    side: bool = True
+
+    @classmethod
+    def of(cls, ids: Ints, exact_below: int, fraction: float, seed: int, depth: int) -> "BySplit":
+        count = round(fraction * len(ids))
+        if 0 < fraction < 1 and len(ids) > 1:
+            count = min(max(count, 1), len(ids) - 1)
+        threshold = float(np.append(np.sort(_uniform(ids, seed)), 1)[count])
+        return cls(seed, exact_below, threshold, fraction, depth)
+
+    def __call__(self, episodes: Table, _: Frame) -> Bools:
+        ids = episodes.id
+        exact, later = np.split(ids, [ids.searchsorted(self.exact_below)])
+        own_seed = self.seed + (self.depth << 48)
+        sides = (
+            _uniform(exact, self.seed) < self.threshold,
+            _uniform(later, own_seed) < self.fraction,
+        )
+        return np.equal(np.concatenate(sides), self.side)
+
+
+def _uniform(ids: Ints, seed: int) -> Array:
+    return (hash64(hash64(ids) + np.uint64(seed % 2**64)) >> 11) / 2**53

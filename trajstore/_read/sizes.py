@@ -1,0 +1,50 @@
+"""How each column is encoded, and what it takes on disk."""
+
+from typing import NamedTuple
+
+from trajstore._columns.kinds import kind_of
+from trajstore._columns.schema import Column
+from trajstore._format.segment import SegmentReader
+from trajstore._read.selection import Selection
+
+_AT_ONCE = 64  # Manifests, so that all columns find them in the reader's cache.
+
+
+class Size(NamedTuple):
+    encodings: list[str]
+    raw_bytes: int | None
+    """Known only for numbers."""
+    stored_bytes: int
+    """With final values, and the rows of deleted steps that are not yet compacted away."""
+
+
+def sizes(selection: Selection) -> dict[str, Size]:
+    return selection.source.retrying(lambda state: _sizes(selection.at(state)), selection.state)
+
+
+def _sizes(selection: Selection) -> dict[str, Size]:
+    source, state = selection.source, selection.state
+    reader = SegmentReader(source.storage, source.options.trusts, table_bytes=0)
+    stored = dict.fromkeys(selection.schema, 0)
+    encodings: dict[str, set[str]] = {name: set() for name in selection.schema}
+    segment_ids = list(state.segments)
+    for first in range(0, len(segment_ids), _AT_ONCE):
+        step_arrays = [2 * segment_id for segment_id in segment_ids[first : first + _AT_ONCE]]
+        for name, column in selection.schema.items():
+            if not column._row_bytes:
+                continue
+            files = reader.fetcher(state.key_of(name), column, state.segments)
+            members = files.members(step_arrays)
+            encodings[name] |= kind_of(column).encoding_names(files, members)
+            if column.final:
+                members += files.members([array + 1 for array in step_arrays])
+            stored[name] += sum(member.size for member in members)
+    return {
+        name: Size(sorted(encodings[name]), _raw_bytes(selection, column), stored[name])
+        for name, column in selection.schema.items()
+    }
+
+
+def _raw_bytes(selection: Selection, column: Column) -> int | None:
+    rows = selection.num_steps + len(selection.episodes) * column.final
+    return rows * column._row_bytes if column._is_array else None

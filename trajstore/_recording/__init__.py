@@ -1,1 +1,0 @@
-"""Recording: steps as they come, committed in the background."""

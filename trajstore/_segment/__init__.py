@@ -1,1 +1,0 @@
-"""Rows, chunks and bytes: what columns hold, and the immutable files that hold them."""

@@ -1,0 +1,262 @@
+"""A path or an fsspec URL, and how to reach it: per process, with retries, keeping secrets."""
+
+import errno
+import io
+import logging
+import os
+import posixpath
+import random
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import IO, Any, TypeVar
+from urllib.parse import quote, unquote
+
+from trajstore._storage import faults
+from trajstore._storage.client import EXTRAS, Client
+from trajstore._storage.remote_file import RemoteFile
+from trajstore.errors import ArgumentError, ArgumentTypeError, Error, NotAllowedError, StorageError
+
+Result = TypeVar("Result")
+PathLike = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+ATTEMPTS = 6
+FIRST_PAUSE = 0.2
+"""Seconds. It doubles with each attempt."""
+LONGEST_PAUSE = 600
+"""A server may ask for a pause of this many seconds. The Hub asks for up to 300."""
+
+_URL = re.compile(r"([a-zA-Z][\w+.-]+)://(?:([^/]*)@)?(.*)", re.DOTALL)  # One letter is a drive.
+_AZURE = ("abfs", "abfss", "az")
+
+logger = logging.getLogger("trajstore")
+
+
+@dataclass(frozen=True, repr=False)
+class Location:
+    """A file or folder. Its text, unlike its pickle, never shows a credential."""
+
+    path: str
+    _client: Client
+
+    @classmethod
+    def of(
+        cls, location: PathLike, options: Options = None, defaults: Options = None
+    ) -> "Location":
+        """`options` are fsspec's, or a mapping from protocols to them. A local path needs none."""
+        if not isinstance(location, str | os.PathLike):
+            raise ArgumentTypeError(f"the path must be a str or PathLike, not {location!r}")
+        if not isinstance(options, Mapping | None):
+            raise ArgumentTypeError(
+                f"storage_options must be a mapping, not a {type(options).__name__}"
+            )
+        text = os.fsdecode(location).removeprefix("file://")
+        if not (url := _URL.fullmatch(text)):
+            return cls(_absolute(text), Client("file"))
+        protocol, login, path, query = url[1], url[2] or "", url[3], ""
+        if protocol in ("http", "https"):
+            path, _, query = path.partition("?")
+            path = unquote(path)
+        elif login and protocol in EXTRAS:
+            raise ArgumentError(
+                f"give the credentials for {protocol}:// in storage_options, not in the URL"
+            )
+        elif login and protocol in _AZURE:  # Before the @ stands the container, and no secret.
+            login, path = "", f"{login}@{path}"
+        if options and options.keys() <= {protocol, *EXTRAS}:
+            options = options.get(protocol)
+        options = {**(defaults or {}), **(options or {})}
+        return cls(path.rstrip("/"), Client(protocol, options, login, query, text))
+
+    @classmethod
+    def called(cls, description: str) -> "Location":
+        """Stands for data that is in no file, where errors need a name for it."""
+        return cls(description, Client("file"))
+
+    def __repr__(self) -> str:
+        return self.path if self.is_local else f"{self.protocol}://{self.path}"
+
+    def __truediv__(self, name: str) -> "Location":
+        parts = name.replace(os.sep, "/").split("/")
+        if (name and not parts[0]) or ".." in parts:
+            raise NotAllowedError(f"{self} names the file {name!r}, which lies outside it")
+        return replace(self, path=f"{self.path.rstrip('/')}/{name}".rstrip("/"))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        paths = os.path if self.is_local else posixpath  # The root of a drive keeps its slash.
+        return replace(self, path=paths.dirname(self.path))
+
+    @property
+    def protocol(self) -> str:
+        return self._client.protocol
+
+    @property
+    def service(self) -> str | None:
+        """One of "s3", "gcs", "http" and "hf", or None for any other."""
+        return EXTRAS.get(self.protocol)
+
+    @property
+    def is_local(self) -> bool:
+        return self.protocol == "file"
+
+    @property
+    def is_web(self) -> bool:
+        return self.service == "http"
+
+    @property
+    def fs(self) -> Any:
+        return self._client.fs
+
+    @property
+    def address(self) -> str:
+        """What `fs` calls it. It may hold credentials."""
+        if self.is_local:
+            return self.path
+        login, query = self._client.login, self._client.query
+        host, slash, path = self.path.partition("/")
+        path = quote(path) if self.is_web else path
+        url = f"{self.protocol}://{login and f'{login}@'}{host}{slash}{path}"
+        return f"{url}?{query}" if query else url
+
+    @property
+    def ignores_ranges(self) -> bool:
+        """Whether the server has been seen to send a whole file when asked for a part."""
+        return self._client.ignores_ranges
+
+    def attempt(self, call: Callable[[Any, str], Result], attempts: int | None = None) -> Result:
+        """`call(fs, address)`, tried again after a fault that may pass."""
+        left, pause = 1 if self.is_local else attempts or ATTEMPTS, FIRST_PAUSE
+        while True:
+            try:
+                return call(self.fs, self.address)
+            except Error:
+                raise
+            except Exception as error:
+                # fsspec calls any failed HEAD request "not found".
+                is_vague = self.is_web and isinstance(error, FileNotFoundError)
+                cause = (error.__cause__ or error) if is_vague else error
+                failure, may_pass = self._failure(cause)
+                asked = faults.pause_asked(cause)
+            left -= 1
+            if asked > LONGEST_PAUSE:
+                raise StorageError(f"{failure}: it asks for a pause of {asked:,.0f} seconds")
+            if not may_pass or not left:
+                raise failure  # Out here, the client's error and its secrets are not chained.
+            if asked:
+                logger.warning("waiting %.0f s to reach %s, as its server asks", asked, self)
+            time.sleep(asked + pause * random.SystemRandom().uniform(0.5, 1))
+            pause *= 2
+
+    def _failure(self, error: BaseException) -> tuple[OSError, bool]:
+        """Our error for a client's, and whether to try again."""
+        if faults.is_absence(error):
+            return FileNotFoundError(errno.ENOENT, "No such file", repr(self)), False
+        cause = self._client.scrubbed(f"{type(error).__name__}: {error}")
+        if faults.is_refusal(error):
+            return NotAllowedError(f"access to {self} was refused ({cause})"), False
+        return StorageError(f"could not reach {self} ({cause})"), faults.may_pass(error)
+
+    def read(self) -> bytes:
+        if self.is_local:
+            with self.open() as file:
+                return file.read()
+        return bytes(self.attempt(lambda fs, address: fs.cat_file(address)))
+
+    def read_start(self, size: int) -> bytes:
+        """The first `size` bytes. A server may send more."""
+        return self._covering(0, size)[1]
+
+    def read_range(self, start: int, size: int) -> bytes:
+        """Fewer bytes only where the file ends."""
+        first, data = self._covering(start, size)
+        return data[start - first : start - first + size]
+
+    def _covering(self, start: int, size: int) -> tuple[int, bytes]:
+        """A reply that covers a range, and where in the file it begins."""
+
+        def whole(fs: Any, address: str) -> tuple[int, bytes]:
+            """For a server that tells no size, as when it compresses what it was asked not to."""
+            return 0, bytes(fs.cat_file(address))
+
+        def fetch(fs: Any, address: str) -> tuple[int, bytes]:
+            try:
+                data = bytes(fs.cat_file(address, start=start, end=start + size))
+            except Exception as error:
+                if not re.search("range|content-encoding", str(error), re.IGNORECASE):
+                    raise
+                if (total := fs.size(address)) is None:
+                    self._client.ignores_ranges = True
+                    return whole(fs, address)
+                if start < total:
+                    raise
+                return start, b""
+            if len(data) == size:
+                return start, data
+            if len(data) > size and start == 0:
+                self._client.ignores_ranges = True
+                return 0, data
+            if (total := fs.size(address)) is None:
+                self._client.ignores_ranges |= len(data) > size
+                return whole(fs, address)
+            if len(data) == total:
+                self._client.ignores_ranges |= start > 0 or total > size
+                return 0, data
+            if len(data) != max(0, min(size, total - start)):
+                raise OSError(f"a reply had {len(data):,} bytes, not {size:,}")
+            return start, data
+
+        return self.attempt(fetch) if size else (start, b"")
+
+    def open(self) -> IO[bytes]:
+        """For reading, with seeks."""
+        if self.is_local:
+            return open(self.path, "rb")
+        size = self.attempt(lambda fs, address: fs.size(address))
+        if size is None:  # The server does not say.
+            return io.BytesIO(self.read())
+        return io.BufferedReader(RemoteFile(repr(self), size, self._covering), 1 << 18)
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path) if self.is_local else bool(self.names())
+
+    def exists(self) -> bool:
+        if self.is_local:
+            return os.path.exists(self.path)
+        try:
+            self.attempt(lambda fs, address: fs.info(address))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def names(self) -> list[str]:
+        """What a folder holds, listed afresh. A missing one, or a file, holds nothing."""
+
+        def listed(fs: Any, address: str) -> list[str]:
+            folder = f"{address}/" if self.is_web and not self._client.query else address
+            if self.is_web and "html" not in fs.info(folder).get("mimetype", ""):
+                return []  # fsspec would download it, whatever it is, to look for links.
+            own = fs._strip_protocol(address).rstrip("/")
+            paths = (path.rstrip("/") for path in fs.ls(folder, detail=False))
+            names = {posixpath.basename(path) for path in paths if path != own}
+            return sorted(map(unquote, names) if self.is_web else names)
+
+        if self.is_local and not self.is_folder():
+            return []
+        try:
+            return sorted(os.listdir(self.path)) if self.is_local else self.attempt(listed)
+        except FileNotFoundError:
+            return []
+
+
+def _absolute(path: str) -> str:
+    """With forward slashes, which Windows takes too."""
+    if os.sep == "\\":
+        path = re.sub(r"^/(?=[a-zA-Z]:)", "", path)  # What is left of file:///C:/folder.
+    return os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")

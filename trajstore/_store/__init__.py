@@ -1,1 +1,0 @@
-"""Stores and views: the public faces of reading and writing."""

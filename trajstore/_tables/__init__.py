@@ -1,1 +1,0 @@
-"""Tables and statistics: pandas, Arrow and sizes."""

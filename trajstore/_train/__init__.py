@@ -1,0 +1,1 @@
+"""Batches for training: datasets, orders, priorities, loaders and replay."""

@@ -1,1 +1,0 @@
-"""Upkeep: deleting, compacting, vacuuming and verifying."""

@@ -1,0 +1,1 @@
+"""Changing a store: transactions, the step writer, edits, upkeep and jobs."""

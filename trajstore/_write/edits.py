@@ -1,0 +1,315 @@
+"""Changes to a store in place. Each is one commit, proposed again if another writer comes first."""
+
+import json
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from trajstore._arrays import Ints, integer, integers, run_lengths, run_starts
+from trajstore._display import format_names
+from trajstore._format import metadata, tags, versions
+from trajstore._format.attributes import attrs_text, parse_attrs
+from trajstore._format.entry import Entry
+from trajstore._format.header import MAX_NUMBER, Header, is_recording
+from trajstore._format.log import CommitToken
+from trajstore._format.manifest import FOLDER, file_of
+from trajstore._format.pieces import from_steps, in_order, until_steps
+from trajstore._format.state import State
+from trajstore._format.table import Table
+from trajstore._format.tags import Tag
+from trajstore._read.selection import Selection
+from trajstore._read.source import Source, summed_rewards
+from trajstore._write.commit import commit
+from trajstore._write.transaction import Staged, commit_segments
+from trajstore.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    ConflictError,
+    MissingEpisodeError,
+    OutOfRangeError,
+    SchemaError,
+)
+
+
+def check_present(state: State, ids: Ints) -> None:
+    if len(absent := ids[~state.index.contains(ids)]):
+        raise MissingEpisodeError(
+            f"no episode {format_names(absent.tolist())} here, so nothing was changed: "
+            "`episode_ids` lists the ids"
+        )
+
+
+def check_not_recording(state: State, edit: str, ids: Ints | None = None) -> None:
+    """Raises if a writer will go on with one of the `ids`, or by default with any episode."""
+    active = [record for name, record in state.writers.items() if is_recording(name, record)]
+    running = np.array([episode for record in active for episode in record.running], np.int64)
+    if len(running := running if ids is None else np.intersect1d(running, ids)):
+        raise ConflictError(
+            f"cannot {edit} while episodes {format_names(running.tolist())} are being recorded: "
+            "close their writer first"
+        )
+
+
+_COMPUTED = ("length", "complete", "total_reward")
+
+
+def set_attrs(
+    selection: Selection, given: Any, drop: str | Iterable[str], token: CommitToken
+) -> None:
+    dropped = [drop] if isinstance(drop, str) else list(drop)
+    if not all(isinstance(key, str) for key in dropped):
+        raise ArgumentTypeError(f"drop lists the keys of attributes, not {drop!r}")
+    changes = None if given is None else _changes(selection, given)
+
+    def propose(state: State) -> Entry | None:
+        ids = state.index.episodes.id if changes is None else np.fromiter(changes, np.int64)
+        check_present(state, ids)
+        edited = []
+        for episode in ids.tolist():
+            old = state.attrs.text(episode)
+            attrs = {key: x for key, x in parse_attrs(episode, old).items() if key not in dropped}
+            text = json.dumps(attrs | (changes or {}).get(episode, {}), separators=(",", ":"))
+            if text != old:
+                edited.append((episode, text))
+        return Entry(Header(attrs=tuple(edited))) if edited else None
+
+    commit(selection.source, propose, token)
+
+
+def _changes(selection: Selection, given: Any) -> dict[int, dict[str, Any]]:
+    """By id, as plain JSON values."""
+    if hasattr(given, "iloc"):
+        given = _from_frame(selection, given.to_frame() if given.ndim == 1 else given)
+    if not isinstance(given, Mapping):
+        raise ArgumentTypeError(
+            f"set_attrs takes {{id: attributes}} or a pandas DataFrame, not {type(given).__name__}"
+        )
+    changes = {}
+    for episode, attrs in zip(integers("ids", list(given)).tolist(), given.values(), strict=True):
+        try:
+            changes[episode] = json.loads(attrs_text(attrs) or "{}")
+        except SchemaError as error:
+            raise SchemaError(f"episode {episode}: {error}") from None
+    return changes
+
+
+def _from_frame(selection: Selection, frame: Any) -> dict[int, dict[str, Any]]:
+    """A gap sets nothing. A table from `episodes()` can come back as it is."""
+    if "episode" in frame and frame.index.name != "episode":
+        raise ArgumentError(
+            "the table has a column 'episode'. If that holds the ids, pass "
+            "table.set_index('episode'); if the index does, table.rename_axis('episode')"
+        )
+    for labels, what in ((frame.index, "episodes"), (frame.columns, "attributes")):
+        if len(twice := labels[labels.duplicated()]):
+            raise ArgumentError(f"the table has the {what} {format_names(twice.tolist())} twice")
+    ids = integers("the table's index of ids", frame.index.to_numpy())
+    if computed := [label for label in _COMPUTED if label in frame]:
+        selection.positions(ids)
+        actual = selection.table().loc[ids]
+        for label in computed:
+            if label in actual and not _are_close(frame[label], actual[label]):
+                raise ArgumentError(
+                    f"{label!r} is computed, and the table's differs from the store's. Drop that "
+                    f"column, or call it 'attrs.{label}' to set an attribute of that name"
+                )
+        frame = frame.drop(columns=[label for label in computed if label in actual])
+    changes: dict[int, dict[str, Any]] = {episode: {} for episode in ids.tolist()}
+    for label, column in frame.items():
+        key = str(label).removeprefix("attrs.") if str(label)[6:] in _COMPUTED else label
+        is_given = column.notna().to_numpy()
+        for episode, value in zip(ids[is_given].tolist(), column[is_given].tolist(), strict=True):
+            changes[episode][key] = value
+    return changes
+
+
+def _are_close(given: Any, actual: Any) -> bool:
+    """A spreadsheet rounds what it saves."""
+    try:
+        return bool(np.allclose(given.astype(float), actual.astype(float), 1e-4, equal_nan=True))
+    except (TypeError, ValueError):
+        return False
+
+
+def set_metadata(source: Source, patch: Any, token: CommitToken) -> None:
+    def propose(state: State) -> Entry | None:
+        new = metadata.patched(state.settings.metadata, patch, state.schema)
+        if json.dumps(new) == json.dumps(state.settings.metadata):
+            return None
+        return Entry(Header(settings=replace(state.settings, metadata=new)))
+
+    commit(source, propose, token)
+
+
+_AS_IT_IS = -1
+
+
+def trim(source: Source, spans: Any, token: CommitToken) -> None:
+    if not isinstance(spans, Mapping):
+        raise ArgumentTypeError(f"trim takes {{id: (start, stop)}}, not {type(spans).__name__}")
+    ids = integers("ids", list(spans))
+    bounds = np.array(list(map(_bounds, ids.tolist(), spans.values())), np.int64).reshape(-1, 2)
+    order = ids.argsort()
+    ids, bounds = ids[order], bounds[order]
+
+    def propose(state: State) -> Entry | None:
+        check_present(state, ids)
+        episodes = state.index.episodes_of(ids)
+        starts = np.where(bounds[:, 0] == _AS_IT_IS, episodes.start, bounds[:, 0])
+        stops = np.where(bounds[:, 1] == _AS_IT_IS, episodes.stop, bounds[:, 1])
+        _check_inside(episodes, starts, stops)
+        changes = (starts != episodes.start) | (stops != episodes.stop)
+        if not changes.any():
+            return None
+        check_not_recording(state, "trim", ids[changes])
+        pieces = _pieces(source, state, episodes.rows(changes), starts[changes], stops[changes])
+        segments = tuple(state.segments[key] for key in np.unique(pieces.segment).tolist())
+        return Entry(Header(replaced=tuple(ids[changes].tolist())), None, segments, pieces)
+
+    commit(source, propose, token)
+
+
+def _bounds(episode: int, span: Any) -> list[int]:
+    if not isinstance(span, tuple | list | np.ndarray) or len(span) != 2:
+        raise ArgumentTypeError(f"episode {episode} needs a (start, stop), not {span!r}")
+    name = f"a step of episode {episode}"
+    return [_AS_IT_IS if step is None else integer(name, step, 0, MAX_NUMBER) for step in span]
+
+
+def _check_inside(episodes: Table, starts: Ints, stops: Ints) -> None:
+    is_bad = (starts < episodes.start) | (stops > episodes.stop) | (starts >= stops)
+    if is_bad.any():
+        at = is_bad.argmax()
+        raise OutOfRangeError(
+            f"cannot keep steps {starts[at]} to {stops[at]} of episode {episodes.id[at]}: it has "
+            f"steps {episodes.start[at]} to {episodes.stop[at]}, and must keep at least one"
+        )
+
+
+def _pieces(source: Source, state: State, episodes: Table, starts: Ints, stops: Ints) -> Table:
+    """What is left of the pieces of `episodes`."""
+    pieces = state.index.pieces_of(episodes.id)
+    pieces = from_steps(pieces, starts[episodes.id.searchsorted(pieces.episode)])
+    pieces = until_steps(pieces, stops[episodes.id.searchsorted(pieces.episode)])
+    firsts = run_starts(pieces.episode)
+    lasts = firsts + run_lengths(firsts, len(pieces)) - 1
+    pieces.begins[firsts] |= starts > episodes.start
+    pieces.done[lasts] = episodes.complete
+    outer = np.union1d(firsts, lasts)
+    spans = pieces.episode[outer], pieces.step[outer], (pieces.step + pieces.length)[outer]
+    pieces.reward[outer] = summed_rewards(source, state, *spans)
+    return pieces
+
+
+def restore(source: Source, at: str | int, token: CommitToken) -> None:
+    version = versions.version(source.log.files, source.log.refresh(), at)
+
+    def propose(state: State) -> Entry:
+        check_not_recording(state, "restore a version")
+        if not _has_files(source, state, version):
+            raise ConflictError(f"the files of version {at!r} have just been deleted")
+        if state.capacity and version.index.num_steps > state.capacity:
+            raise ArgumentError(
+                f"version {at!r} has {version.index.num_steps:,} steps, but the store's capacity "
+                f"is now {state.capacity:,}"
+            )
+        # A store cannot lose its columns, so a version from before the first data keeps today's.
+        encodings = (version if version.schema else state).settings.encodings
+        settings = replace(state.settings, encodings=encodings, metadata=version.settings.metadata)
+        return replace(version.checkpoint(), header=Header(reset=True, settings=settings))
+
+    commit(source, propose, token)
+
+
+def bring_back(source: Source, before: State, episode: int) -> None:
+    """Give one episode the steps that it had `before`. All else stays as it is now."""
+    ids = np.array([episode])
+    pieces = before.index.pieces_of(ids)
+    needed = {key: before.segments[key] for key in pieces.segment.tolist()}
+
+    def propose(state: State) -> Entry:
+        has_files = _has_files(source, state, replace(before, segments=needed))
+        if state.stored != before.stored or not has_files:
+            raise ConflictError(
+                f"the steps of episode {episode} are gone for good: another program has since "
+                "tidied the store, or changed its columns"
+            )
+        all_pieces = in_order(state.index.joined.pieces_without(ids).extended(pieces))
+        attrs = () if state.index.contains(ids)[0] else ((episode, before.attrs.text(episode)),)
+        segments = tuple((needed | state.segments).values())
+        texts = state.attrs.beside(all_pieces.episode)
+        header = Header(reset=True, attrs=attrs)
+        return Entry(header, state.schema, segments, all_pieces, texts, state.keys)
+
+    commit(source, propose)
+
+
+def _has_files(source: Source, state: State, version: State) -> bool:
+    """On a full disk, retired files are deleted before the log says so."""
+    retired = {file_of(name) for name in version.files if name in state.retired}
+    listed = source.storage.files(FOLDER) if retired else []
+    return all(map(state.keeps, version.files)) and retired <= {f"{FOLDER}/{x}" for x in listed}
+
+
+MAX_TAGS = 10_000
+MAX_NAME_LENGTH = 256
+
+
+def tag(source: Source, name: str, token: CommitToken) -> None:
+    """Write the newest state to a file of its own, and commit its name."""
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"a tag's name must be a str, not {name!r}")
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise ArgumentError(
+            f"a tag's name has 1 to {MAX_NAME_LENGTH} printable characters: {name!r}"
+        )
+    written: list[tuple[str, State]] = []
+
+    def write(state: State) -> None:
+        _check_free(state, name)
+        file_name = f"{uuid4().hex}.arrow"
+        written.append((file_name, state))
+        source.storage.put(f"{tags.FOLDER}/{file_name}", versions.encode_tagged(state))
+
+    def propose(state: State, _: Staged) -> Entry:
+        _check_free(state, name)
+        if not written[-1][1].files.keys() <= state.files.keys():  # Some may be gone already.
+            write(state)
+        file_name, version = written[-1]
+        made = Tag(version.number, file_name, state.number + 1, time.time())
+        return Entry(Header(tagged={name: made}))
+
+    try:
+        commit_segments(source, lambda _: write(source.log.refresh()), propose, token)
+    finally:
+        unused = written if token.is_committed is False else written[:-1]
+        with suppress(OSError):  # A vacuum will find what stays.
+            for file_name, _ in unused:
+                source.storage.delete(f"{tags.FOLDER}/{file_name}")
+
+
+def _check_free(state: State, name: str) -> None:
+    if name in state.tags.by_name:
+        number = state.tags.by_name[name].number
+        raise ArgumentError(f"the tag {name!r} names commit {number} already: untag it first")
+    if len(state.tags.by_name) >= MAX_TAGS:
+        raise ArgumentError(f"a store has at most {MAX_TAGS:,} tags")
+
+
+def untag(source: Source, name: str, token: CommitToken) -> None:
+    file = ""
+
+    def propose(state: State) -> Entry:
+        nonlocal file
+        file = versions.tag_named(state, name).file
+        freed = state.tags.untagged([name])[1]
+        return Entry(Header(untagged=(name,), released=tuple(freed)))
+
+    commit(source, propose, token)
+    with suppress(OSError):
+        source.storage.delete(file)

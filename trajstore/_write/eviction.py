@@ -1,0 +1,124 @@
+"""Which steps a commit must evict to keep a store within its capacity.
+
+Ended episodes go whole, oldest first, and running ones are spared. But where many environments
+fill much of the store with running episodes, that would leave a learner too few endings. Then the
+oldest steps go, whichever episodes they belong to.
+"""
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from trajstore._arrays import Bools, Ints, find
+from trajstore._format.header import is_recording
+from trajstore._format.index import Change
+from trajstore._format.state import State
+from trajstore._format.table import Table
+
+_CROWDED = 1 / 4  # Of the capacity. Sparing that much costs the same share of the endings.
+_FIRST_LOOK = 64
+
+
+class Evictions(NamedTuple):
+    """As a header has them."""
+
+    removed: tuple[int, ...] = ()
+    trimmed: tuple[tuple[int, int], ...] = ()
+
+
+def evictions(
+    state: State, added: Table, capacity: int, writer: str | None, running: Collection[int]
+) -> Evictions:
+    """For an entry that adds some pieces. Its `writer` will go on with the `running` episodes."""
+    excess = state.index.num_steps + int(added.length.sum()) - capacity
+    if excess <= 0:
+        return Evictions()
+    listed, spared = list(running), list(running)
+    for name, record in state.writers.items():
+        if name != writer:
+            listed += record.running
+            spared += record.running if is_recording(name, record) else ()
+    spared_ids = np.unique(np.array(spared, np.int64))
+    index, _ = state.index.changed(Change(added=added, seals=False))
+
+    # Only the oldest episodes are looked at: enough that the last is whole, and stays so.
+    count = _FIRST_LOOK + 2 * len(spared)
+    while True:
+        oldest = index.oldest(count)
+        episodes = index.episodes_of(np.union1d(oldest, spared_ids))
+        is_running = find(spared_ids, episodes.id)[1]
+        lost = _losses(episodes, is_running, capacity, excess)
+        firsts = episodes.start + lost
+        if len(oldest) < count or not firsts[~is_running][-1]:
+            break
+        count *= 4
+
+    # A writer that finds its episode removed takes it for deleted, and drops the steps to come.
+    is_removed = (firsts == episodes.stop) & ~np.isin(episodes.id, listed)
+    is_trimmed = (lost > 0) & ~is_removed
+    trimmed = zip(episodes.id[is_trimmed].tolist(), firsts[is_trimmed].tolist(), strict=True)
+    return Evictions(tuple(episodes.id[is_removed].tolist()), tuple(trimmed))
+
+
+def _losses(episodes: Table, is_running: Bools, capacity: int, excess: int) -> Ints:
+    """How many of its first steps each episode loses."""
+    lengths = episodes.stop - episodes.start
+    is_cut = episodes.is_cut
+    is_partial = is_running | is_cut
+    if is_partial.sum() > 1 and lengths[is_partial].sum() > _CROWDED * capacity:
+        times = _first_times(lengths, is_running, is_cut, capacity + excess)
+        return _oldest_steps(times, lengths, excess)
+
+    ended = np.flatnonzero(~is_running)
+    victims = ended[: lengths[ended].cumsum().searchsorted(excess) + 1]
+    lost = np.zeros_like(lengths)
+    lost[victims] = lengths[victims]
+    surplus = int(lost.sum()) - excess
+    if surplus < 0:  # A running episode is longer than the capacity.
+        lost[is_running] = np.minimum(-surplus, lengths[is_running])
+    elif len(victims) == len(lengths) or is_cut[victims[-1]]:
+        # Removing the only episode, or one so long that it was cut, could leave nothing to draw.
+        lost[victims[-1]] -= surplus
+    return lost
+
+
+def _first_times(lengths: Ints, is_running: Bools, is_cut: Bools, total: int) -> Ints:
+    """When each episode's first step was taken, in steps of one environment since the oldest.
+
+    The log keeps no time for a step, but ids are in the order in which episodes began. So with one
+    lane for each running episode, each began when a lane fell free. That is exact for the
+    environments of one writer, and near enough for several writers.
+    """
+    lanes = max(1, int(is_running.sum()))
+    latest = total // max(lanes, int(is_cut.sum()))  # Some lanes may be between two episodes.
+    times = np.where(is_running, latest - lengths, 0)
+    # Cut episodes begin at the oldest step. A lane with a running one never falls free.
+    lanes -= int((is_cut & is_running).sum())
+    busy_until = sorted(lengths[is_cut & ~is_running].tolist())
+    now = 0
+    for at in np.flatnonzero(~is_cut).tolist():
+        while len(busy_until) >= max(1, lanes):
+            now = heapq.heappop(busy_until)
+        if is_running[at]:
+            lanes -= 1
+        else:
+            times[at] = now
+            heapq.heappush(busy_until, now + int(lengths[at]))
+    return times
+
+
+def _oldest_steps(times: Ints, lengths: Ints, count: int) -> Ints:
+    """How many of the `count` oldest steps each episode has."""
+
+    def steps_before(time: int) -> Ints:
+        return (time - times).clip(0, lengths)
+
+    moments = range(times.min(), (times + lengths).max() + 1)
+    cutoff = moments.start + bisect_left(moments, count, key=lambda time: steps_before(time).sum())
+    lost = steps_before(cutoff - 1)
+    at_cutoff = np.flatnonzero(steps_before(cutoff) > lost)
+    lost[at_cutoff[: count - lost.sum()]] += 1
+    return lost

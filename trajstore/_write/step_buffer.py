@@ -1,0 +1,273 @@
+"""The steps that a writer holds in memory, and how they fall into pieces of episodes.
+
+Arrays here are `[E, T, ...]`: E environments, T steps. Until the log gives it an id, an episode is
+known by a number: `time * E + environment`, where `time` is the writer's clock when it could
+begin. So numbers are unique, and rise in the order in which episodes begin.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from trajstore._arrays import Array, Bools, Ints, run_lengths, run_starts
+from trajstore._columns.cells import raw_bytes
+from trajstore._columns.schema import Schema, nest
+from trajstore._format import manifest
+from trajstore._write.transaction import SegmentData
+
+Columns = dict[str, Array]
+
+_ARRAY_BYTES = 150  # What a small array weighs beside its values.
+
+
+class _Ends(NamedTuple):
+    """Some episodes that stop here, each `[N]`."""
+
+    episode: Ints
+    done: bool
+    finals: Columns
+
+
+class _AddedBlock(NamedTuple):
+    steps: Columns
+    episode: Ints | None
+    """The number of each step's episode, or -1 for a step to skip. None if there are no steps."""
+    ends: _Ends | None
+    attrs: Mapping[int, str]
+
+
+class Follower(Protocol):
+    """Something else that keeps a writer's steps. Like a backlog, it changes by being replaced."""
+
+    def with_steps(self, steps: Columns, following: Columns, done: Bools, episode: Ints) -> Self:
+        """`episode` has the number of each step's episode, or -1 for a step to skip."""
+
+    def with_reset(self, envs: Ints, episode: Ints) -> Self:
+        """The episodes with those numbers, in `envs`, end incomplete."""
+
+    def without(self, committed: Self) -> Self:
+        """The store now has all that this had when it was `committed`."""
+
+
+@dataclass(slots=True)
+class StepBuffer:
+    """Each change gives a new backlog, so that Ctrl-C leaves a writer with the old or the new."""
+
+    current: Ints
+    """The number of each environment's episode."""
+    time: int = 0
+    following: Columns = field(default_factory=dict)
+    """What followed each environment's latest step."""
+    follower: Follower | None = None
+    size: int = 0
+    rows: int = 0
+    _blocks: list[_AddedBlock] = field(default_factory=list)
+    _count: int = 0
+    """How many of `_blocks` are ours: the list is shared with the backlog that comes next."""
+
+    @property
+    def fullness(self) -> float:
+        """1 when it would fill a segment. It must stay under 4."""
+        return max(self.size / manifest.TARGET_BYTES, 4 * self.rows / manifest.MAX_ROWS)
+
+    def __bool__(self) -> bool:
+        return self._count > 0
+
+    def emptied(self) -> Self:
+        return type(self)(self.current, self.time, self.following, self.follower)
+
+    def with_steps(
+        self, steps: Columns, following: Columns, done: Bools, valid: Bools | None = None
+    ) -> Self:
+        """Copies what it keeps: all `steps`, but `following` only where a piece may end."""
+        envs, length = done.shape
+        done = done if valid is None else done & valid
+        episode, current, ends = self.current[:, None].repeat(length, axis=1), self.current, None
+        if done.any():
+            # After a step that is done comes a higher number, which then holds until the next.
+            begun = (self.time + 1 + np.arange(length)) * envs + np.arange(envs)[:, None]
+            after = np.maximum.accumulate(np.where(done, begun, episode), axis=1)
+            episode[:, 1:], current = after[:, :-1], after[:, -1]
+            finals = {name: rows[done] for name, rows in following.items()}
+            ends = _Ends(episode[done], True, finals)
+        if valid is None:
+            latest = {name: rows[:, -1].copy() for name, rows in following.items()}
+        else:
+            episode[~valid] = -1
+            last = length - 1 - valid[:, ::-1].argmax(axis=1)
+            idle = ~valid.any(axis=1)
+            latest = {name: rows[np.arange(envs), last] for name, rows in following.items()}
+            for name, older in self.following.items():
+                latest[name][idle] = older[idle]
+        block = _AddedBlock({name: rows.copy() for name, rows in steps.items()}, episode, ends, {})
+        follower = self.follower and self.follower.with_steps(steps, following, done, episode)
+        return self._with(block, follower, current, length, latest)
+
+    def with_reset(self, envs: Ints, attrs: list[str | None]) -> Self:
+        """End the episodes of `envs` as incomplete. Their next ones get `attrs`."""
+        finals = {name: rows[envs] for name, rows in self.following.items()}
+        ends = _Ends(self.current[envs], False, finals)
+        current = self.current.copy()
+        current[envs] = (self.time + 1) * len(current) + envs
+        numbered = zip(current[envs].tolist(), attrs, strict=True)
+        texts = {number: text for number, text in numbered if text}
+        follower = self.follower and self.follower.with_reset(envs, ends.episode)
+        return self._with(_AddedBlock({}, None, ends, texts), follower, current, 1)
+
+    def _with(
+        self,
+        block: _AddedBlock,
+        follower: Follower | None,
+        current: Ints,
+        ticks: int,
+        latest: Columns | None = None,
+    ) -> Self:
+        arrays = [*block.steps.values(), *(block.ends.finals.values() if block.ends else ())]
+        size = sum(map(raw_bytes, arrays)) + _ARRAY_BYTES * (len(arrays) + 3)
+        rows = 0 if block.episode is None else block.episode.size
+        self._blocks[self._count :] = [block]
+        return type(self)(
+            current,
+            self.time + ticks,
+            self.following if latest is None else latest,
+            follower,
+            self.size + size + 8 * rows + sum(map(len, block.attrs.values())),
+            self.rows + rows,
+            self._blocks,
+            self._count + 1,
+        )
+
+    def release(self) -> None:
+        """Free the steps, once a draft has them."""
+        self._blocks.clear()
+
+    def attrs(self) -> dict[int, str]:
+        blocks = self._blocks[: self._count]
+        return {number: text for block in blocks for number, text in block.attrs.items()}
+
+    def draft(self, written: Mapping[int, int], attrs: Mapping[int, str]) -> SegmentData | None:
+        """One piece for each episode, given the steps `written` of some, and their `attrs`."""
+        blocks = self._blocks[: self._count]
+        numbered = [block.episode for block in blocks if block.episode is not None]
+        if not numbered:
+            return None
+        episode = np.concatenate(numbered, axis=1).ravel()
+        is_valid = episode >= 0
+        if not is_valid.any():
+            return None
+        kept = slice(None) if is_valid.all() else is_valid
+        steps = {}
+        for name in next(block.steps for block in blocks if block.steps):
+            rows = np.concatenate([block.steps[name] for block in blocks if block.steps], axis=1)
+            steps[name] = [rows.reshape(len(episode), *rows.shape[2:])[kept]]
+        episode = episode[kept]
+        firsts = run_starts(episode)
+        numbers = episode[firsts]
+
+        # A reset before the very first step ended nothing, and has no final values to join.
+        ends = [block.ends for block in blocks if block.ends]
+        ends = [end for end in ends if end.finals.keys() == self.following.keys()]
+        ends.append(_Ends(self.current, False, self.following))
+        ended = np.concatenate([end.episode for end in ends])
+        order = ended.argsort()
+        at = order[ended[order].searchsorted(numbers)]
+        finals = {}
+        for name in self.following:
+            finals[name] = [np.concatenate([end.finals[name] for end in ends])[at]]
+        done = np.repeat([end.done for end in ends], [len(end.episode) for end in ends])[at]
+        return SegmentData(
+            steps=steps,
+            finals=finals,
+            episode=numbers,
+            step=np.array([written.get(number, 0) for number in numbers.tolist()]),
+            length=run_lengths(firsts, len(episode)),
+            done=done,
+            attrs=list(map(attrs.get, numbers.tolist())),
+        )
+
+
+_Tree = dict[str, Any]
+"""By key: a group, or the dtype and shape that a value must have."""
+
+_MOST_STEPS = 256
+_SHARE_OF_SEGMENT = 64  # A backlog counts records only once they are a block, so they stay few.
+_NUMBERS = frozenset({np.ndarray, bool, int, float, *np.sctypeDict.values()})
+
+
+class Records:
+    """A record is a step's columns, the values that follow it, and `done`."""
+
+    def __init__(self, schema: Schema, envs: tuple[int, ...]) -> None:
+        forms = {name: (x._array_dtype, (*envs, *x.shape)) for name, x in schema.items()}
+        self._step = nest(forms)
+        self._following = nest({name: forms[name] for name in schema if schema[name].final})
+        self._done = np.dtype(bool), envs
+        self._schema, self._envs = schema, int(np.prod(envs))
+        size = self._envs * sum(x._row_bytes * (1 + x.final) for x in schema.values())
+        most_bytes = manifest.TARGET_BYTES // _SHARE_OF_SEGMENT
+        self.most = min(_MOST_STEPS, most_bytes // (size + self._envs))
+        """How many should gather."""
+
+    @classmethod
+    def of(cls, schema: Schema, envs: tuple[int, ...]) -> Self | None:
+        """None unless all columns are tensors that NumPy has, and small enough to gain."""
+        if not all(x.kind == "tensor" and x.dtype == x._array_dtype.name for x in schema.values()):
+            return None
+        records = cls(schema, envs)
+        return records if records.most > 1 else None
+
+    def encode(self, step: Any, following: Any, done: Any) -> bytes | None:
+        """None unless all is exactly as the store has it, so that nothing needs a check."""
+        parts: list[bytes] = []
+        given = {"step": step, "following": {} if following is None else following, "done": done}
+        forms = {"step": self._step, "following": self._following, "done": self._done}
+        return b"".join(parts) if _collect(given, forms, parts) else None
+
+    def added(self, backlog: StepBuffer, records: Sequence[bytes]) -> StepBuffer:
+        rows, at = np.frombuffer(b"".join(records), np.uint8).reshape(len(records), -1), 0
+
+        def column(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+            """The next one, `[E, T, ...]`."""
+            nonlocal at
+            layout = np.dtype((dtype, (self._envs, *shape)))
+            values = np.ndarray(len(rows), layout, rows, at, rows.strides[:1])
+            at += layout.itemsize
+            return values.swapaxes(0, 1)
+
+        def columns(tree: _Tree) -> Columns:
+            schema = self._schema
+            return {
+                name: column(schema[name]._array_dtype, schema[name].shape) for name in _paths(tree)
+            }
+
+        steps, following = columns(self._step), columns(self._following)
+        return backlog.with_steps(steps, following, column(np.dtype(bool), ()))
+
+
+def _collect(given: Any, forms: _Tree, parts: list[bytes]) -> bool:
+    """Add the bytes of each value to `parts`. Returns whether all have their forms."""
+    if type(given) is not dict or len(given) != len(forms):
+        return False
+    for key, form in forms.items():
+        value = given.get(key)
+        if type(form) is dict:
+            if not _collect(value, form, parts):
+                return False
+            continue
+        if type(value) not in _NUMBERS:
+            return False
+        array = np.asarray(value)
+        if array.dtype != form[0] or array.shape != form[1]:
+            return False
+        parts.append(array.tobytes())
+    return True
+
+
+def _paths(tree: _Tree, prefix: str = "") -> list[str]:
+    """In the order in which `_collect` meets them."""
+    paths = []
+    for key, form in tree.items():
+        paths += _paths(form, f"{prefix}{key}/") if type(form) is dict else [prefix + key]
+    return paths

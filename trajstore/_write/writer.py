@@ -1,0 +1,236 @@
+"""Records steps as they come, from one environment or many."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
+from typing import Any, Self
+
+import numpy as np
+
+from trajstore._arrays import Array, Bools, as_array, integer, integers
+from trajstore._columns.cells import raw_bytes
+from trajstore._columns.encodings import Encodings
+from trajstore._columns.kinds import kind_of
+from trajstore._columns.validation import Validator
+from trajstore._format import manifest
+from trajstore._format.attributes import attrs_text
+from trajstore._read.source import Source
+from trajstore._write.flusher import KEEPS_ITS_STEPS, Flusher
+from trajstore._write.interrupts import run_with_note
+from trajstore._write.step_buffer import Follower, Records
+from trajstore._write.transaction import check_trusted
+from trajstore.errors import ArgumentError, SchemaError
+
+MAX_ENVS = 1 << 20
+
+
+class Writer:
+    """Cuts a stream of steps into episodes, and commits them in the background.
+
+        with store.writer(num_envs=8) as writer:
+            observation = envs.reset()
+            while training:
+                action = policy(observation)
+                following, reward, done = envs.step(action)
+                step = {"observation": observation, "action": action, "reward": reward}
+                writer.add(step, done=done, next={"observation": following})
+                observation = envs.reset_where(done)
+
+    Inputs are copied. A call that is refused adds nothing, and the steps before it are kept.
+    Leaving the block, by an exception too, commits them all. A writer belongs to the process that
+    made it, and takes steps from one thread at a time.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        encodings: Encodings,
+        upkeep: Callable[[], None],
+        num_envs: int | Sequence[int] | None,
+        flush_seconds: float | None,
+        follower: Follower | None = None,
+        most_rows: float = math.inf,
+    ) -> None:
+        self._shape = () if num_envs is None else tuple(integers("num_envs", num_envs).tolist())
+        self._envs = math.prod(self._shape)
+        if min(self._shape, default=1) < 1 or self._envs > MAX_ENVS:
+            raise ArgumentError(f"num_envs must be from 1 to {MAX_ENVS:,}, not {num_envs}")
+        seconds = math.inf if flush_seconds is None else flush_seconds
+        if not isinstance(seconds, int | float | np.number) or not seconds >= 0:
+            raise ArgumentError(f"flush_seconds must be None or at least 0, not {flush_seconds!r}")
+        self._source = source
+        self._validator = Validator({}, encodings, source.options.trusted)
+        self._flusher = Flusher(
+            source, self._validator, upkeep, self._envs, float(seconds), follower, most_rows
+        )
+        self._has_format = False
+        weakref.finalize(self, self._flusher.hurry)
+
+    def add(
+        self,
+        step: Mapping[str, Any],
+        *,
+        done: Any = None,
+        next: Mapping[str, Any] | None = None,
+        valid: Any = None,
+    ) -> None:
+        """Add one step of each environment. All arguments begin with the axes of `num_envs`.
+
+        Args:
+            step: Nested mappings or a TensorDict of the step's columns.
+            done: Required: whether the episode ends with this step. It is not stored.
+            next: For the columns with final values, what followed the step, before any reset.
+            valid: False skips an environment's row, and its `done` and `next`.
+        """
+        flusher = self._flusher
+        flusher.check_open()
+        began = flusher.clock
+
+        def add() -> None:
+            if valid is not None or not flusher.add(step, next, done):
+                self._write(step, done, next, valid, None)
+
+        run_with_note(add, lambda: "The step was added." if flusher.clock > began else None)
+
+    def extend(
+        self,
+        block: Mapping[str, Any],
+        *,
+        done: Any = None,
+        next: Mapping[str, Any] | None = None,
+        valid: Any = None,
+        time_axis: int | None = None,
+    ) -> None:
+        """Add T steps of each environment.
+
+        Args:
+            block, done, next, valid: As `step` and the others in `add`, for T steps.
+            time_axis: Where that axis stands among those of `num_envs`: 0 for `[T, envs, ...]`.
+                By default it follows them, as in `[envs, T, ...]`.
+        """
+        axes = len(self._shape)
+        axis = axes if time_axis is None else integer("time_axis", time_axis)
+        if not -axes - 1 <= axis <= axes:
+            raise ArgumentError(f"with num_envs of shape {self._shape}, time_axis is 0 to {axes}")
+        began = self._flusher.clock
+
+        def kept() -> str | None:
+            added = self._flusher.clock - began
+            return f"The first {added:,} steps of the block were added." if added else None
+
+        run_with_note(lambda: self._write(block, done, next, valid, axis % (axes + 1)), kept)
+
+    def reset(
+        self,
+        where: Any = None,
+        attrs: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
+    ) -> None:
+        """Begin new episodes. Any that is running there is left incomplete.
+
+        Args:
+            where: A mask of the environments; by default all.
+            attrs: The attributes of the new episodes: one mapping, or a list with one for each.
+        """
+        if where is not None and as_array(where).dtype != bool:
+            raise ArgumentError("where must be a mask of True and False, not a list of indices")
+        chosen = np.ones(self._shape) if where is None else _flags("where", where, self._shape)
+        envs = np.flatnonzero(chosen)
+        each: Sequence[Any] = attrs if isinstance(attrs, list | tuple) else [attrs] * len(envs)
+        if len(each) != len(envs):
+            raise ArgumentError(f"got {len(each)} attrs for {len(envs)} environments")
+        texts = [None if given is None else attrs_text(given) for given in each]
+        began = self._flusher.clock
+        run_with_note(
+            lambda: self._flusher.change(methodcaller("with_reset", envs, texts)),
+            lambda: "The new episodes were begun." if self._flusher.clock > began else None,
+        )
+
+    def flush(self) -> None:
+        """Return once every step so far is durable and can be sampled."""
+        run_with_note(self._flusher.flush, lambda: KEEPS_ITS_STEPS, errors_too=False)
+
+    def close(self) -> None:
+        """Flush. The episodes that are still running stay incomplete."""
+        run_with_note(self._flusher.close, self._after_closing, errors_too=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _after_closing(self) -> str:
+        return "Every step is committed." if self._flusher.is_closed else KEEPS_ITS_STEPS
+
+    def _write(self, given: Any, done: Any, next: Any, valid: Any, axis: int | None) -> None:
+        self._flusher.check_open()
+        if done is None:
+            raise ArgumentError("done= is missing: the writer needs it to tell where episodes end")
+        lead = self._shape
+        if axis is not None:
+            shape = as_array(done).shape
+            length = shape[axis] if len(shape) > axis else 1
+            lead = (*lead[:axis], length, *lead[axis:])
+        flags = {"done": _flags("done", done, lead)}
+        if valid is not None:
+            flags["valid"] = _flags("valid", valid, lead)
+        if 0 in lead:
+            return
+        validator = self._validator
+        validator.schema = validator.schema or self._source.log.refresh().schema
+        schema, steps, following = validator.validate(
+            given, {} if next is None else next, (len(lead), len(lead)), "next", lead
+        )
+        check_trusted(schema, given)
+        validator.schema = schema
+        if not self._has_format:
+            self._flusher.take_records(Records.of(schema, self._shape))
+            self._has_format = True
+        for columns in (steps, following):
+            for name, rows in columns.items():
+                columns[name] = kind_of(schema[name]).detached(rows)
+
+        def by_env(columns: dict[str, Array]) -> dict[str, Array]:
+            """Each `[E, T, ...]`."""
+            front = (self._envs, 1 if axis is None else lead[axis])
+            shaped = {}
+            for name, given in columns.items():
+                rows = given if axis is None else np.moveaxis(given, axis, len(lead) - 1)
+                shaped[name] = rows.reshape(front + rows.shape[len(lead) :])
+            return shaped
+
+        self._enqueue(by_env(steps), by_env(following), by_env(flags))
+
+    def _enqueue(
+        self, steps: dict[str, Array], following: dict[str, Array], flags: dict[str, Array]
+    ) -> None:
+        """A block may be larger than a segment, so it goes in by parts."""
+        length = most = flags["done"].shape[1]
+        if length > 1:
+            size = sum(map(raw_bytes, [*steps.values(), *following.values()]))
+            parts = max(
+                2 * size / manifest.TARGET_BYTES, 8 * flags["done"].size / manifest.MAX_ROWS
+            )
+            most = max(1, int(length / parts))
+        for start in range(0, length, most):
+            part = [steps, following, flags]
+            if most < length:
+                part = [_between(columns, start, start + most) for columns in part]
+            self._flusher.change(methodcaller("with_steps", part[0], part[1], **part[2]))
+
+
+def _between(columns: dict[str, Array], start: int, stop: int) -> dict[str, Array]:
+    return {name: rows[:, start:stop] for name, rows in columns.items()}
+
+
+def _flags(name: str, given: Any, shape: tuple[int, ...]) -> Bools:
+    """TorchRL's flags have a last axis of 1, so that is let pass."""
+    flags = as_array(given)
+    if flags.shape not in (shape, (*shape, 1)):
+        raise SchemaError(
+            f"{name}= must have the shape {shape}, as num_envs says; not {flags.shape}"
+        )
+    if flags.dtype != bool and not np.isin(flags, (0, 1)).all():
+        raise SchemaError(f"{name}= must hold True or False, not {flags.dtype} values like these")
+    return flags.astype(bool, copy=False).reshape(shape)

@@ -1,0 +1,296 @@
+"""One episode, as users give it and get it."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from functools import cached_property, reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+
+from trajstore import _display
+from trajstore._arrays import integer
+from trajstore._columns.kinds import kind_of
+from trajstore._columns.schema import (
+    Column,
+    Schema,
+    ancestors,
+    as_mapping,
+    expand,
+    flatten,
+    is_under,
+    nest,
+)
+from trajstore._columns.values import StoredValues
+from trajstore._display import format_names
+from trajstore.errors import MissingColumnError, OutOfRangeError
+
+_MAX_DESCRIPTION = 200
+
+
+class _ColumnGroup(Mapping[str, Any]):
+    """The columns of an episode under one path. Each is read when it is first asked for."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # Comparing would read every column.
+
+    def __init__(self, episode: "Episode", prefix: str) -> None:
+        self._episode, self._prefix = episode, prefix
+
+    def __getitem__(self, key: str) -> Any:
+        path, names = f"{self._prefix}{key}", self._episode._names
+        if path in names:
+            return self._episode._leaf(path)
+        if key not in self:
+            raise MissingColumnError(f"no column {path!r}; the columns are {format_names(names)}")
+        return _ColumnGroup(self._episode, f"{path}/")
+
+    def __contains__(self, key: object) -> bool:
+        return any(is_under(name, f"{self._prefix}{key}") for name in self._episode._names)
+
+    def __iter__(self) -> Iterator[str]:
+        below = (name for name in self._episode._names if name.startswith(self._prefix))
+        return iter({name[len(self._prefix) :].partition("/")[0]: None for name in below})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _items_to_store(self, but: Container[str] = ()) -> list[tuple[str, Any]]:
+        """Its columns by path, as a store takes them with the least decoding."""
+        below = (name for name in self._episode._names if name.startswith(self._prefix))
+        columns = self._episode._columns_to_store([name for name in below if name not in but])
+        return [(name.removeprefix(self._prefix), value) for name, value in columns.items()]
+
+    def __repr__(self) -> str:
+        return f"<columns {format_names(self)} under {self._prefix[:-1]!r}>"
+
+
+class _Tree(dict[str, Any]):
+    """Nested dicts that also take a path."""
+
+    def __missing__(self, path: str) -> Any:
+        try:
+            return reduce(getitem, str(path).split("/"), dict(self))
+        except (LookupError, TypeError):
+            raise MissingColumnError(f"{path!r} has no final value") from None
+
+
+class Episode(_ColumnGroup):
+    """A read-only nested mapping of columns, each with one row a step.
+
+    `episode["a/b"]` is `episode["a"]["b"]`. Numbers come as NumPy arrays (bfloat16 as a torch
+    tensor), and all else as lists. The number of steps is `length`; `len()` counts keys.
+    `episode[20:180]` is an episode of those rows, numbered from 0, with the right final values.
+
+    Args:
+        columns: Nested mappings of arrays, tensors or lists; or a DataFrame.
+        final: For some columns, the value that follows the last step.
+        attrs: JSON values that describe the whole episode.
+        complete: False if the episode was cut off before it ended.
+    """
+
+    _prefix = ""
+
+    def __init__(
+        self,
+        columns: Mapping[str, Any],
+        final: Mapping[str, Any] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        complete: bool = True,
+    ) -> None:
+        self._columns = as_mapping(columns)
+        self._final = {} if final is None else final
+        self._attrs = {} if attrs is None else attrs
+        self._complete = bool(complete)
+        self._loaded: dict[str, Any] = {}
+
+    @property
+    def id(self) -> int | None:
+        """The id in its store, or None if it was not read from one."""
+        return None
+
+    @property
+    def start(self) -> int:
+        """The number of its first step: 0, unless earlier ones were trimmed or evicted."""
+        return 0
+
+    @property
+    def length(self) -> int:
+        """The number of steps."""
+        return min(map(len, self._leaves.values()), default=0)
+
+    @property
+    def complete(self) -> bool:
+        """False if it was cut off before it ended, or is still being recorded."""
+        return self._complete
+
+    @cached_property
+    def final(self) -> Mapping[str, Any]:
+        """For some columns, the value that follows the last step."""
+        return _Tree(nest({name: self._final_value(name) for name in self._finals}))
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """Assigning into these stores nothing: `Store.set_attrs` does."""
+        return self._attrs
+
+    def read(
+        self,
+        start: int | None = None,
+        stop: int | None = None,
+        columns: str | Iterable[str] | None = None,
+    ) -> dict[str, Any]:
+        """Steps `start` to `stop`, by default all, as a nested dict. Reads nothing else.
+
+        Args:
+            start, stop: Steps' numbers, which begin at the episode's own `start`.
+            columns: Names, or paths with all that is under them. By default all.
+        """
+        end = self.start + self.length
+        first = self.start if start is None else integer("start", start)
+        last = end if stop is None else integer("stop", stop)
+        if not self.start <= first <= last <= end:
+            raise OutOfRangeError(
+                f"cannot read steps {first} to {last}: the episode has steps {self.start} to {end}"
+            )
+        names = list(self._names) if columns is None else expand(columns, self._names)
+        return nest(self._read(names, first, last))
+
+    def __getitem__(self, key: str | slice) -> Any:
+        return self._sliced(key) if isinstance(key, slice) else super().__getitem__(key)
+
+    def _sliced(self, rows: slice) -> "Episode":
+        """A slice counts rows, as it does in a column, whatever the number of the first step."""
+        first, last, stride = rows.indices(self.length)
+        if stride != 1 or first >= last:
+            raise OutOfRangeError(
+                f"a slice of an episode keeps a run of at least one of its {self.length} rows; "
+                f"not {rows}"
+            )
+        is_cut = last < self.length
+        finals = self._finals_to_store()
+        columns = self._between(first, last + is_cut)
+        if is_cut:
+            finals = {name: _last_of(columns[name]) for name in finals}
+        steps = {name: value[: last - first] for name, value in columns.items()}
+        return Episode(steps, finals, self.attrs, complete=self.complete)
+
+    def _between(self, first: int, last: int) -> dict[str, Any]:
+        """Some rows of all columns, as a store takes them."""
+        return {
+            name: value[first:last]
+            for name, value in self._columns_to_store(list(self._names)).items()
+        }
+
+    def __or__(self, columns: Mapping[str, Any]) -> "Episode":
+        """The episode with some columns added or replaced. It decodes none of the others.
+
+        A column that is replaced loses its final value.
+        """
+        new = flatten(columns)
+        new_groups = {group for name in new for group in ancestors(name)}
+        gone = set()
+        for name in self._names:
+            if name in new_groups or any(path in new for path in (name, *ancestors(name))):
+                gone.add(name)
+        finals = {
+            name: value for name, value in self._finals_to_store().items() if name not in gone
+        }
+        # A column that is replaced keeps its place in the order.
+        leaves = dict.fromkeys(name for name in self._names if name not in gone or name in new)
+        leaves |= dict(self._items_to_store(gone)) | new
+        return Episode(leaves, finals, self.attrs, complete=self.complete)
+
+    def __repr__(self) -> str:
+        described = [f"{name}: {column}" for name, column in self._schema.items()]
+        columns = (_display.truncate(text, _MAX_DESCRIPTION) for text in described or self._names)
+        return f"<{self._title}: {', '.join([self._summary, *columns])}>"
+
+    def _repr_html_(self) -> str:
+        columns = html_columns(self._schema) or _display.html_table(["column"], zip(self._names))
+        attributes = _display.html_table(["attribute", "value"], self.attrs.items())
+        return _display.html_page(self._title, self._summary, columns, attributes)
+
+    @property
+    def _title(self) -> str:
+        return "Episode" if self.id is None else f"Episode {self.id}"
+
+    @property
+    def _summary(self) -> str:
+        return f"{self.length:,} steps" if self.complete else f"{self.length:,} steps, incomplete"
+
+    @property
+    def _episode(self) -> "Episode":  # type: ignore[override]
+        return self
+
+    @property
+    def _schema(self) -> Schema:
+        """What is known of its columns without looking at their values."""
+        return {}
+
+    @property
+    def _names(self) -> Mapping[str, Any]:
+        return self._leaves
+
+    @cached_property
+    def _leaves(self) -> dict[str, Any]:
+        return flatten(self._columns)
+
+    @cached_property
+    def _finals(self) -> dict[str, Any]:
+        return flatten(self._final, self._names)
+
+    def _leaf(self, name: str) -> Any:
+        if name not in self._loaded:
+            self._loaded[name] = _loaded(name, self._leaves[name])
+        return self._loaded[name]
+
+    def _read(self, names: list[str], start: int, stop: int) -> dict[str, Any]:
+        return {name: _loaded(name, self._leaves[name][start:stop]) for name in names}
+
+    def _final_value(self, name: str) -> Any:
+        return _loaded(name, self._finals[name])
+
+    def _unread(self, names: list[str]) -> dict[str, Any]:
+        return {name: self._leaves[name] for name in names}
+
+    def _columns_to_store(self, names: list[str]) -> dict[str, Any]:
+        """Columns for a store. The user may have changed, in place, those that were read."""
+        leaves = self._unread(names)
+        for name in self._loaded.keys() & leaves.keys():
+            if isinstance(leaves[name], StoredValues):
+                leaves[name] = leaves[name].edited(name, self._loaded[name], 1)
+        return leaves
+
+    def _finals_to_store(self) -> dict[str, Any]:
+        """The same for final values, which the user may also have replaced."""
+        if "final" not in vars(self):
+            return self._finals
+        finals = flatten(self.final, self._names)
+        for name, value in finals.items():
+            origin = self._finals.get(name)
+            if isinstance(origin, StoredValues) and _is_frame_of(origin.column, value):
+                finals[name] = origin.edited(name, value, 0)
+        return finals
+
+
+def _last_of(rows: Any) -> Any:
+    """A pandas Series would take an index for a label."""
+    return rows[-1] if isinstance(rows, StoredValues) else next(iter(rows[len(rows) - 1 :]))
+
+
+def _is_frame_of(column: Column, value: Any) -> bool:
+    if not kind_of(column).has_files or not isinstance(value, np.ndarray):
+        return False
+    return (value.shape, value.dtype) == (column.shape, column._array_dtype)
+
+
+def _loaded(name: str, value: Any) -> Any:
+    if not isinstance(value, StoredValues):
+        return value
+    loaded = value.load(name)
+    return loaded[()] if isinstance(loaded, np.ndarray) else loaded
+
+
+def html_columns(schema: Schema) -> str:
+    rows = ([name, column, "yes" if column.final else ""] for name, column in schema.items())
+    return _display.html_table(["column", "holds", "final"], rows)

@@ -1,0 +1,675 @@
+"""`View` and `Store`. They check arguments, and hand the work to the packages below."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+
+from trajstore import _display, episode
+from trajstore._arrays import Ints, find, integer, integers
+from trajstore._columns.encodings import Encodings
+from trajstore._columns.schema import Column, Schema, expand
+from trajstore._convert import minari_export, parquet_export, ray_export, zarr_export
+from trajstore._convert.lerobot import exporter
+from trajstore._format.log import CommitToken
+from trajstore._read import selection, step_table
+from trajstore._read.filters import ById, ByPredicate, BySplit
+from trajstore._read.selection import Selection
+from trajstore._read.source import Source
+from trajstore._read.stats import stats
+from trajstore._read.stored_episode import StoredEpisode
+from trajstore._read.verify import Problem, verify
+from trajstore._storage import Storage, storage_at
+from trajstore._storage.location import PathLike
+from trajstore._write import column_edits, compaction, edits, jobs, mapping, upkeep
+from trajstore._write.column_edits import Adder
+from trajstore._write.fingerprint import fingerprint
+from trajstore._write.interrupts import run_with_note
+from trajstore._write.mapping import Mapped
+from trajstore._write.transaction import Appender
+from trajstore._write.writer import Writer
+from trajstore.episode import Episode
+from trajstore.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    MissingEpisodeError,
+    NotAllowedError,
+    storage_errors,
+)
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+
+_MAX_CHARACTERS = 200
+
+
+class Contents:
+    """The part of a view that reads. `View` adds the calls that make other views and stores."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._held = selection
+
+    @property
+    def _selection(self) -> Selection:
+        return self._held
+
+    @property
+    def schema(self) -> Mapping[str, Column]:
+        """The columns by name. Empty until the store has had data."""
+        return MappingProxyType(self._selection.schema)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of what describes the whole store. `Store.set_metadata` changes it."""
+        return deepcopy(dict(self._selection.state.settings.metadata))
+
+    @property
+    def episode_ids(self) -> Ints:
+        """The ids, rising."""
+        ids = self._selection.episodes.id.view()
+        ids.flags.writeable = False
+        return ids
+
+    @property
+    def num_steps(self) -> int:
+        """The steps of all its episodes."""
+        return self._selection.num_steps
+
+    def __len__(self) -> int:
+        return self._selection.num_episodes
+
+    def __contains__(self, episode_id: object) -> bool:
+        is_id = isinstance(episode_id, int | np.integer) and 0 <= episode_id < 2**63
+        return bool(is_id and find(self.episode_ids, np.array([episode_id]))[1][0])
+
+    def __getitem__(self, episode_id: int) -> Episode:
+        """The episode with that id. Its columns are read when they are asked for."""
+        selection, episode_id = self._selection, integer("an episode id", episode_id)
+        try:
+            [position] = selection.positions(np.array([episode_id]))
+        except MissingEpisodeError as error:
+            if not 0 <= episode_id < len(self):
+                raise
+            raise MissingEpisodeError(
+                f"{error}. A view is indexed by id, not by position: for a DataLoader, wrap it in "
+                "trajstore.torch.EpisodeDataset(view)"
+            ) from None
+        return StoredEpisode.at(selection, position)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return StoredEpisode.each(self._selection, 1)
+
+    def __reversed__(self) -> Iterator[Episode]:
+        return StoredEpisode.each(self._selection, -1)
+
+    def __repr__(self) -> str:
+        url = self._selection.source.storage.url
+        counts = f"{len(self):,} episodes, {self.num_steps:,} steps"
+        lines = [f"<{type(self).__name__} {url!r}: {counts}"]
+        names = [_display.truncate(name, _MAX_CHARACTERS) for name in self.schema]
+        width = max(map(len, names), default=0)
+        for name, column in zip(names, self.schema.values(), strict=True):
+            holds = _display.truncate(column, _MAX_CHARACTERS)
+            lines.append(f"  {name:{width}}  {holds}{', final' if column.final else ''}")
+        return "\n".join(lines) + ">"
+
+    def _repr_html_(self) -> str:
+        title = f"{type(self).__name__} {self._selection.source.storage.url}"
+        summary = f"{len(self):,} episodes, {self.num_steps:,} steps"
+        return _display.html_page(title, summary, episode.html_columns(self.schema))
+
+    def refresh(self) -> Self:
+        """Catch up with the store, applying the same filters again. Returns itself."""
+        self._held = self._selection.at(self._selection.source.log.refresh())
+        return self
+
+    def episodes(self) -> "pd.DataFrame":
+        """A row an episode, by id: `length`, `complete`, `total_reward`, and each attribute."""
+        return self._selection.table()
+
+    def stats(
+        self,
+        columns: str | Iterable[str] | None = None,
+        quantiles: Iterable[float] = (0.01, 0.5, 0.99),
+    ) -> dict[str, dict[str, Any]]:
+        """For each numeric column: `mean`, `std`, `min`, `max`, `q01` and so on, by element.
+
+        They are float64, over all steps, and leave out the NaNs, which `nans` counts. A quantile's
+        rank is off by at most `rank_error` of the values. Images count only if named, by channel.
+
+        Args:
+            columns: Names, or paths with all that is under them. By default, all numbers but
+                images.
+            quantiles: Fractions from 0 to 1.
+        """
+        return stats(self._selection, columns, quantiles)
+
+    def quality(self) -> "pd.DataFrame":
+        """A row an episode, by id: measures of its movement, and flags for what deserves a look.
+
+        It reads every column of numbers, and 16 frames of each episode from each camera.
+        """
+        from trajstore._read.quality import quality
+
+        return quality(self._selection)
+
+    def to_pandas(self, columns: str | Iterable[str] | None = None) -> "pd.DataFrame":
+        """A row a step, indexed by (episode, step). Images are left out unless named.
+
+        Args:
+            columns: Names, or paths with all that is under them.
+        """
+        from trajstore._read.step_table import step_table
+
+        return step_table(self._selection, columns)
+
+    def to_arrow(self, columns: str | Iterable[str] | None = None) -> "pa.RecordBatchReader":
+        """The table of `to_pandas` as a stream, which needs little memory whatever its size.
+
+        Args:
+            columns: Names, or paths with all that is under them.
+        """
+        return step_table.step_stream(self._selection, columns)
+
+    def to_parquet(self, dest: PathLike) -> None:
+        """Write the table of `to_arrow`, with every column, to a new file.
+
+        Images are written as the files that `encoded` gives. For a video those are JPEG files,
+        which loses some detail, and a warning says so.
+
+        Args:
+            dest: A path on a disk, where nothing is yet.
+        """
+        parquet_export.to_parquet(self._selection, dest)
+
+    def to_zarr(self, dest: PathLike) -> None:
+        """Write a new Zarr group of `data/<column>` and `meta/episode_ends`.
+
+        Args:
+            dest: A path on a disk, where nothing is yet.
+        """
+        zarr_export.to_zarr(self._selection, dest)
+
+    def to_lerobot(self, dest: PathLike, fps: float | None = None) -> None:
+        """Write a new LeRobot v3.0 dataset. Video is copied, and no frame loses detail.
+
+        What the format cannot hold is logged, or refused.
+
+        Args:
+            dest: A folder on a disk, where nothing is yet.
+            fps: The steps in a second. By default, the `fps` of the store's metadata.
+        """
+        exporter.to_lerobot(self._selection, dest, fps)
+
+    def to_minari(self, dest: PathLike) -> None:
+        """Write a new Minari dataset, in a folder such as `~/.minari/datasets/name-v0`.
+
+        It needs `observation` with final values, `action` and `reward`. Other columns become
+        `infos`. What the format cannot hold is logged, or refused.
+
+        Args:
+            dest: A folder on a disk, where nothing is yet.
+        """
+        minari_export.to_minari(self._selection, dest)
+
+    def to_ray(self) -> Any:
+        """A lazy `ray.data.Dataset` with a row a step: `episode`, `step` and every column."""
+        return ray_export.to_ray(self._selection)
+
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_OUTCOMES = {True: "The change was made.", None: "The change may or may not have been made."}
+
+
+class Editing(Contents):
+    """Each call here is one commit: all of it happens, or nothing."""
+
+    _source: Source
+    _encodings: Encodings | None
+    """None if the store is read-only."""
+
+    def set_attrs(
+        self,
+        attrs: "Mapping[int, Mapping[str, Any]] | pd.DataFrame | None" = None,
+        drop: str | Iterable[str] = (),
+    ) -> None:
+        """Set or remove attributes of episodes. Those that are not named stay.
+
+        Args:
+            attrs: JSON values by episode id and key; or a DataFrame that is indexed by id, where a
+                gap sets nothing.
+            drop: Keys to remove from the episodes in `attrs` or, without that, from all.
+        """
+        self._edit(partial(edits.set_attrs, self._selection, attrs, drop))
+
+    def set_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Describe the whole store.
+
+        Args:
+            metadata: JSON values. They are merged with the old at every level, and None removes a
+                key. `names` maps columns to the names of their elements.
+        """
+        self._edit(partial(edits.set_metadata, self._source, metadata))
+
+    def trim(self, spans: Mapping[int, tuple[int | None, int | None]]) -> None:
+        """Cut off the beginnings and ends of episodes. The steps that stay keep their numbers.
+
+        Args:
+            spans: By episode id, the (start, stop) of the steps to keep. None leaves that end.
+        """
+        self._edit(partial(edits.trim, self._source, spans))
+
+    def add_columns(
+        self,
+        fn: Callable[[Episode], Any],
+        encodings: Mapping[str, Any] | None = None,
+        replace: bool = False,
+        workers: int | Literal["ray"] = 1,
+    ) -> None:
+        """Add what `fn` computes to each episode. If it stops, the same call goes on from there.
+
+        Args:
+            fn: Gets an episode, and returns the new columns, with a row for each step: a mapping,
+                or an `Episode` if they have final values.
+            encodings: As for `open`, for the new columns.
+            replace: Let a new column take the place of one of the same name.
+            workers: The number of processes, or "ray" for the cluster that Ray is connected to.
+        """
+        adder = Adder(self._source, fn, encodings, bool(replace), workers)
+        schema = self._selection.schema
+        self._edit(adder.run)
+        self._carry_encodings(schema, {name: name for name in schema if name not in adder.added})
+
+    def drop_columns(self, *columns: str) -> None:
+        """Remove columns. `compact()` and `vacuum()` then free their bytes.
+
+        Args:
+            columns: Names, or paths with all that is under them.
+        """
+        self._change_columns(partial(column_edits.without, columns))
+
+    def rename_columns(self, names: Mapping[str, str]) -> None:
+        """Give columns other names.
+
+        Args:
+            names: The new name for each old one. A path takes along all that is under it.
+        """
+        self._change_columns(partial(column_edits.renamed, names))
+
+    @property
+    def tags(self) -> dict[str, int]:
+        """The number of the commit that each tag names."""
+        return {name: tag.number for name, tag in self._selection.state.tags.by_name.items()}
+
+    def tag(self, name: str) -> None:
+        """Keep the store as it is now, whatever happens to it later, for `open(path, at=name)`.
+
+        Args:
+            name: One that no tag has yet.
+        """
+        self._edit(partial(edits.tag, self._source, name))
+
+    def untag(self, name: str) -> None:
+        """Remove a tag, and delete the files that only it needed.
+
+        Args:
+            name: One of `tags`.
+        """
+        self._edit(partial(edits.untag, self._source, name))
+
+    def restore(self, at: str | int) -> None:
+        """Bring back a version's episodes, columns and metadata, as a new commit.
+
+        Args:
+            at: A tag; or a commit's number, while its files are there.
+        """
+        self._edit(partial(edits.restore, self._source, at))
+        self._encodings = Encodings({}, {})  # The version has its own.
+
+    def history(self) -> "pd.DataFrame":
+        """A row a commit: `number`, `time`, `action`, `episodes`, `steps` and `tags`."""
+        from trajstore._read.history import history
+
+        return history(self._source.storage)
+
+    def _change_columns(self, naming: Callable[[Schema], dict[str, str]]) -> None:
+        self._writable()
+        schema = self._source.log.refresh().schema
+        names = naming(schema)
+        self._edit(partial(column_edits.change_columns, self._source, naming))
+        self._carry_encodings(schema, names)
+
+    def _carry_encodings(self, schema: Schema, names: dict[str, str]) -> None:
+        """Those that the handle was opened with follow their columns."""
+        self._encodings = self._writable().renamed(schema, names)
+
+    def _edit(self, run: Callable[[CommitToken], None]) -> None:
+        self._writable()
+        token = CommitToken()
+
+        def edit() -> None:
+            run(token)
+            self._held = self._selection.at(self._source.log.state)  # It may have been so already.
+
+        run_with_note(edit, lambda: _OUTCOMES.get(token.is_committed))
+
+    def _writable(self) -> Encodings:
+        if self._encodings is None:
+            raise NotAllowedError(
+                f"{self._source.storage.url} is read-only or closed: open it with "
+                "trajstore.open(path, 'a')"
+            )
+        return self._encodings
+
+
+_DELETED = {
+    True: "The episodes were deleted.",
+    None: "The episodes may or may not have been deleted.",
+}
+
+
+class View(Contents):
+    """Some episodes and columns of a store, as they were when the view was made.
+
+    A view copies nothing and reads as a store does. It is picklable, and safe to read from many
+    threads. Get one from `select`, `drop`, `filter` or `split`.
+    """
+
+    def select(self, *columns: str) -> "View":
+        """A view of these columns alone. A path selects everything under it.
+
+        Args:
+            columns: Names or paths, in the order that the view should have.
+        """
+        return self._projected(True, columns)
+
+    def drop(self, *columns: str) -> "View":
+        """A view without these columns.
+
+        Args:
+            columns: Names, or paths with all that is under them.
+        """
+        return self._projected(False, columns)
+
+    def encoded(self, *columns: str) -> "View":
+        """A view that gives these image columns, by default all, as JPEG or PNG files in bytes.
+
+        A video's frames are decoded, and given as JPEG files of quality 95.
+
+        Args:
+            columns: Names, or paths with all that is under them.
+        """
+        return View(selection.encoded(self._selection, columns))
+
+    def resized(self, sizes: Mapping[str, tuple[int, int]]) -> "View":
+        """A view whose frames are scaled as they are decoded.
+
+        Colours are blended, with antialiasing. Depth, which is any image that is not uint8, takes
+        the nearest pixel.
+
+        Args:
+            sizes: The (height, width) for some image columns, or for all under a path.
+        """
+        return View(selection.resized(self._selection, sizes))
+
+    def _projected(self, keep: bool, paths: tuple[str, ...]) -> "View":
+        old = self._selection
+        if old.schema:
+            expand(paths, old.schema)
+        new = replace(old, projections=(*old.projections, (keep, paths)))
+        if not new.schema and (old.schema or not paths) and (keep or paths):
+            raise ArgumentError("that would leave no column")
+        return View(new)
+
+    def filter(
+        self,
+        predicate: "Callable[[pd.DataFrame], Any] | None" = None,
+        *,
+        ids: Iterable[int] | None = None,
+    ) -> "View":
+        """A view of the episodes with these `ids`, or for which `predicate(episodes())` is true."""
+        if (predicate is None) == (ids is None) or not (predicate is None or callable(predicate)):
+            raise ArgumentTypeError("filter takes either a function of episodes(), or ids=")
+        selection = self._selection
+        if ids is None:
+            return View(selection.filtered(ByPredicate(predicate)))
+        wanted = np.unique(integers("ids", ids))
+        selection.positions(wanted)
+        return View(selection.filtered(ById(wanted)))
+
+    def split(self, fraction: float, seed: int = 0, stable: bool = False) -> tuple["View", "View"]:
+        """Two views: a random `fraction` of the episodes, and the rest.
+
+        After `refresh()`, each new episode is in exactly one of them, and no old one has moved.
+
+        Args:
+            stable: Let an episode's side follow from the seed and its id alone, so that splitting a
+                grown store again moves none. The shares are then right only on average.
+            seed: The same seed gives the same sides.
+        """
+        if not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
+            raise ArgumentError(f"the fraction must be from 0 to 1, not {fraction!r}")
+        selection = self._selection
+        exact_below = 0 if stable else selection.state.next_episode
+        depth = sum(isinstance(earlier, BySplit) for earlier in selection.filters)
+        ids, seed = selection.episodes.id, integer("seed", seed)
+        first = BySplit.of(ids, exact_below, fraction, seed, depth)
+        second = replace(first, side=False)
+        return View(selection.filtered(first)), View(selection.filtered(second))
+
+    def map(
+        self,
+        fn: Callable[[Episode], Any],
+        dest: PathLike,
+        *,
+        max_steps: int | None = None,
+        encodings: Mapping[str, Any] | None = None,
+        workers: int | Literal["ray"] = 1,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Store":
+        """Make a new store of what `fn` returns for each episode, in order, and open it to read.
+
+        If it stops, `dest` does not open, and the same call goes on from where it stopped. With
+        another function, it begins anew.
+
+        Args:
+            fn: Returns a mapping, which keeps the attributes; an `Episode`, which has its own and
+                its final values; a list or generator of those; or None.
+            dest: The folder or URL of the new store. Nothing is ever overwritten.
+            max_steps: Take whole episodes until they have this many steps.
+            encodings: As for `open`.
+            workers: The number of processes, or "ray" for the cluster that Ray is connected to.
+            storage_options: For fsspec, if `dest` is a URL.
+        """
+        if not callable(fn):
+            raise ArgumentTypeError(f"map takes a function of an episode, not {fn!r}")
+        selection = self._selection
+        count = len(selection.episodes)
+        if max_steps is not None:
+            last = selection.ends.searchsorted(integer("max_steps", max_steps, 1))
+            count = min(count, int(last) + 1)
+        work = Mapped((selection,), fn, count)
+        target = jobs.Target.of(dest, storage_options, encodings, workers)
+        target = target._replace(metadata=selection.state.settings.metadata)
+        trust, function = selection.source.options, fingerprint(fn)
+        return store_from_job(target.storage, lambda: jobs.run(work, target, trust, function))
+
+    def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
+        """Make a new store of these episodes and columns, numbered from 0, and open it to read.
+
+        Args:
+            dest: The folder or URL of the new store. Nothing is ever overwritten.
+            storage_options: For fsspec, if `dest` is a URL.
+        """
+        selection = replace(self._selection, undecoded=frozenset())
+        work = Mapped((selection,), None, len(selection.episodes))
+        target = jobs.Target.of(dest, storage_options, None, 1)
+        settings = selection.state.settings
+        target = target._replace(inherited=settings.encodings, metadata=settings.metadata)
+        return store_from_job(
+            target.storage, lambda: jobs.run(work, target, selection.source.options)
+        )
+
+
+class Store(View, Editing):
+    """Episodes on disk, from `trajstore.open`.
+
+    A store sees its own commits at once, and those of other handles after `refresh()`. It is
+    picklable, thread-safe and fork-safe, and holds no data file open, so it need not be closed.
+    """
+
+    def __init__(self, source: Source, encodings: Encodings | None) -> None:
+        super().__init__(Selection(source, source.log.state))
+        self._source = source
+        self._encodings = encodings
+        self._upkeep = upkeep.Upkeep(source)
+        self._writers: list[weakref.ref[Writer]] = []
+
+    @property
+    def _selection(self) -> Selection:
+        held, committed = self._held, self._source.log.committed
+        if committed.number > held.state.number:
+            held = self._held = held.at(committed)
+        return held
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": self._selection, "_writers": []}
+
+    @property
+    def path(self) -> str:
+        """Its absolute path, or its URL."""
+        return self._source.storage.url
+
+    @property
+    def capacity(self) -> int | None:
+        """The most steps that the store keeps, if it has a limit."""
+        return self._selection.state.settings.capacity
+
+    def append(
+        self,
+        columns: Mapping[str, Any],
+        final: Mapping[str, Any] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Add one episode and return its id. It is durable when this returns.
+
+        Args:
+            columns: Nested mappings or a TensorDict, with one row a step; or an `Episode`.
+            final: For some columns, usually the observation, the value after the last step.
+            attrs: JSON values that describe the whole episode.
+        """
+        if not isinstance(columns, Episode):
+            episode = Episode(columns, final, attrs)
+        elif final is None and attrs is None:
+            episode = columns
+        else:
+            raise ArgumentTypeError("an Episode brings its own final and attrs")
+        appender = Appender(self._source, self._writable(), self._upkeep)
+        return run_with_note(lambda: appender.append(episode), appender.kept_one)
+
+    def extend(self, episodes: Iterable[Mapping[str, Any]]) -> list[int]:
+        """Add many episodes, each a mapping or an `Episode`, in bounded memory. Returns their ids.
+
+        A list is checked whole before any of it is written. An iterator cannot be read twice, so
+        if it raises or yields a bad episode, the episodes before that are kept.
+
+        Args:
+            episodes: Any iterable, such as a generator, a view or a stream.
+        """
+        appender = Appender(self._source, self._writable(), self._upkeep)
+
+        def extend() -> list[int]:
+            ids = appender.extend(episodes)
+            upkeep.settle(self._source, len(ids))
+            return ids
+
+        return run_with_note(extend, appender.kept)
+
+    def writer(
+        self, num_envs: int | Sequence[int] | None = None, flush_seconds: float | None = 5
+    ) -> Writer:
+        """A writer that takes steps as they come.
+
+        Args:
+            num_envs: The leading axes of each step: None for none, an int, or a shape.
+            flush_seconds: How long a step may wait before its commit begins. With None, it waits
+                for `flush()` or for a segment's worth.
+        """
+        return self._writer(num_envs, flush_seconds)
+
+    def _writer(self, *arguments: Any) -> Writer:
+        writer = Writer(self._source, self._writable(), self._upkeep, *arguments)
+        self._writers = [*(ref for ref in self._writers if ref()), weakref.ref(writer)]
+        return writer
+
+    def delete(self, ids: int | Iterable[int]) -> None:
+        """Remove episodes for good. If one is running, its later steps are dropped too.
+
+        Args:
+            ids: One id or several. If any is unknown, none is deleted.
+        """
+        self._writable()
+        wanted = integers("ids", ids)
+        self._selection.positions(wanted)
+        token = CommitToken()
+
+        def delete() -> None:
+            upkeep.delete(self._source, wanted, token)
+            self._held = self._selection.at(self._source.log.state)  # Another may have been first.
+            self._upkeep()
+
+        run_with_note(delete, lambda: _DELETED.get(token.is_committed))
+
+    def compact(self) -> None:
+        """Join episodes' pieces, merge small files and drop deleted rows, all of them and now."""
+        self._writable()
+        compaction.compact(self._source)
+
+    def vacuum(self) -> None:
+        """Delete every file that the store no longer needs, without waiting for older snapshots."""
+        self._writable()
+        upkeep.vacuum(self._source)
+
+    def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
+        """Copy the files as of one moment, and open the copy to read. It keeps ids and tags.
+
+        Args:
+            dest: The folder or URL of the new store. Nothing is ever overwritten.
+            storage_options: For fsspec, if `dest` is a URL.
+        """
+        storage = storage_at(dest, storage_options)
+        return store_from_job(
+            storage, lambda: mapping.copy(self._source, self._selection.state, storage)
+        )
+
+    def verify(self) -> list[Problem]:
+        """Read and check every file. Returns what is wrong: nothing, for a sound store."""
+        with storage_errors(f"verify {self.path}"):
+            return verify(self._source)
+
+    def close(self) -> None:
+        """Close its writers, free the caches, and refuse further writes."""
+        for writer in filter(None, (ref() for ref in self._writers)):
+            writer.close()
+        self._encodings = None
+        self._source.drop_caches()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def store_from_job(storage: Storage, run: Callable[[], Source]) -> Store:
+    """The store that a job makes in `storage`, open to read."""
+    return run_with_note(lambda: Store(run(), None), lambda: jobs.kept(storage), errors_too=False)
