@@ -1,7 +1,30 @@
-"""Every error is a `trajstore.Error` and also the builtin that fits it."""
+"""The exceptions. Each is a `trajstore.Error`, and also the builtin that fits it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "ConflictError",
+    "CorruptionError",
+    "Error",
+    "FunctionError",
+    "MissingColumnError",
+    "MissingEpisodeError",
+    "MissingExtraError",
+    "MissingFileError",
+    "NotAllowedError",
+    "OutOfRangeError",
+    "SchemaError",
+    "StorageError",
+    "StoreExistsError",
+    "StoreNotFoundError",
+    "TooLargeError",
+    "UncertainCommitError",
+    "UnsupportedError",
+    "WorkerError",
+]
 
 
 class Error(Exception):
@@ -13,7 +36,14 @@ class SchemaError(Error, ValueError):
 
 
 class CorruptionError(Error, OSError):
-    """A file of the store is damaged, cut short or missing."""
+    """A file is damaged, cut short or missing.
+
+    If it is one of a store's files, `file` is its path or URL. Otherwise that is None.
+    """
+
+    def __init__(self, *args: object, file: str | None = None) -> None:
+        super().__init__(*args)
+        self.file = file
 
 
 class MissingEpisodeError(Error, KeyError):
@@ -23,47 +53,49 @@ class MissingEpisodeError(Error, KeyError):
 
 
 class MissingColumnError(Error, KeyError):
+    """No column, final value or attribute has that name."""
+
     __str__ = Exception.__str__
 
 
 class ArgumentError(Error, ValueError):
-    pass
+    """An argument has a value that the call cannot take."""
 
 
 class ArgumentTypeError(Error, TypeError):
-    pass
+    """An argument has the wrong type."""
 
 
 class OutOfRangeError(Error, IndexError):
-    pass
+    """A step or an index lies outside the episode or the dataset."""
 
 
 class TooLargeError(Error, MemoryError):
-    pass
+    """The result would not fit in memory, so the work was not begun."""
 
 
 class UnsupportedError(Error, ValueError):
-    pass
+    """The data uses a format, a version or a feature that trajstore cannot read or write."""
 
 
 class NotAllowedError(Error, PermissionError):
-    pass
+    """The store is read-only, closed or not trusted; or the storage has denied access."""
 
 
 class StoreNotFoundError(Error, FileNotFoundError):
-    pass
+    """There is no finished store at that path."""
 
 
 class StoreExistsError(Error, FileExistsError):
-    pass
+    """The destination holds something already, and is never overwritten."""
 
 
 class MissingExtraError(Error, ImportError):
-    pass
+    """The call needs a package that is not installed. The message names the extra that has it."""
 
 
 class MissingFileError(Error, FileNotFoundError):
-    pass
+    """A file of an import's source is absent, or those of an untagged version have been deleted."""
 
 
 class ConflictError(Error, RuntimeError):
@@ -71,15 +103,19 @@ class ConflictError(Error, RuntimeError):
 
 
 class WorkerError(Error, RuntimeError):
-    pass
+    """A worker process or a Ray task was lost."""
 
 
 class FunctionError(Error, RuntimeError):
-    pass
+    """The function given to `map` or `add_columns` raised the exception in `__cause__`."""
 
 
 class StorageError(Error, OSError):
-    pass
+    """The disk or the server failed."""
+
+
+class UncertainCommitError(StorageError):
+    """The storage failed during a commit, which may or may not have been made."""
 
 
 @contextmanager

@@ -184,7 +184,8 @@ class Fetcher:
                 fetched = self.storage.read_ranges(ranges)
             except FileNotFoundError as error:
                 raise MissingSegmentError(
-                    f"cannot read column {self.name!r}: {error.filename} is missing"
+                    f"cannot read column {self.name!r}: {error.filename} is missing",
+                    file=error.filename,
                 ) from None
         if sum(map(len, fetched)) != sum(map(itemgetter(2), ranges)):
             for (file, _, size), data in zip(ranges, fetched, strict=True):
@@ -203,6 +204,7 @@ class Fetcher:
             raise self.damaged(file, error) from error
 
     def damaged(self, file: str, cause: object) -> CorruptionError:
+        url = f"{self.storage.url}/{file}"
         return CorruptionError(
-            f"cannot read column {self.name!r}: {self.storage.url}/{file} is damaged ({cause})"
+            f"cannot read column {self.name!r}: {url} is damaged ({cause})", file=url
         )

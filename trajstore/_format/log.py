@@ -22,8 +22,8 @@ from trajstore._system import Lock, concurrently
 from trajstore.errors import (
     CorruptionError,
     Error,
-    StorageError,
     StoreNotFoundError,
+    UncertainCommitError,
     storage_errors,
 )
 
@@ -92,9 +92,9 @@ class LogFiles:
         self.storage.replace(HINT, _hint(entry, checkpoint))
 
     def missing(self, number: int) -> CorruptionError:
+        url = f"{self.storage.url}/{entry_file(number)}"
         return CorruptionError(
-            f"{self.storage.url}/{entry_file(number)} is missing. If the store is a copy, "
-            "finish copying it"
+            f"{url} is missing. If the store is a copy, finish copying it", file=url
         )
 
     @contextmanager
@@ -105,7 +105,8 @@ class LogFiles:
         except Error:
             raise
         except Exception as error:
-            raise CorruptionError(f"{self.storage.url}/{file} is damaged ({error})") from error
+            url = f"{self.storage.url}/{file}"
+            raise CorruptionError(f"{url} is damaged ({error})", file=url) from error
 
 
 def _hint(entry: int, checkpoint: int) -> bytes:
@@ -120,10 +121,6 @@ _CREATE_ATTEMPTS = 3
 
 Proposal = Callable[[State], Entry | None]
 """Gives the entry that should follow a state, or None to give up. It may be asked many times."""
-
-
-class UncertainCommitError(StorageError):
-    """The storage failed at a moment when the commit may have taken effect."""
 
 
 @dataclass

@@ -25,6 +25,7 @@ from trajstore._storage import Storage
 from trajstore._system import THREADS, at_fork
 from trajstore.errors import CorruptionError, MissingEpisodeError, MissingFileError
 
+Input = TypeVar("Input")
 Result = TypeVar("Result")
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
@@ -69,6 +70,25 @@ class _Wanted(NamedTuple):
         rows = np.flatnonzero(self.ids == episode)
         outs = [{key: slices[: len(rows)] for key, slices in out.items()} for out in self.outs]
         return _Wanted(self.ids[rows], [some[rows] for some in self.steps], outs, self.threads)
+
+
+def retry(
+    read: Callable[[Input], Result], first: Input, replacement: Callable[[Input], Input | None]
+) -> Result:
+    """`read(first)`, tried again if a writer has meanwhile deleted the files or steps it needs.
+
+    `replacement` gets the input that failed, and gives the one to try next, such as a newer state
+    or other slices. If it gives None, no writer is to blame, and the error is raised.
+    """
+    current = first
+    while True:
+        try:
+            return read(current)
+        except (MissingSegmentError, MissingEpisodeError):
+            following = replacement(current)
+            if following is None:
+                raise
+            current = following
 
 
 class Source:
@@ -126,16 +146,14 @@ class Source:
 
     def retrying(self, attempt: Callable[[State], Result], state: State) -> Result:
         """`attempt(state)`, and again on the newest state whenever a writer took its files away."""
-        while True:
-            try:
-                return attempt(state)
-            except MissingSegmentError:
-                newest = self.log.refresh()
-                if self.options.is_frozen:
-                    self._check_kept()
-                if state.files.keys() <= newest.files.keys():
-                    raise
-                state = newest
+        return retry(attempt, state, self._state_without_some_files)
+
+    def _state_without_some_files(self, state: State) -> State | None:
+        """The newest state, if that no longer uses some file of `state`."""
+        newest = self.log.refresh()
+        if self.options.is_frozen:
+            self._check_kept()
+        return None if state.files.keys() <= newest.files.keys() else newest
 
     def _check_kept(self) -> None:
         """A file that an earlier version lacks is no damage if the store has let it go."""
@@ -174,7 +192,7 @@ class Source:
                 try:
                     self._gather_anywhere(snapshot, keys, wanted.of_episode(episode), False)
                 except CorruptionError as error:
-                    raise CorruptionError(f"episode {episode}: {error}") from None
+                    raise CorruptionError(f"episode {episode}: {error}", file=error.file) from None
             raise
 
     def _gather_anywhere(
