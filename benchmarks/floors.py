@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from benchmarks.data import Columns
 from benchmarks.readers import Read, Rows
-from trajstore._columns import codecs
+from trajstore._columns.codecs import ZSTD
 from trajstore._format import compiled
 from trajstore._system import THREADS
 
@@ -28,11 +28,11 @@ def decoding(read: Read, draws: list[Rows]) -> dict[str, Callable[[], Iterator[N
     for rows in draws * 3:  # By the last round, the cache has the narrow columns.
         with (
             mock.patch.object(compiled, "IN_USE", False),
-            mock.patch.object(codecs, "decode", wraps=codecs.decode) as decode,
+            mock.patch.object(ZSTD, "decode", wraps=ZSTD.decode) as decode,
         ):
             read(rows)
-        calls = (call.args[:3] for call in decode.call_args_list)
-        batches.append([(b"".join(frames), sum(sizes)) for chain, frames, sizes in calls if chain])
+        calls = (call.args for call in decode.call_args_list)
+        batches.append([(b"".join(frames), sum(sizes)) for frames, sizes in calls])
 
     def bare(tasks: list[tuple[bytes, int]]) -> None:
         for task in tasks:

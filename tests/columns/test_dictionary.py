@@ -28,8 +28,7 @@ def _small_dictionaries(monkeypatch, no_sync):
 
 @pytest.fixture
 def trainings():
-    trained = dictionary.Dictionary.trained
-    with mock.patch.object(dictionary.Dictionary, "trained", wraps=trained) as spy:
+    with mock.patch.object(dictionary, "train", wraps=dictionary.train) as spy:
         yield spy
 
 

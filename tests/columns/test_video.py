@@ -27,7 +27,9 @@ from trajstore.torch import SliceDataset, SliceLoader
 
 
 def never_encoding():
-    return mock.patch.object(video, "encode", side_effect=AssertionError("encoded again"))
+    return mock.patch.object(
+        video.VideoCodec, "encode", side_effect=AssertionError("encoded again")
+    )
 
 
 def frames_in(view):

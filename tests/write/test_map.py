@@ -86,7 +86,7 @@ def cameras(path):
 
 def test_untouched_frames_are_neither_decoded_nor_encoded(cameras, out, monkeypatch):
     store, files = cameras
-    monkeypatch.setattr(stills, "_library", None)
+    monkeypatch.setattr(stills, "_imagecodecs", None)
     mapped = store.map(lambda x: x | {"more": np.arange(6)}, out).encoded()[0]
     assert [*mapped["camera"], mapped.final["camera"]] == files
 

@@ -1,139 +1,161 @@
 """zstd with a dictionary: what the chunks of a column have in common is stored once.
 
-Every segment that uses a dictionary holds a copy, so none can be lost while it is needed. The copy
-is text in the array's `zarr.json`, where zarr's codec needs it, and the manifest points to it.
+Every segment that uses a dictionary holds a copy, so none can be lost while it is needed.
 """
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+import numpy as np
 import zstandard
 
 from trajstore._arrays import Array
-from trajstore._format import compiled
+from trajstore._columns.codecs import (
+    DEFAULT,
+    Attachment,
+    Buffer,
+    Config,
+    EncodedChunks,
+    NativeCodec,
+    TensorCodec,
+    check_declared_sizes,
+)
 
 CODEC = "trajstore.zstd_dictionary"
 FEATURE = "zstd-dictionary"
-LEVEL = 9
+
 TRAINED_BYTES = 256 << 10
-MAX_BYTES = 16 << 20
+"""The size of a new dictionary."""
+LEAST_BYTES = 256 << 10
+"""No dictionary is trained on an array that compresses to less than this without one."""
+
+_LEVEL = 9
+_MAX_BYTES = 16 << 20  # Of a stored dictionary.
 _EXCERPT_BYTES = 8192  # Long excerpts give long matches, which are also the fastest to decode.
+_TRAINING_BYTES = 16 << 20
+_HELD_OUT_CHUNKS = 64
+_MIN_GAIN = 1.05
+_MAX_BACKOFF = 64
 
 
-class Dictionary:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        """Its content, compressed and in base64."""
-        self.digest = hashlib.sha256(text.encode()).hexdigest()
-        frame = base64.b64decode(text, validate=True)
-        if not 0 < zstandard.frame_content_size(frame) <= MAX_BYTES:
-            raise ValueError("a dictionary declares an impossible size")
-        self._content = zstandard.decompress(frame)
+class DictionaryCodec(TensorCodec):
+    """Trains a dictionary, and trains another when the data has drifted away from it.
+
+    The object that a handle keeps has no dictionary of its own. It hands each array to `_current`,
+    which has one that never changes. Threads may share it; at worst both train.
+    """
+
+    id = CODEC
+    feature = FEATURE
+    prefers_large_segments = True  # Each holds a copy of the dictionary.
+    native_id = NativeCodec.ZSTD
+    attachment_key = "dictionary"
+    similar_rows = 4  # The first rows of a chunk can refer to the dictionary.
+
+    def __init__(self, config: Config, attachment: Attachment | None = None) -> None:
+        super().__init__(config)
+        self._current: DictionaryCodec | None = None
+        # Training takes time, so after each failure it is skipped for twice as many arrays.
+        self._backoff = self._skipped = 0
+        if attachment:
+            compressed = base64.b64decode(attachment.text, validate=True)
+            if not 0 < zstandard.frame_content_size(compressed) <= _MAX_BYTES:
+                raise ValueError("a dictionary declares an impossible size")
+            self.attachment = attachment
+            self.native_data = zstandard.decompress(compressed)
+            self.memory = len(attachment.text) + 4 * len(self.native_data)
+            self._gain = float(attachment.fields["gain"])
+            """How many times smaller the dictionary made the array that it was trained on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dictionary, (self.text,)
+        """zstd's prepared dictionaries cannot be pickled."""
+        return DictionaryCodec, (self.config, self.attachment), {"_current": self._current}
 
     @classmethod
-    def checked(cls, text: bytes, digest: str) -> Self:
-        if hashlib.sha256(text).hexdigest() != digest:
-            raise ValueError("the checksum of its dictionary does not match")
-        return cls(text.decode())
+    def from_text(cls, text: str, gain: float = 1.0) -> Self:
+        """The codec for a dictionary in its stored form: compressed, and then in base64."""
+        sha256 = hashlib.sha256(text.encode()).hexdigest()
+        return cls({"id": CODEC}, Attachment(text, sha256, {"gain": round(gain, 3)}))
 
-    @classmethod
-    def trained(cls, samples: Sequence[bytes]) -> Self | None:
-        """None if there is too little to learn from."""
-        try:
-            # Fixed parameters, since searching for the best takes far longer and gains little.
-            trained = zstandard.train_dictionary(
-                TRAINED_BYTES, list(samples), k=_EXCERPT_BYTES, d=8, level=LEVEL
-            )
-        except zstandard.ZstdError:
-            return None
-        return cls(base64.b64encode(zstandard.compress(trained.as_bytes(), 19)).decode())
+    def with_attachment(self, attachment: Attachment) -> Self:
+        return type(self)(self.config, attachment)
 
-    @property
-    def memory(self) -> int:
-        return len(self.text) + 4 * len(self._content)
+    def resume(self, earlier: Iterable[TensorCodec]) -> None:
+        self._current = next((x for x in earlier if isinstance(x, DictionaryCodec)), None)
 
-    @cached_property
-    def native(self) -> object | None:
-        return compiled._native.dictionary(self._content)
+    def encode_array(self, parts: Sequence[Array], row_bytes: int, exact: bool) -> EncodedChunks:
+        """The default codec steps in unless a dictionary saves more than its own copy takes."""
+        plain = DEFAULT.encode_array(parts, row_bytes, exact)
+        plain_bytes = sum(map(len, plain.chunks))
+        chunks = self.split(parts, row_bytes)
+        codec, size = self._best_for(chunks, plain_bytes)
+        if codec and codec.attachment and size + len(codec.attachment.text) < plain_bytes:
+            return codec.encode_on_threads(chunks)
+        return plain
+
+    def _best_for(
+        self, chunks: list[Array], plain_bytes: int
+    ) -> tuple["DictionaryCodec | None", float]:
+        """The current dictionary's codec or a better one, and what `chunks` would take with it."""
+        spacing = max(2, len(chunks) // _HELD_OUT_CHUNKS)
+        held_out = chunks[::spacing]
+
+        def estimate_size(codec: DictionaryCodec) -> float:
+            return sum(map(len, codec.encode(held_out))) * len(chunks) / len(held_out)
+
+        current = self._current
+        size = estimate_size(current) if current else plain_bytes
+        has_lost_half_its_gain = not current or plain_bytes / size - 1 < (current._gain - 1) / 2
+        if not has_lost_half_its_gain or plain_bytes < LEAST_BYTES or self._skips_training():
+            return current, size
+        text = train([chunk for number, chunk in enumerate(chunks) if number % spacing])
+        new_size = estimate_size(self.from_text(text)) if text else size
+        if text and new_size * _MIN_GAIN < min(size, plain_bytes):
+            self._current = current = self.from_text(text, plain_bytes / new_size)
+            self._backoff = 0
+            return current, new_size
+        self._backoff = min(2 * self._backoff + 1, _MAX_BACKOFF)
+        return current, size
+
+    def _skips_training(self) -> bool:
+        self._skipped = self._skipped + 1 if self._skipped < self._backoff else 0
+        return self._skipped > 0
 
     def encode(self, chunks: Sequence[Array]) -> list[bytes]:
         compressor = zstandard.ZstdCompressor(dict_data=self._for_encoding, write_dict_id=False)
         return [compressor.compress(chunk.data) for chunk in chunks]
 
-    def decode(self, frames: Sequence[bytes | memoryview]) -> list[bytes]:
+    def decode(self, chunks: Sequence[Buffer], sizes: list[int]) -> Array:
+        check_declared_sizes(chunks, sizes)
         decompressor = zstandard.ZstdDecompressor(self._for_decoding)
-        return [decompressor.decompress(frame, allow_extra_data=False) for frame in frames]
+        decoded = [decompressor.decompress(chunk, allow_extra_data=False) for chunk in chunks]
+        return np.frombuffer(b"".join(decoded), np.uint8)
 
     @cached_property
     def _for_encoding(self) -> Any:
-        digested = zstandard.ZstdCompressionDict(self._content)
-        digested.precompute_compress(LEVEL)
-        return digested
+        prepared = zstandard.ZstdCompressionDict(self.native_data)
+        prepared.precompute_compress(_LEVEL)
+        return prepared
 
     @cached_property
     def _for_decoding(self) -> Any:
-        digested = zstandard.ZstdCompressionDict(self._content)
-        zstandard.ZstdDecompressor(digested)  # Digests it now, before threads share it.
-        return digested
+        prepared = zstandard.ZstdCompressionDict(self.native_data)
+        zstandard.ZstdDecompressor(prepared)  # Prepares it now, before threads share it.
+        return prepared
 
 
-LEAST_BYTES = 256 << 10
-"""An array that takes less without a dictionary is no place to learn one."""
-_TRAINING_BYTES = 16 << 20
-_JUDGED_CHUNKS = 64
-_WORTHWHILE = 1.05
-_MAX_PAUSE = 64
-
-
-class Trained(NamedTuple):
-    dictionary: Dictionary
-    gain: float
-    """How many times smaller it made the array that it was trained on."""
-
-
-class Trainer:
-    """Threads may share one. At worst both train."""
-
-    def __init__(self, current: Trained | None) -> None:
-        self._current = current
-        # Data that no dictionary helps is tried ever more rarely, since training takes time.
-        self._pause, self._waited = 0, 0
-
-    def choose(self, chunks: Sequence[Array], plain_bytes: float) -> Trained | None:
-        """For `chunks` that would take `plain_bytes` without one. It must pay for its own copy."""
-        spacing = max(2, len(chunks) // _JUDGED_CHUNKS)
-        judged = chunks[::spacing]
-
-        def size_with(dictionary: Dictionary) -> float:
-            return sum(map(len, dictionary.encode(judged))) * len(chunks) / len(judged)
-
-        current = self._current
-        size = size_with(current.dictionary) if current else plain_bytes
-        has_faded = current is None or plain_bytes / size - 1 < (current.gain - 1) / 2
-        if has_faded and plain_bytes >= LEAST_BYTES and self._is_due():
-            unjudged = [chunk for number, chunk in enumerate(chunks) if number % spacing]
-            new = _trained_on(unjudged)
-            new_size = size if new is None else size_with(new)
-            if new is not None and new_size * _WORTHWHILE < min(size, plain_bytes):
-                current, size = Trained(new, plain_bytes / new_size), new_size
-                self._current, self._pause = current, 0
-            else:
-                self._pause = min(2 * self._pause + 1, _MAX_PAUSE)
-        if current is None or size + len(current.dictionary.text) >= plain_bytes:
-            return None
-        return current
-
-    def _is_due(self) -> bool:
-        self._waited = self._waited + 1 if self._waited < self._pause else 0
-        return not self._waited
-
-
-def _trained_on(chunks: Sequence[Array]) -> Dictionary | None:
+def train(chunks: Sequence[Array]) -> str | None:
+    """A dictionary for `chunks`, in its stored form. None if there is too little to learn from."""
     spacing = 1 + sum(chunk.nbytes for chunk in chunks) // _TRAINING_BYTES
-    return Dictionary.trained([chunk.tobytes() for chunk in chunks[::spacing]])
+    samples: list[Any] = [chunk.tobytes() for chunk in chunks[::spacing]]
+    try:
+        # Fixed parameters, since searching for the best takes far longer and gains little.
+        trained = zstandard.train_dictionary(
+            TRAINED_BYTES, samples, k=_EXCERPT_BYTES, d=8, level=_LEVEL
+        )
+    except zstandard.ZstdError:
+        return None
+    return base64.b64encode(zstandard.compress(trained.as_bytes(), 19)).decode()

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from trajstore._arrays import integer
-from trajstore._columns import dictionary, images, video
+from trajstore._columns import images, video
+from trajstore._columns.codec_table import codec_of
 from trajstore._columns.codecs import Config
+from trajstore._columns.dictionary import DictionaryCodec
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema, ancestors, flatten
+from trajstore._columns.stills import JpegCodec
 from trajstore._columns.values import about_column
 from trajstore._columns.video import ENCODERS
 from trajstore._display import format_names
@@ -32,10 +35,18 @@ class Jpeg:
         if not 1 <= integer("quality", self.quality) <= 100:
             raise ArgumentError(f"quality must be from 1 to 100, not {self.quality}")
 
+    @property
+    def _config(self) -> Config:
+        return {"id": JpegCodec.id, "quality": int(self.quality)}
+
 
 @dataclass(frozen=True)
 class Png:
     """Keeps each frame as a lossless PNG file: uint8 or uint16, with 1 to 4 channels last."""
+
+    @property
+    def _config(self) -> Config:
+        return images.LOSSLESS
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,7 @@ class Video:
     @property
     def _config(self) -> Config:
         numbers = {"crf": int(self.crf), "keyframe_interval": int(self.keyframe_interval)}
-        return {"id": video.CODEC, "codec": self.codec, **numbers}
+        return {"id": video.VideoCodec.id, "codec": self.codec, **numbers}
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,10 @@ class ZstdDictionary:
 
     Frames that resemble one another, as a game's do, become smaller and faster to read.
     """
+
+    @property
+    def _config(self) -> Config:
+        return {"id": DictionaryCodec.id}
 
 
 @dataclass(frozen=True)
@@ -92,14 +107,8 @@ class Encodings:
                 parsed.codecs[path] = None
             elif isinstance(encoding, str) and encoding in _DECLARABLE:
                 parsed.kinds[path] = encoding
-            elif isinstance(encoding, Jpeg):
-                parsed.codecs[path] = {"id": "jpeg", "quality": int(encoding.quality)}
-            elif isinstance(encoding, Png):
-                parsed.codecs[path] = images.LOSSLESS
-            elif isinstance(encoding, Video):
+            elif isinstance(encoding, Jpeg | Png | Video | ZstdDictionary):
                 parsed.codecs[path] = encoding._config
-            elif isinstance(encoding, ZstdDictionary):
-                parsed.codecs[path] = {"id": dictionary.CODEC}
             elif hasattr(encoding, "codec_id") and not isinstance(encoding, type):
                 parsed.codecs[path] = json.loads(json.dumps(encoding.get_config(), default=str))
             else:
@@ -158,6 +167,6 @@ class Encodings:
             # Images under a path keep their own encoding when its tensors get a codec.
             if nearest == name or not kind.has_files or images.is_codec(config):
                 with about_column(name):
-                    kind.check_codec(config)
+                    kind.check_codec(codec_of(config))
                 codecs[name] = config
         return codecs

@@ -4,21 +4,20 @@ A cell is a JPEG or PNG file, as bytes, or a video's `Frame`. On its way into a 
 be the frame's pixels as a flat uint8 array, so that a writer can leave the encoding to its thread.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from trajstore._arrays import Array
 from trajstore._columns import stills, video
-from trajstore._columns.codecs import Config
+from trajstore._columns.codec_table import codec_of
+from trajstore._columns.codecs import Codec, Config, ImageCodec
 from trajstore._columns.schema import Column
 from trajstore._columns.video import Frame, PacketGroup
-from trajstore._system import THREADS, in_parallel
+from trajstore._system import in_parallel
 
-LOSSLESS: Config = {"id": "png"}
-STAND_IN: Config = {"id": "jpeg", "quality": 95}
-"""How a video's frame is given to those who ask for a file."""
+LOSSLESS: Config = {"id": stills.PngCodec.id}
 TASK_BYTES = 1 << 19
 """The pixels that a thread codes at once."""
 
@@ -26,22 +25,13 @@ Cells = Sequence[Any] | Array
 
 
 def is_codec(config: Config | None) -> bool:
-    return config is not None and config["id"] in ("jpeg", "png", video.CODEC)
+    """Whether `config` is that of a codec for images."""
+    return isinstance(codec_of(config), ImageCodec)
 
 
 def check_column(column: Column, config: Config) -> None:
-    """Raises unless the codec can hold the column's frames."""
-    if config["id"] == video.CODEC:
-        video.check_column(column)
-    else:
-        stills.check_column(column, config)
-
-
-def form_of(cell: Any) -> str:
-    """The id of the encoding that it has, or "pixels"."""
-    if isinstance(cell, bytes):
-        return stills.format_of(cell)
-    return video.CODEC if isinstance(cell, Frame) else "pixels"
+    """Raise unless the codec of `config` can hold the column's frames."""
+    codec_of(config).check_column(column)
 
 
 def pixel_cells(column: Column, frames: Array) -> Array:
@@ -103,80 +93,50 @@ def decoded(column: Column, cells: Array) -> Array:
     return out.reshape(*cells.shape, *column.shape)
 
 
-def encoded(
-    column: Column, config: Config | None, cells: Array, firsts: Collection[int] = ()
+def encoded(column: Column, config: Config | None, cells: Array) -> Array:
+    """`encode` for a codec that is given by its configuration."""
+    return encode(column, codec_of(config), cells)
+
+
+def encode(
+    column: Column, codec: Codec | None, cells: Array, firsts: Collection[int] = ()
 ) -> Array:
-    """Cells that can be stored. In a video, the cells at `firsts` follow nothing before them."""
-    kept = _kept_under(config)
+    """Encode the `cells` that `codec` does not keep as they are, on threads.
+
+    Without an image codec, only pixels are encoded, as PNG. The cells at the positions `firsts`
+    begin an episode, so they must not refer to the frame before them.
+    """
     result = cells.flatten()
-    waiting = [position for position, cell in enumerate(result) if form_of(cell) not in kept]
+    if isinstance(codec, ImageCodec):
+        encoder = codec
+        waiting = [position for position, cell in enumerate(result) if not codec.keeps(cell)]
+    else:
+        encoder = stills.PngCodec(LOSSLESS)
+        waiting = [position for position, cell in enumerate(result) if isinstance(cell, np.ndarray)]
     if not waiting:
         return cells
-    chosen = config or LOSSLESS
-    if chosen["id"] == video.CODEC:
-        _encode_video(column, chosen, result, waiting, set(firsts))
-    else:
 
-        def encode(position: int, frame: Array) -> None:
-            result[position] = stills.encode(column, chosen, frame)
+    def frames_at(positions: list[int]) -> Iterator[Array]:
+        for task in tasks(column, result, positions):
+            yield from pixels(column, list(result[task]))
 
-        _for_pixels(column, result, waiting, encode)
+    def encode_run(groups: list[list[int]]) -> None:
+        new = encoder.encode(column, map(frames_at, groups))
+        positions = [position for group in groups for position in group]
+        result[positions] = np.fromiter(new, object, len(new))
+
+    in_parallel(encode_run, encoder.plan_runs(tasks(column, result, waiting), set(firsts)))
     return result.reshape(cells.shape)
-
-
-def _kept_under(config: Config | None) -> tuple[str, ...]:
-    """The forms that are not encoded again. A JPEG would only grow as a PNG."""
-    if config is None:
-        return "jpeg", "png", video.CODEC
-    return ("jpeg", "png") if config["id"] == "png" else (config["id"],)
-
-
-def _encode_video(
-    column: Column, config: Config, cells: Array, waiting: list[int], firsts: set[int]
-) -> None:
-    """Replace the `waiting` cells. Runs of whole groups go to encoders side by side."""
-    interval, run = config["keyframe_interval"], video.ENCODERS[config["codec"]].run
-    runs: list[list[int]] = []
-    begins, previous, length = set(), -1, interval
-    for position in waiting:
-        if length == interval or position in firsts or position != previous + 1:
-            if not runs or len(runs[-1]) >= run:
-                runs.append([])
-            begins.add(position)
-            length = 0
-        runs[-1].append(position)
-        previous, length = position, length + 1
-
-    def frames(positions: list[int]) -> Iterator[tuple[Array, bool]]:
-        for position in positions:
-            yield pixels(column, [cells[position]])[0], position in begins
-
-    def encode(positions: list[int]) -> None:
-        made = video.encode(column, config, frames(positions))
-        cells[positions] = np.fromiter(made, object, len(made))
-
-    in_parallel(encode, runs, THREADS)
 
 
 def with_originals(column: Column, cells: Array, originals: Array) -> Array:
     """Cells of pixels, with the cell from `originals` in each place where it decodes to those."""
     old, result = originals.ravel(), cells.flatten()
 
-    def compare(position: int, frame: Array) -> None:
-        if np.array_equal(frame, result[position]):
-            result[position] = old[position]
+    def compare(task: list[int]) -> None:
+        for position, frame in zip(task, pixels(column, list(old[task])), strict=True):
+            if np.array_equal(frame, result[position]):
+                result[position] = old[position]
 
-    _for_pixels(column, old, range(len(result)), compare)
+    in_parallel(compare, tasks(column, old, range(len(result))))
     return result.reshape(cells.shape)
-
-
-def _for_pixels(
-    column: Column, cells: Array, positions: Iterable[int], use: Callable[[int, Array], None]
-) -> None:
-    """Call `use` with each position and its cell's pixels, on threads."""
-
-    def run(task: list[int]) -> None:
-        for position, frame in zip(task, pixels(column, list(cells[task])), strict=True):
-            use(position, frame)
-
-    in_parallel(run, tasks(column, cells, positions))

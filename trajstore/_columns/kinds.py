@@ -4,46 +4,23 @@ import json
 import math
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from trajstore._arrays import Array, Ints
-from trajstore._columns import images, numeric, stills, video
-from trajstore._columns.cells import as_cells, map_cells, raw_bytes, to_json
-from trajstore._columns.codecs import Config
-from trajstore._columns.dictionary import Trained
+from trajstore._arrays import Array
+from trajstore._columns import images, numeric, stills
+from trajstore._columns.cells import as_cells, map_cells, to_json
+from trajstore._columns.codecs import Codec, Config, ImageCodec
 from trajstore._columns.numeric import Numbers, as_numbers
 from trajstore._columns.schema import TIME_DTYPES, Column, element_dtype
 from trajstore._display import keyword, python_or_shell
-from trajstore._format import image_arrays, shard, table_arrays, tensor_arrays, video_index
-from trajstore._format.fetching import Fetcher
-from trajstore._format.manifest import Member
-from trajstore._format.plan import Addresses
-from trajstore._format.tensor_arrays import Compression
 from trajstore.errors import NotAllowedError, UnsupportedError
 
 
 class DamagedValueError(Exception):
     """A stored value cannot be decoded. The text follows the column's name."""
-
-
-class Written(NamedTuple):
-    """One array, ready to go into a segment."""
-
-    zarr_json: dict[str, Any]
-    raw_bytes: int
-    key: str | None = None
-    """The path of `data` below the array's own. An array without elements has none."""
-    data: bytes = b""
-    layout: dict[str, Any] = {}  # noqa: RUF012
-    """What the manifest says besides the place of `data`."""
-    trained: Trained | None = None
-    """The dictionary whose text is in `zarr_json`."""
-    feature: str | None = None
-    """The addition to the format without which it cannot be read."""
 
 
 class Kind(ABC):
@@ -56,6 +33,8 @@ class Kind(ABC):
     A ValueError says what is wrong in words that follow the column's name; the caller adds that.
     """
 
+    layout: ClassVar[Literal["tensor", "image", "table"]]
+    """The type of array that holds the column in a segment."""
     has_files = False
     """Whether its stored form is encoded frames, which `encoded()` gives as files."""
     is_chunked = False
@@ -67,6 +46,8 @@ class Kind(ABC):
     is_text = False
     takes_gaps = False
     fits_arrow = True
+    cell_type = pa.large_binary()
+    """The Arrow type of its cells in a table array."""
 
     def __init__(self, column: Column) -> None:
         self.column = column
@@ -85,7 +66,7 @@ class Kind(ABC):
     def check_usable(self, name: str, *, trusted: bool) -> None:  # noqa: B027
         """Raises if its values may not be converted to or from the stored form."""
 
-    def check_codec(self, config: Config | None) -> None:
+    def check_codec(self, codec: Codec) -> None:
         raise ValueError(f"holds {self.column}, which takes no codec")
 
     def detached(self, stored: Array) -> Array:
@@ -99,21 +80,6 @@ class Kind(ABC):
     def with_originals(self, stored: Array, originals: Array) -> Array:
         """`stored`, in which the rows that still equal their `originals` are not encoded anew."""
         return stored
-
-    # Segments.
-
-    @abstractmethod
-    def write(
-        self, parts: Sequence[Array], firsts: Ints, chain: Compression, exact: bool
-    ) -> Written:
-        """The array for the rows of `parts`. Pieces of episodes begin at the rows `firsts`."""
-
-    @abstractmethod
-    def read(self, files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
-        """Fill each of the K `outs`, `[N, ...]`: out k gets the `wanted` rows k, K + k and so on.
-
-        It checks every byte that it uses, so it also verifies.
-        """
 
     # Giving values back.
 
@@ -169,10 +135,6 @@ class Kind(ABC):
     def labels(self, name: str) -> list[str]:
         """Its columns in a table: `reward`; `action[0]`, `action[1]`; `camera`."""
         return [name]
-
-    @abstractmethod
-    def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
-        """How some of its arrays are encoded."""
 
 
 CHANGE_OF_KIND = (
@@ -232,6 +194,7 @@ _NOT_NUMBERS = (
 
 
 class Tensor(ArrayKind):
+    layout = "tensor"
     is_chunked = True
 
     @classmethod
@@ -247,36 +210,10 @@ class Tensor(ArrayKind):
             raise ValueError(f"holds {self.column} at each step, but {_NOT_NUMBERS}")
         return self.fitted(numbers, axes)
 
-    def check_codec(self, config: Config | None) -> None:
-        column = self.column
-        if images.is_codec(config):
-            raise ValueError(f"holds {column}, {CHANGE_OF_KIND}")
-        # A filter reads a chunk's bytes as the dtype that it was made for, whatever they are.
-        expected = config and (config.get("dtype") or config.get("decode_dtype"))
-        if expected and np.dtype(expected) != column._array_dtype:
-            raise ValueError(f"holds {column.dtype}, but its codec is for {np.dtype(expected)}")
-
-    def write(
-        self, parts: Sequence[Array], firsts: Ints, chain: Compression, exact: bool
-    ) -> Written:
-        column, rows = self.column, sum(map(len, parts))
-        if not column._row_bytes:
-            return Written(shard.tensor_json(column, rows, rows, []), 0)
-        encoded = tensor_arrays.encode(parts, column._row_bytes, chain, exact)
-        described = encoded.chain
-        if encoded.trained:
-            described = [described[0] | {"dictionary": encoded.trained.dictionary.text}]
-        return Written(
-            zarr_json=shard.tensor_json(column, rows, encoded.chunk_rows, described),
-            raw_bytes=rows * column._row_bytes,
-            key="c/0" + "/0" * len(column.shape),
-            data=shard.assemble(encoded.frames),
-            layout={"chunk_rows": encoded.chunk_rows, "codecs": encoded.chain},
-            trained=encoded.trained,
-        )
-
-    def read(self, files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
-        tensor_arrays.gather(files, wanted, outs, threads)
+    def check_codec(self, codec: Codec) -> None:
+        if isinstance(codec, ImageCodec):
+            raise ValueError(f"holds {self.column}, {CHANGE_OF_KIND}")
+        codec.check_column(self.column)
 
     def to_pandas(self, stored: Array) -> Array:
         if not self.is_spread:
@@ -309,10 +246,6 @@ class Tensor(ArrayKind):
         positions = (",".join(map(str, index)) for index in np.ndindex(self.column.shape))
         return [f"{name}[{position}]" for position in positions]
 
-    def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
-        chains = ("+".join(config["id"] for config in member.codecs) for member in members)
-        return {chain or "none" for chain in chains}
-
 
 _TAKES = "so it takes arrays of one shape, or files as bytes"
 
@@ -320,6 +253,7 @@ _TAKES = "so it takes arrays of one shape, or files as bytes"
 class Image(ArrayKind):
     """Its stored form is the cells that `images` describes."""
 
+    layout = "image"
     has_files = True
 
     @classmethod
@@ -342,10 +276,10 @@ class Image(ArrayKind):
         stills.check_file(self.column, cell)
         return bytes(cell)
 
-    def check_codec(self, config: Config | None) -> None:
-        if config is None or not images.is_codec(config):
+    def check_codec(self, codec: Codec) -> None:
+        if not isinstance(codec, ImageCodec):
             raise ValueError(f"holds {self.column}, {CHANGE_OF_KIND}")
-        images.check_column(self.column, config)
+        codec.check_column(self.column)
 
     def detached(self, stored: Array) -> Array:
         return images.detached(stored)
@@ -355,32 +289,6 @@ class Image(ArrayKind):
 
     def with_originals(self, stored: Array, originals: Array) -> Array:
         return images.with_originals(self.column, stored, originals)
-
-    def write(
-        self, parts: Sequence[Array], firsts: Ints, chain: Compression, exact: bool
-    ) -> Written:
-        config = chain[0] if isinstance(chain, list) and chain and not exact else None
-        cells = images.encoded(self.column, config, np.concatenate(parts), firsts.tolist())
-        if any(isinstance(cell, video.Frame) for cell in cells):
-            data, description = video_index.encode(list(cells))
-            return Written(
-                zarr_json=table_arrays.zarr_json(len(cells)),
-                raw_bytes=len(data),
-                key="video",
-                data=data,
-                layout={"video": description},
-                feature=video.FEATURE,
-            )
-        return Written(
-            zarr_json=shard.files_json(len(cells)),
-            raw_bytes=raw_bytes(cells),
-            key="c/0",
-            data=shard.encode_files(cells),
-            layout={"chunk_rows": 1, "codecs": []},
-        )
-
-    def read(self, files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
-        image_arrays.gather(files, wanted, outs, threads)
 
     def check_unread(self, stored: Array) -> None:
         for cell in stored.flat:
@@ -393,23 +301,12 @@ class Image(ArrayKind):
         except (RuntimeError, ValueError) as error:
             raise DamagedValueError(f"has a damaged frame: {error}") from error
 
-    def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
-        """Only a file tells its format, so the first one speaks for all."""
-        videos = [member.video for member in members if member.video]
-        names = {stream.codec for video in videos for stream in video.streams}
-        for member in [member for member in members if not member.video][:1]:
-            [first] = files.shards([member.array])
-            [chunk] = files.fetch([first.chunk_range(0, 1)])
-            with files.damage_in(first.file):
-                names.add(stills.format_of(bytes(shard.file_in(chunk))))
-        return names
-
 
 class CellKind(Kind):
     """A subclass says how one value becomes a cell, and back."""
 
+    layout = "table"
     name: str
-    cell_type = pa.large_binary()
 
     def encode(self, value: Any) -> str | bytes:
         raise NotImplementedError
@@ -424,19 +321,6 @@ class CellKind(Kind):
     def store(self, value: Any, axes: int) -> Array:
         return map_cells(self.encode, as_cells(value, axes))
 
-    def write(
-        self, parts: Sequence[Array], firsts: Ints, chain: Compression, exact: bool
-    ) -> Written:
-        cells = np.concatenate(parts)
-        data, listed = table_arrays.encode(cells, self.cell_type)
-        zarr_json = table_arrays.zarr_json(len(cells))
-        return Written(zarr_json, raw_bytes(cells), "values.arrow", data, {"blocks": listed})
-
-    def read(self, files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
-        cells = table_arrays.read(files, wanted, self.cell_type)
-        for out_number, out in enumerate(outs):
-            out[:] = cells[out_number :: len(outs)]
-
     def load(self, stored: Array) -> Any:
         return self.to_numpy(stored).tolist()
 
@@ -448,9 +332,6 @@ class CellKind(Kind):
 
     def to_arrow(self, stored: Array) -> list[Any]:
         return [pa.array(stored.tolist(), self.cell_type)]
-
-    def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
-        return {"zstd"}
 
 
 class Text(CellKind):

@@ -2,13 +2,15 @@
 
 import io
 import struct
+from abc import abstractmethod
+from collections.abc import Collection, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from trajstore._arrays import Array
-from trajstore._columns.codecs import Config
+from trajstore._columns.codecs import Config, ImageCodec
 from trajstore._columns.schema import Column
 from trajstore.errors import needs_extra
 
@@ -25,18 +27,63 @@ def format_of(file: bytes) -> str:
     return "jpeg" if file.startswith(_JPEG) else "png"
 
 
-def check_column(column: Column, config: Config) -> None:
-    """Raises unless the codec can hold the column's frames."""
-    channels = column.shape[2] if len(column.shape) == 3 else 1
-    is_jpeg = config["id"] == "jpeg"
-    most = {"uint8": 4} if is_jpeg else {"uint8": 4, "uint16": 4, "float32": 1}
-    fits = 0 < channels <= most.get(str(column.dtype), 0) and not (is_jpeg and channels % 2 == 0)
-    if not fits or len(column.shape) not in (2, 3) or 0 in column.shape:
-        takes = "uint8 with 1 or 3" if is_jpeg else "uint8 or uint16 with 1 to 4"
-        raise ValueError(
-            f"holds {column.dtype}{list(column.shape)}, but {config['id'].title()} takes frames "
-            f"[height, width] or [height, width, channels] of {takes} channels"
-        )
+class FileCodec(ImageCodec):
+    """Encodes each frame by itself, as a file."""
+
+    _CHANNELS: ClassVar[dict[str, tuple[int, ...]]]
+    """For each dtype that it takes, the possible numbers of channels."""
+    _CHANNELS_IN_WORDS: ClassVar[str]
+
+    def check_column(self, column: Column) -> None:
+        shape = column.shape
+        channels = shape[2] if len(shape) == 3 else 1
+        is_picture = len(shape) in (2, 3) and 0 not in shape
+        if not is_picture or channels not in self._CHANNELS.get(str(column.dtype), ()):
+            raise ValueError(
+                f"holds {column.dtype}{list(shape)}, but {self.id.title()} takes frames [height, "
+                f"width] or [height, width, channels] of {self._CHANNELS_IN_WORDS} channels"
+            )
+
+    def plan_runs(self, tasks: list[list[int]], firsts: Collection[int]) -> list[list[list[int]]]:
+        return [[task] for task in tasks]
+
+    def encode(self, column: Column, groups: Iterable[Iterable[Array]]) -> list[Any]:
+        return [self.encode_frame(column, pixels) for group in groups for pixels in group]
+
+    def encode_frame(self, column: Column, pixels: Array) -> bytes:
+        dtype, shape = _file_layout(column)
+        frame = pixels.reshape(-1).view(dtype).reshape(shape)
+        if column.bgr:
+            frame = np.ascontiguousarray(frame[..., ::-1])
+        return bytes(self._compress(frame))
+
+    @abstractmethod
+    def _compress(self, frame: Array) -> Any: ...
+
+
+class JpegCodec(FileCodec):
+    id = "jpeg"
+    _CHANNELS: ClassVar = {"uint8": (1, 3)}
+    _CHANNELS_IN_WORDS = "uint8 with 1 or 3"
+
+    def keeps(self, cell: Any) -> bool:
+        return isinstance(cell, bytes) and cell.startswith(_JPEG)
+
+    def _compress(self, frame: Array) -> Any:
+        return _imagecodecs().jpeg8_encode(frame, level=self.config["quality"])
+
+
+class PngCodec(FileCodec):
+    id = "png"
+    _CHANNELS: ClassVar = {"uint8": (1, 2, 3, 4), "uint16": (1, 2, 3, 4), "float32": (1,)}
+    _CHANNELS_IN_WORDS = "uint8 or uint16 with 1 to 4"
+
+    def keeps(self, cell: Any) -> bool:
+        """A JPEG file is kept too, since it would only grow as a PNG."""
+        return isinstance(cell, bytes)
+
+    def _compress(self, frame: Array) -> Any:
+        return _imagecodecs().png_encode(frame)
 
 
 def column_of(file: bytes) -> Column:
@@ -77,7 +124,7 @@ def _jpeg_shape(file: bytes) -> tuple[int, int, int]:
 
 def check_file(column: Column, file: bytes) -> None:
     """Raises unless `file` is a whole frame of `column`."""
-    found, wanted = _declared(file), _layout(column)
+    found, wanted = _declared(file), _file_layout(column)
     if found == wanted:
         return
     is_grey_as_colour = file.startswith(_JPEG) and wanted == (found[0], (*found[1], 3))
@@ -88,7 +135,7 @@ def check_file(column: Column, file: bytes) -> None:
         )
 
 
-def _layout(column: Column) -> tuple[str, tuple[int, ...]]:
+def _file_layout(column: Column) -> tuple[str, tuple[int, ...]]:
     """The dtype and shape that a file has. The four bytes of a float32 pose as RGBA."""
     if column.dtype == "float32":
         return "uint8", (*column.shape[:2], 4)
@@ -96,12 +143,9 @@ def _layout(column: Column) -> tuple[str, tuple[int, ...]]:
 
 
 def encode(column: Column, config: Config, pixels: Array) -> bytes:
-    dtype, shape = _layout(column)
-    frame = pixels.reshape(-1).view(dtype).reshape(shape)
-    frame = np.ascontiguousarray(frame[..., ::-1]) if column.bgr else frame
-    if config["id"] == "jpeg":
-        return bytes(_library().jpeg8_encode(frame, level=config["quality"]))
-    return bytes(_library().png_encode(frame))
+    """One frame as a file, for a JPEG or PNG configuration."""
+    codec = JpegCodec(config) if config["id"] == JpegCodec.id else PngCodec(config)
+    return codec.encode_frame(column, pixels)
 
 
 def decode(column: Column, file: bytes, frame: Array) -> None:
@@ -117,7 +161,7 @@ def decode(column: Column, file: bytes, frame: Array) -> None:
 
 
 def _decode_whole(column: Column, file: bytes, frame: Array) -> None:
-    library, (dtype, shape) = _library(), _layout(column)
+    library, (dtype, shape) = _imagecodecs(), _file_layout(column)
     out = frame.reshape(-1).view(dtype).reshape(shape)
     if file.startswith(_JPEG):
         spaces = library.JPEG8.CS
@@ -159,7 +203,7 @@ def _scale(whole: Array, frame: Array) -> None:
 
 
 @cache
-def _library() -> Any:
+def _imagecodecs() -> Any:
     with needs_extra("images"):
         import imagecodecs
     return imagecodecs

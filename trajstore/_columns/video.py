@@ -5,7 +5,7 @@ Packets can be cut, picked and stored again without being decoded.
 
 import base64
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from trajstore._arrays import Array
-from trajstore._columns.codecs import Config
+from trajstore._columns.codecs import ImageCodec
 from trajstore._columns.schema import Column
 from trajstore._system import THREADS, Lock
 from trajstore.errors import needs_extra
@@ -186,8 +186,8 @@ class Encoder(NamedTuple):
     name: str
     options: dict[str, str]
     crfs: range
-    least_side: int
-    run: int
+    min_side: int
+    run_frames: int
     """The frames for which it pays to open one."""
 
 
@@ -197,15 +197,15 @@ ENCODERS = {
         "libx264",
         {"preset": "veryfast", "tune": "zerolatency,fastdecode", "sc_threshold": "0"},
         crfs=range(52),
-        least_side=2,
-        run=32,
+        min_side=2,
+        run_frames=32,
     ),
     "av1": Encoder(
         "libsvtav1",
         {"preset": "10", "svtav1-params": "lp=1:fast-decode=1"},
         crfs=range(1, 64),
-        least_side=64,
-        run=256,
+        min_side=64,
+        run_frames=256,
     ),
 }
 
@@ -213,45 +213,98 @@ _LIMITED_RANGE, _BT601 = 1, 6
 _RATE = 30  # Frames are found by row, so this only tells the encoder how long one is seen.
 
 
-def check_column(column: Column) -> None:
-    """Raises unless a video can hold the column's frames."""
-    shape = column.shape
-    is_picture = len(shape) >= 2 and shape[2:] in ((), (1,), (3,)) and 0 not in shape
-    if column.dtype != "uint8" or not is_picture or max(shape) > MAX_SIDE:
-        raise ValueError(
-            f"holds {column.dtype}{list(shape)}, but Video takes frames [height, width] or "
-            f"[height, width, channels] of uint8 with 1 or 3 channels, up to {MAX_SIDE} a side. "
-            "Png() keeps depth without loss"
-        )
-    library()
+class VideoCodec(ImageCodec):
+    """Encodes groups of `keyframe_interval` frames, with one of `ENCODERS`."""
+
+    id = CODEC
+    feature = FEATURE
+
+    def check_column(self, column: Column) -> None:
+        shape = column.shape
+        is_picture = len(shape) >= 2 and shape[2:] in ((), (1,), (3,)) and 0 not in shape
+        if column.dtype != "uint8" or not is_picture or max(shape) > MAX_SIDE:
+            raise ValueError(
+                f"holds {column.dtype}{list(shape)}, but Video takes frames [height, width] or "
+                f"[height, width, channels] of uint8 with 1 or 3 channels, up to {MAX_SIDE} a "
+                "side. Png() keeps depth without loss"
+            )
+        library()
+
+    def keeps(self, cell: Any) -> bool:
+        return isinstance(cell, Frame)
+
+    def plan_runs(self, tasks: list[list[int]], firsts: Collection[int]) -> list[list[list[int]]]:
+        """A group holds consecutive frames. A run has enough groups to pay for a new encoder."""
+        interval = self.config["keyframe_interval"]
+        groups: list[list[int]] = []
+        for position in sorted(position for task in tasks for position in task):
+            follows = groups and groups[-1][-1] == position - 1 and position not in firsts
+            if not follows or len(groups[-1]) == interval:
+                groups.append([])
+            groups[-1].append(position)
+
+        run_frames = ENCODERS[self.config["codec"]].run_frames
+        runs: list[list[list[int]]] = []
+        length = run_frames
+        for group in groups:
+            if length >= run_frames:
+                runs.append([])
+                length = 0
+            runs[-1].append(group)
+            length += len(group)
+        return runs
+
+    def encode(self, column: Column, groups: Iterable[Iterable[Array]]) -> list[Any]:
+        av, context = library(), self._open_encoder(column)
+        size = context.height, context.width
+        converter = av.video.reformatter.VideoReformatter()
+        packets, count = [], 0
+        for group in groups:
+            for number, pixels in enumerate(group):
+                picture = converter.reformat(
+                    _padded_picture(column, pixels, *size),
+                    format="yuv420p",
+                    dst_colorspace="ITU601",
+                    dst_color_range=_LIMITED_RANGE,
+                    threads=1,
+                )
+                picture.pts = count
+                count += 1
+                if number == 0:
+                    picture.pict_type = av.video.frame.PictureType.I
+                packets += context.encode(picture)
+        packets += context.encode(None)
+        if [packet.pts for packet in packets] != list(range(count)):
+            raise RuntimeError(f"{context.name} dropped or reordered frames")
+        setup = bytes(context.extradata or b"")
+        stream = VideoStream(self.config["codec"], setup, *size, _LIMITED_RANGE, _BT601)
+        return frames_of(stream, packets)
+
+    def _open_encoder(self, column: Column) -> Any:
+        os.environ.setdefault("SVT_LOG", "1")  # Errors only, or SVT-AV1 prints 20 lines each time.
+        av, encoder = library(), ENCODERS[self.config["codec"]]
+        context = av.CodecContext.create(encoder.name, "w")
+        # Colour is kept for blocks of 2 x 2 pixels, so the sides must be even.
+        sides = (max(side + side % 2, encoder.min_side) for side in column.shape[:2])
+        context.height, context.width = sides
+        context.pix_fmt = "yuv420p"
+        context.color_range, context.colorspace = _LIMITED_RANGE, _BT601
+        context.time_base, context.framerate = Fraction(1, _RATE), Fraction(_RATE)
+        context.gop_size = self.config["keyframe_interval"]
+        context.thread_count = 1
+        context.flags |= av.codec.context.Flags.global_header
+        context.options = encoder.options | {"crf": str(self.config["crf"])}
+        return context
 
 
-def encode(column: Column, config: Config, frames: Iterable[tuple[Array, bool]]) -> list[Frame]:
-    """Each of `frames` is its pixels, and whether it must begin a group."""
-    av, context = library(), _opened(column, config)
-    converter = av.video.reformatter.VideoReformatter()
-    padding = [(0, context.height - column.shape[0]), (0, context.width - column.shape[1]), (0, 0)]
-    layout, packets, count = pixel_format(column), [], 0
-    for pixels, begins in frames:
-        planes = pixels.reshape(*column.shape[:2], -1)
-        padded = np.pad(planes, padding, "edge") if np.any(padding) else planes
-        picture = av.VideoFrame.from_ndarray(padded[..., 0] if layout == "gray" else padded, layout)
-        picture = converter.reformat(
-            picture,
-            format="yuv420p",
-            dst_colorspace="ITU601",
-            dst_color_range=_LIMITED_RANGE,
-            threads=1,
-        )
-        picture.pts, count = count, count + 1
-        if begins:
-            picture.pict_type = av.video.frame.PictureType.I
-        packets += context.encode(picture)
-    packets += context.encode(None)
-    if [packet.pts for packet in packets] != list(range(count)):
-        raise RuntimeError(f"{context.name} dropped or reordered frames")
-    setup, size = bytes(context.extradata or b""), (context.height, context.width)
-    return frames_of(VideoStream(config["codec"], setup, *size, _LIMITED_RANGE, _BT601), packets)
+def _padded_picture(column: Column, pixels: Array, height: int, width: int) -> Any:
+    """A PyAV frame of `height` and `width`, filled by repeating the last row and column."""
+    planes = pixels.reshape(*column.shape[:2], -1)
+    if planes.shape[:2] != (height, width):
+        padding = [(0, height - planes.shape[0]), (0, width - planes.shape[1]), (0, 0)]
+        planes = np.pad(planes, padding, "edge")
+    layout = pixel_format(column)
+    return library().VideoFrame.from_ndarray(planes[..., 0] if layout == "gray" else planes, layout)
 
 
 def frames_of(stream: VideoStream, packets: Iterable[Any]) -> list[Frame]:
@@ -262,18 +315,3 @@ def frames_of(stream: VideoStream, packets: Iterable[Any]) -> list[Frame]:
             groups.append(PacketGroup(stream, []))
         groups[-1].packets.append(bytes(packet))
     return [frame for group in groups for frame in group.frames()]
-
-
-def _opened(column: Column, config: Config) -> Any:
-    os.environ.setdefault("SVT_LOG", "1")  # Errors alone. It prints 20 lines at each opening.
-    av, encoder = library(), ENCODERS[config["codec"]]
-    context = av.CodecContext.create(encoder.name, "w")
-    # Colour is kept for blocks of 2 x 2 pixels, so the sides must be even.
-    sides = (max(side + side % 2, encoder.least_side) for side in column.shape[:2])
-    context.height, context.width = sides
-    context.pix_fmt, context.color_range, context.colorspace = "yuv420p", _LIMITED_RANGE, _BT601
-    context.time_base, context.framerate = Fraction(1, _RATE), Fraction(_RATE)
-    context.gop_size, context.thread_count = config["keyframe_interval"], 1
-    context.flags |= av.codec.context.Flags.global_header
-    context.options = encoder.options | {"crf": str(config["crf"])}
-    return context

@@ -4,6 +4,7 @@ Each call asks the storage once for all the ranges that it needs. An array is nu
 `Addresses` does it: 2 * segment id, plus 1 for final values.
 """
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,8 +16,8 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from trajstore._columns import codecs
-from trajstore._columns.dictionary import Dictionary
+from trajstore._columns.codec_table import codec_of_chain
+from trajstore._columns.codecs import Attachment, TensorCodec
 from trajstore._columns.schema import Column
 from trajstore._format import manifest, shard
 from trajstore._format.manifest import Member, Segment
@@ -74,13 +75,15 @@ class Shards:
     def __init__(self, budget: int) -> None:
         self._budget, self._charged = budget, 0
         self.by_column: dict[str, dict[int, Shard]] = defaultdict(dict)
-        self.dictionaries: WeakValueDictionary[str, Dictionary] = WeakValueDictionary()
-        """By digest, so that all the shards that use one share it."""
+        self.codecs: WeakValueDictionary[str, TensorCodec] = WeakValueDictionary()
+        """The codecs that have an attachment, by its SHA-256, so that shards share them."""
 
     def put(self, name: str, array: int, shard: Shard) -> None:
         self._charged += _memory([shard])
         if self._charged > self._budget:
-            self._keep(lambda _: True)  # A dictionary has been charged to each of its shards.
+            self._keep(
+                lambda _: True
+            )  # Recount: a shared codec was charged for each of its shards.
             if self._charged > self._budget * 3 // 4:
                 # Batches draw at random, so no shard is likelier to be needed than another.
                 bit = 2 << SystemRandom().randrange(60)
@@ -99,8 +102,8 @@ class Shards:
 
 
 def _memory(shards: list[Shard]) -> int:
-    dictionaries = {shard.dictionary for shard in shards if shard.dictionary}
-    return sum(shard.memory for shard in shards) + sum(found.memory for found in dictionaries)
+    codecs = {shard.codec for shard in shards}
+    return sum(shard.memory for shard in shards) + sum(codec.memory for codec in codecs)
 
 
 class MissingSegmentError(CorruptionError):
@@ -147,33 +150,35 @@ class Fetcher:
         cached = self.known_shards.by_column[self.name]
         shards = {array: cached.get(array) for array in arrays}
         members = self.members([array for array, known in shards.items() if known is None])
-        ranges = []
+        codecs, ranges = [], []
         for member in members:
             with self.damage_in(member.file):
-                codecs.check_allowed(self.name, list(member.codecs), self.trusts)
+                codecs.append(self.codec_of(member))
+                codecs[-1].check_allowed(self.name, self.trusts)
                 ranges.append(shard.index_range(member, self.column))
-        dictionaries = self.dictionaries(members)
         indexes = iter(self.fetch([index for index in ranges if index]))
-        for member, has_index, dictionary in zip(members, ranges, dictionaries, strict=True):
+        for member, has_index, codec in zip(members, ranges, codecs, strict=True):
             with self.damage_in(member.file):
                 index = next(indexes) if has_index else None
-                parsed = shard.parse(member, self.column, index, dictionary, self.storage.folder)
+                parsed = shard.parse(member, self.column, index, codec, self.storage.folder)
             self.known_shards.put(self.name, member.array, parsed)
             shards[member.array] = parsed
         return [shards[array] for array in arrays]  # type: ignore[misc]
 
-    def dictionaries(self, members: list[Member]) -> list[Dictionary | None]:
-        """Each member's, if it has one. One that several share is read from the first."""
-        known, found = self.known_shards.dictionaries, []
-        for member in members:
-            copy = member.dictionary
-            dictionary = None if copy is None else known.get(copy.digest)
-            if copy is not None and dictionary is None:
-                [text] = self.fetch([(member.file, copy.offset, copy.size)])
-                with self.damage_in(member.file):
-                    dictionary = known[copy.digest] = Dictionary.checked(text, copy.digest)
-            found.append(dictionary)
-        return found
+    def codec_of(self, member: Member) -> TensorCodec:
+        """The codec that decodes `member`. An attachment is fetched only if no codec has it yet."""
+        codec, copy = codec_of_chain(member.codecs), member.attachment
+        if copy is None:
+            return codec
+        if known := self.known_shards.codecs.get(copy.sha256):
+            return known
+        [text] = self.fetch([(member.file, copy.offset, copy.size)])
+        with self.damage_in(member.file):
+            if hashlib.sha256(text).hexdigest() != copy.sha256:
+                raise ValueError(f"the checksum of its {copy.key} does not match")
+            codec = codec.with_attachment(Attachment(text.decode(), copy.sha256, copy.fields))
+        self.known_shards.codecs[copy.sha256] = codec
+        return codec
 
     def fetch(self, ranges: list[tuple[str, int, int]]) -> list[bytes]:
         """The bytes of each (file, offset, size)."""

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Self
 
 from google_crc32c import value as crc32c
 
-from trajstore._columns import dictionary
-from trajstore._columns.codecs import Config
+from trajstore._columns.codec_table import codec_of_chain
+from trajstore._columns.codecs import Chain, TensorCodec
 from trajstore._format import video_index
 
 MAX_ROWS = 1 << 22
@@ -114,14 +114,30 @@ class TableBlock(NamedTuple):
     crc32c: int
 
 
-class DictionaryCopy(NamedTuple):
-    """The place in the file of a dictionary's text."""
+class AttachmentCopy(NamedTuple):
+    """Where a segment file has the text of a codec's attachment."""
 
+    key: str
     offset: int
     size: int
-    digest: str
-    gain: float
-    """How many times smaller it made the chunks that it was trained for."""
+    sha256: str
+    fields: dict[str, Any]
+
+
+class EncodedArray(NamedTuple):
+    """One array, ready to go into a segment."""
+
+    zarr_json: dict[str, Any]
+    raw_bytes: int
+    key: str | None = None
+    """The path of `data` below the array's own. An array without elements has none."""
+    data: bytes = b""
+    fields: dict[str, Any] = {}  # noqa: RUF012
+    """What the manifest says of it besides the place of `data`."""
+    codec: TensorCodec | None = None
+    """The codec of a tensor array. Any attachment of it is in `zarr_json`."""
+    feature: str | None = None
+    """A format feature that it needs, and that the store's settings may not imply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,9 +151,9 @@ class Member:
     offset: int
     size: int
     chunk_rows: int
-    codecs: tuple[Config, ...]
+    codecs: Chain
     blocks: tuple[TableBlock, ...]
-    dictionary: DictionaryCopy | None
+    attachment: AttachmentCopy | None
     video: video_index.VideoDescription | None
 
 
@@ -160,23 +176,24 @@ def _member(segment: Segment, owner: int, is_final: bool, entry: dict[str, Any])
         raise ValueError("its manifest points outside it")
     if not _are_natural(chunk_rows):
         raise ValueError(f"it declares chunks of {chunk_rows} rows")
-    codecs = tuple(entry["codecs"]) if chunk_rows else ()
+    codecs = list(entry["codecs"]) if chunk_rows else []
     if not all(isinstance(config["id"], str) for config in codecs):
         raise ValueError("its manifest has a codec without a name")
     rows = segment.pieces if is_final else segment.rows
     blocks = _blocks(entry["blocks"], rows, offset, size) if "blocks" in entry else ()
     array = 2 * owner + is_final
-    uses_dictionary = [config["id"] for config in codecs] == [dictionary.CODEC]
-    copy = _dictionary_copy(segment, entry["dictionary"]) if uses_dictionary else None
+    key = codec_of_chain(codecs).attachment_key
+    copy = _attachment_copy(segment, key, entry[key]) if key else None
     video = video_index.VideoDescription.parse(entry["video"], size) if "video" in entry else None
     return Member(segment.file, array, rows, offset, size, chunk_rows, codecs, blocks, copy, video)
 
 
-def _dictionary_copy(segment: Segment, entry: dict[str, Any]) -> DictionaryCopy:
+def _attachment_copy(segment: Segment, key: str, entry: dict[str, Any]) -> AttachmentCopy:
     offset, size = entry["offset"], entry["size"]
     if not _are_natural(offset, size) or offset + size > segment.size:
         raise ValueError("its manifest points outside it")
-    return DictionaryCopy(offset, size, str(entry["sha256"]), float(entry["gain"]))
+    others = {name: x for name, x in entry.items() if name not in ("offset", "size", "sha256")}
+    return AttachmentCopy(key, offset, size, str(entry["sha256"]), others)
 
 
 def _blocks(listed: list[list[int]], rows: int, start: int, room: int) -> tuple[TableBlock, ...]:

@@ -7,27 +7,28 @@ import re
 import threading
 import uuid
 import zipfile
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from operator import call
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints
-from trajstore._columns.codecs import Chain
-from trajstore._columns.dictionary import Trainer
-from trajstore._columns.kinds import Written, kind_of
+from trajstore._columns.codecs import Codec, TensorCodec
+from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema, ancestors
-from trajstore._format import compiled
+from trajstore._format import compiled, image_arrays, table_arrays, tensor_arrays
 from trajstore._format.fetching import Cache, Fetcher, Shards
-from trajstore._format.manifest import Segment
+from trajstore._format.manifest import EncodedArray, Member, Segment
 from trajstore._format.plan import Addresses
 from trajstore._format.shard import Shard
 from trajstore._storage import Storage
 from trajstore._system import map_tasks
-from trajstore.errors import SchemaError
+from trajstore.errors import CorruptionError, SchemaError
 
 _GROUP = {"zarr_format": 3, "node_type": "group"}
 _BREAKS_ZARR = re.compile(r"[%\\\x00-\x1f]|(?<![^/])(\.|z(?=arr\.json(?![^/])))")
@@ -36,9 +37,40 @@ Parts = Mapping[str, Sequence[Array]]
 """For each column, arrays in the stored form whose rows follow one another."""
 
 
+class ArrayLayout(Protocol):
+    """A module that writes and reads one type of array."""
+
+    def write(
+        self, column: Column, parts: Sequence[Array], firsts: Ints, codec: Codec | None, exact: bool
+    ) -> EncodedArray:
+        """Encode the rows of `parts`. Pieces of episodes begin at the rows `firsts`."""
+
+    def gather(
+        self, files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int
+    ) -> None:
+        """Fill each of the K `outs`, `[N, ...]`: out k gets the `wanted` rows k, K + k and so on.
+
+        Every byte that is used is checked, so this also serves to verify a segment.
+        """
+
+    def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
+        """The names, for people, of the ways in which `members` are encoded."""
+
+
+_LAYOUTS: dict[str, ArrayLayout] = {
+    "tensor": tensor_arrays,
+    "image": image_arrays,
+    "table": table_arrays,
+}
+
+
+def layout_of(column: Column) -> ArrayLayout:
+    return _LAYOUTS[kind_of(column).layout]
+
+
 def build(
     schema: Schema,
-    chains: Mapping[str, Chain | Trainer],
+    codecs: Mapping[str, Codec],
     steps: Parts,
     finals: Parts,
     lengths: Ints,
@@ -47,7 +79,8 @@ def build(
 ) -> tuple[Segment, bytes]:
     """A new segment and its bytes. Its pieces have those `lengths`, and a row each in `finals`.
 
-    A chain that changes a value gives way to the default, unless it is meant to and not `exact`.
+    A column that `codecs` lacks gets the default. So does one whose codec would change a value,
+    unless the codec is meant to do that and `exact` is false.
     """
     buffer = io.BytesIO()
     columns: dict[str, dict[str, Any]] = {name: {} for name in schema}
@@ -56,14 +89,14 @@ def build(
         for role, prefix, arrays in (("steps", "", steps), ("final", "_final/", finals)):
             for name, parts in arrays.items():
                 path = prefix + _BREAKS_ZARR.sub(lambda match: f"%{ord(match[0]):02X}", name)
+                column, codec = schema[name], codecs.get(name)
                 try:
-                    kind = kind_of(schema[name])
-                    written = kind.write(parts, firsts[role], chains.get(name), exact)
+                    array = layout_of(column).write(column, parts, firsts[role], codec, exact)
                 except Exception as error:
-                    if name not in chains or isinstance(error, MemoryError | ImportError):
+                    if codec is None or isinstance(error, MemoryError | ImportError):
                         raise
                     raise SchemaError(f"the codec of column {name!r} failed: {error!r}") from error
-                columns[name][role] = archive.add_array(path, written)
+                columns[name][role] = archive.add_array(path, array)
         manifest = _json(_GROUP | {"attributes": {"trajstore": {"columns": columns}}})
         manifest_offset = archive.add("zarr.json", manifest)
     data = buffer.getvalue()
@@ -96,27 +129,26 @@ class _SegmentZip(zipfile.ZipFile):
         self.writestr(zipfile.ZipInfo(path), data)
         return self._buffer.tell() - len(data)
 
-    def add_array(self, path: str, written: Written) -> dict[str, Any]:
+    def add_array(self, path: str, array: EncodedArray) -> dict[str, Any]:
         """Returns the array's entry in the manifest."""
         for group in ancestors(path):
             if group not in self._groups:
                 self._groups.add(group)
                 self.add(f"{group}/zarr.json", _json(_GROUP))
-        self.raw_bytes += written.raw_bytes
-        self.features.update(filter(None, [written.feature]))
-        description = _json(written.zarr_json)
+        self.raw_bytes += array.raw_bytes
+        self.features.update(filter(None, [array.feature]))
+        description = _json(array.zarr_json)
         description_offset = self.add(f"{path}/zarr.json", description)
-        if written.key is None:
+        if array.key is None:
             return {}
-        offset = self.add(f"{path}/{written.key}", written.data)
-        entry = {"offset": offset, "size": len(written.data), **written.layout}
-        if written.trained:
-            dictionary, gain = written.trained
-            entry["dictionary"] = {
-                "offset": description_offset + description.index(dictionary.text.encode()),
-                "size": len(dictionary.text),
-                "sha256": dictionary.digest,
-                "gain": round(gain, 3),
+        offset = self.add(f"{path}/{array.key}", array.data)
+        entry = {"offset": offset, "size": len(array.data), **array.fields}
+        if array.codec and array.codec.attachment_key and (attachment := array.codec.attachment):
+            entry[array.codec.attachment_key] = {
+                "offset": description_offset + description.index(attachment.text.encode()),
+                "size": len(attachment.text),
+                "sha256": attachment.sha256,
+                **attachment.fields,
             }
         return entry
 
@@ -127,6 +159,7 @@ def _json(value: object) -> bytes:
 
 _MANIFEST_BYTES = 16 << 20
 _SHARD_BYTES = 256 << 20  # Four bytes for each compressed chunk: enough for 60 million.
+_RECENT_SEGMENTS = 64  # A small segment teaches a codec nothing, but fewer than this pile up.
 
 Segments = Mapping[int, Segment]
 Outs = list[dict[str, Array]]
@@ -174,6 +207,14 @@ class SegmentReader:
         caches = self._manifests, self._shards, self._blocks
         return Fetcher(name, column, segments, self._storage, self._trusts, *caches)
 
+    def recent_codecs(self, name: str, column: Column, segments: Segments) -> Iterator[TensorCodec]:
+        """The codecs of a column in the last `segments`, newest first, for `Codec.resume`."""
+        files = self.fetcher(name, column, segments)
+        for segment_id in islice(reversed(list(segments)), _RECENT_SEGMENTS):
+            with suppress(CorruptionError):  # Damage, or a compaction, must not stop an append.
+                [member] = files.members([2 * segment_id])
+                yield files.codec_of(member)
+
     def keep_only(self, segment_ids: Container[int]) -> None:
         """Forget all that is cached of other segments."""
         for cache in (self._manifests, self._shards, self._blocks):
@@ -196,7 +237,7 @@ class SegmentReader:
                 () if first.dtype == object else first.shape[first.ndim - len(column.shape) :]
             )
             flat = [out[name].reshape(rows, *row_shape) for out in outs]
-            kind_of(column).read(self.fetcher(name, column, segments), wanted, flat, threads)
+            layout_of(column).gather(self.fetcher(name, column, segments), wanted, flat, threads)
 
         map_tasks(read, list(columns), at_once=self._storage.is_remote)
 

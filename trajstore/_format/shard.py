@@ -6,14 +6,14 @@ import struct
 from dataclasses import dataclass
 from itertools import chain as join
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints
-from trajstore._columns import codecs
-from trajstore._columns.codecs import Buffer, Chain
-from trajstore._columns.dictionary import Dictionary
+from trajstore._columns.codecs import ZARR_BYTES, Buffer, Config, NativeCodec, TensorCodec
+from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import MAX_ROW_BYTES, Column
 from trajstore._format import compiled, video_index
 from trajstore._format.manifest import Member
@@ -22,6 +22,9 @@ from trajstore._format.video_index import VideoIndex
 _SHARD_BYTES = 1000  # What a `Shard` weighs without its bounds.
 _FILE_HEADER = struct.Struct("<II")  # The number of values, and the size of the only one.
 RESIDUE = 0x48674BC7  # The CRC32C of any bytes that are followed by their own CRC32C.
+_ZARR_CHECKSUM: Config = {"name": "crc32c"}
+
+_decoders: WeakKeyDictionary[TensorCodec, object | None] = WeakKeyDictionary()
 
 
 def encode_files(files: Array) -> bytes:
@@ -52,20 +55,19 @@ class Shard:
     """Where the chunks of one array lie."""
 
     file: str
-    chain: Chain
+    codec: TensorCodec
     chunk_rows: int
     bounds: memoryview | range
     """Chunk i is bytes `bounds[i]` to `bounds[i + 1]` of the file. Indexing gives plain ints."""
-    dictionary: Dictionary | None
     native: object | None
     """The same for the compiled gather, if that can decode them."""
-    reel: VideoIndex | None = None
+    video: VideoIndex | None = None
     """For a video, which chunks each row needs."""
 
     @property
     def memory(self) -> int:
         bounds = 0 if isinstance(self.bounds, range) else self.bounds.nbytes
-        return _SHARD_BYTES + bounds + (self.reel.rows.nbytes if self.reel else 0)
+        return _SHARD_BYTES + bounds + (self.video.rows.nbytes if self.video else 0)
 
     def chunk_range(self, first: int, end: int) -> tuple[str, int, int]:
         start = self.bounds[first]
@@ -74,7 +76,7 @@ class Shard:
 
 def index_range(member: Member, column: Column) -> tuple[str, int, int] | None:
     """The file, offset and size of a shard's index. None where it could say only one thing."""
-    if member.video and column.kind == "image":
+    if member.video and kind_of(column).has_files:
         size = member.video.table_size
         return member.file, member.offset + member.size - size, size
     chunk_bytes = member.chunk_rows * column._row_bytes
@@ -84,7 +86,7 @@ def index_range(member: Member, column: Column) -> tuple[str, int, int] | None:
     size = 16 * chunks + 4
     if size > member.size:
         raise ValueError("a shard is smaller than its index")
-    is_raw = column.kind == "tensor" and not member.codecs
+    is_raw = kind_of(column).is_chunked and not member.codecs
     if is_raw and member.size == chunks * (chunk_bytes + 4) + size:
         return None
     return member.file, member.offset + member.size - size, size
@@ -94,16 +96,14 @@ def parse(
     member: Member,
     column: Column,
     index: bytes | None,
-    dictionary: Dictionary | None,
+    codec: TensorCodec,
     folder: str | None,
 ) -> Shard:
     """`index` is what lies at `index_range`. `folder` holds the store, if that is on a disk."""
-    if member.video and column.kind == "image" and index:
+    if member.video and kind_of(column).has_files and index:
         offsets, rows = video_index.parse(member.video, member.rows, member.size, checked(index))
-        return Shard(member.file, [], 1, (offsets + member.offset).data, None, None, rows)
+        return Shard(member.file, codec, 1, (offsets + member.offset).data, None, rows)
 
-    # The level does not matter to a decoder, and chunks of equal chains are decoded in one call.
-    chain = [codecs.ZSTD if config["id"] == "zstd" else config for config in member.codecs]
     bounds: memoryview | range
     if index is None:
         stride = member.chunk_rows * column._row_bytes + 4
@@ -117,13 +117,16 @@ def parse(
         bounds = np.frombuffer(packed, dtype).data
 
     native = None
-    if compiled.IN_USE:
-        digested = dictionary.native if dictionary else None
-        if index is None or chain == [codecs.ZSTD] or digested:
+    if compiled.IN_USE and codec.native_id is not None:
+        if codec.native_data and codec not in _decoders:
+            _decoders[codec] = compiled._native.dictionary(codec.native_data)
+        decoder = _decoders.get(codec)
+        is_raw = codec.native_id == NativeCodec.RAW
+        if is_raw == (index is None) and (decoder or not codec.native_data):
             path = os.fsencode(f"{folder}/{member.file}")
             sizes = member.rows, member.chunk_rows, column._row_bytes
-            native = compiled._native.shard(path, *sizes, member.offset, packed, width, digested)
-    return Shard(member.file, chain, member.chunk_rows, bounds, dictionary, native)
+            native = compiled._native.shard(path, *sizes, member.offset, packed, width, decoder)
+    return Shard(member.file, codec, member.chunk_rows, bounds, native)
 
 
 def _offsets(member: Member, index: Buffer) -> Ints:
@@ -137,10 +140,10 @@ def _offsets(member: Member, index: Buffer) -> Ints:
     return offsets
 
 
-def tensor_json(column: Column, rows: int, chunk_rows: int, chain: Chain) -> dict[str, Any]:
+def tensor_json(column: Column, rows: int, chunk_rows: int, codec: TensorCodec) -> dict[str, Any]:
     """The `zarr.json` of a tensor column."""
     dtype = column._array_dtype
-    inner = codecs.zarr_codecs(chain, dtype.itemsize)
+    inner = [*codec.zarr_codecs(dtype.itemsize), _ZARR_CHECKSUM]
     return _zarr_json(rows, chunk_rows, column.shape, inner) | {
         "data_type": dtype.name,
         "fill_value": {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
@@ -150,17 +153,19 @@ def tensor_json(column: Column, rows: int, chunk_rows: int, chain: Chain) -> dic
 
 def files_json(rows: int) -> dict[str, Any]:
     """The `zarr.json` of an image column."""
-    inner: Chain = [{"name": "vlen-bytes", "configuration": {}}, {"name": "crc32c"}]
+    inner: list[Config] = [{"name": "vlen-bytes", "configuration": {}}, _ZARR_CHECKSUM]
     elements = {"data_type": "variable_length_bytes", "fill_value": "", "attributes": {}}
     return _zarr_json(rows, 1, (), inner) | elements
 
 
-def _zarr_json(rows: int, chunk_rows: int, shape: tuple[int, ...], inner: Chain) -> dict[str, Any]:
+def _zarr_json(
+    rows: int, chunk_rows: int, shape: tuple[int, ...], inner: list[Config]
+) -> dict[str, Any]:
     extents = [max(size, 1) for size in shape]
     sharding = {
         "chunk_shape": [chunk_rows, *extents],
         "codecs": inner,
-        "index_codecs": codecs.zarr_codecs([], 8),
+        "index_codecs": [ZARR_BYTES, _ZARR_CHECKSUM],
         "index_location": "end",
     }
     shard_shape = [math.ceil(rows / chunk_rows) * chunk_rows, *extents]

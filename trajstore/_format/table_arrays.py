@@ -1,6 +1,7 @@
 """A table column's rows as an Arrow IPC file, in blocks that can be read one at a time."""
 
 import sys
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -8,10 +9,13 @@ import numpy as np
 import pyarrow as pa
 from google_crc32c import value as crc32c
 
-from trajstore._arrays import Array, run_starts
-from trajstore._columns.cells import cell_sizes
+from trajstore._arrays import Array, Ints, run_starts
+from trajstore._columns.cells import cell_sizes, raw_bytes
+from trajstore._columns.codecs import Codec
+from trajstore._columns.kinds import kind_of
+from trajstore._columns.schema import Column
 from trajstore._format.fetching import Fetcher
-from trajstore._format.manifest import TableBlock
+from trajstore._format.manifest import EncodedArray, Member, TableBlock
 from trajstore._format.plan import Addresses
 
 BLOCK_BYTES = 1 << 16
@@ -20,7 +24,31 @@ _ALIGNMENT = 16  # What the allocator may add to each value.
 _ENTRY_BYTES = 1000  # A cached block's array, key and links.
 
 
-def encode(cells: Array, cell_type: Any) -> tuple[bytes, list[list[int]]]:
+def write(
+    column: Column, parts: Sequence[Array], firsts: Ints, codec: Codec | None, exact: bool
+) -> EncodedArray:
+    cells = np.concatenate(parts)
+    data, blocks = _encode(cells, kind_of(column).cell_type)
+    return EncodedArray(
+        zarr_json=zarr_json(len(cells)),
+        raw_bytes=raw_bytes(cells),
+        key="values.arrow",
+        data=data,
+        fields={"blocks": blocks},
+    )
+
+
+def encoding_names(files: Fetcher, members: list[Member]) -> set[str]:
+    return {"zstd"}
+
+
+def gather(files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
+    cells = _read_cells(files, wanted, kind_of(files.column).cell_type)
+    for out_number, out in enumerate(outs):
+        out[:] = cells[out_number :: len(outs)]
+
+
+def _encode(cells: Array, cell_type: Any) -> tuple[bytes, list[list[int]]]:
     """The file, and for each record batch its [first row, offset, size, CRC32C]."""
     schema, sizes = _schema(cell_type), cell_sizes(cells)
     firsts = run_starts((sizes.cumsum() - sizes) // BLOCK_BYTES)
@@ -36,7 +64,7 @@ def encode(cells: Array, cell_type: Any) -> tuple[bytes, list[list[int]]]:
     return data, [[row, start, end - start, crc32c(data[start:end])] for row, (start, end) in spans]
 
 
-def read(files: Fetcher, wanted: Addresses, cell_type: Any) -> Array:
+def _read_cells(files: Fetcher, wanted: Addresses, cell_type: Any) -> Array:
     """The cells that are `wanted`."""
     order = np.lexsort((wanted.row, wanted.array))
     arrays, rows = wanted.array[order], wanted.row[order]

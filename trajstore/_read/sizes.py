@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column
-from trajstore._format.segment import SegmentReader
+from trajstore._format.segment import SegmentReader, layout_of
 from trajstore._read.selection import Selection
 
 _AT_ONCE = 64  # Manifests, so that all columns find them in the reader's cache.
@@ -35,7 +34,7 @@ def _sizes(selection: Selection) -> dict[str, Size]:
                 continue
             files = reader.fetcher(state.key_of(name), column, state.segments)
             members = files.members(step_arrays)
-            encodings[name] |= kind_of(column).encoding_names(files, members)
+            encodings[name] |= layout_of(column).encoding_names(files, members)
             if column.final:
                 members += files.members([array + 1 for array in step_arrays])
             stored[name] += sum(member.size for member in members)

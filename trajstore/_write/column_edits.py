@@ -18,7 +18,8 @@ from uuid import uuid4
 import numpy as np
 
 from trajstore._arrays import Array, Ints, find, ranges
-from trajstore._columns.dictionary import Trainer
+from trajstore._columns.codec_table import codecs_for
+from trajstore._columns.codecs import Codec
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Schema, check_names, expand
 from trajstore._display import format_names
@@ -189,7 +190,7 @@ class Adder:
         folder = f"{SCRATCH}/{hashlib.sha256(call).hexdigest()[:32]}"
         self._target = jobs.Target(source.storage.inside(folder), parsed, Workers(workers))
         self._token, self._rounds = uuid4().hex[:12], 0
-        self._trainers: dict[str, Trainer] = {}
+        self._codecs: dict[str, Codec] = {}
         self._scratch: Source
         self._seen = State()
         self._laid_out: dict[int, Segment] = {}
@@ -315,8 +316,8 @@ class Adder:
         finals = {name: [self._read(name, slots)] for name, x in self.added.items() if x.final}
         # No frame is encoded, so only the count matters.
         lengths = np.ones(segment.pieces, np.int64)
-        configs = self._target.configs(self.added)
-        made = staged.put(steps, finals, lengths, configs, self._trainers, exact=True)
+        codecs = codecs_for(self._target.configs(self.added), self._codecs)
+        made = staged.put(steps, finals, lengths, codecs, exact=True)
         return replace(made, columns=tuple(staged.keys.values()))
 
     def _read(self, name: str, places: "_Places") -> Array:

@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from trajstore._arrays import Floats, Ints, find, ranges, run_lengths, run_starts
-from trajstore._columns import dictionary
+from trajstore._columns.codec_table import prefers_large_segments
 from trajstore._format import manifest
 from trajstore._format.entry import Entry
 from trajstore._format.header import COLUMNS_FEATURE, Header
@@ -22,7 +22,7 @@ from trajstore._format.pieces import from_steps, until_steps
 from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._read.source import Source
-from trajstore._write.transaction import SegmentData, Staged, commit_segments, trainers_for
+from trajstore._write.transaction import SegmentData, Staged, commit_segments, store_codecs
 
 FAN_IN = 16
 """Segments are merged when this many are of a like size, so a row is rewritten a few times only."""
@@ -38,7 +38,7 @@ _GROUP = 16  # The full segments' worth that `compact` rewrites in one commit.
 def due(state: State, avoid: Collection[int]) -> list[Segment]:
     """Segments to rewrite now, at most one full one's worth. Usually none."""
     tiers: dict[int, list[Segment]] = defaultdict(list)
-    wants_large = dictionary.FEATURE in state.settings.features  # Each file holds a copy of it.
+    wants_large = prefers_large_segments(state.settings.encodings)
     for segment in islice(reversed(state.segments.values()), _RECENT):
         # One sizeable piece has nothing to be joined with. It only matters as one file more.
         is_alone = segment.pieces == 1 and len(state.segments) < _RECENT and not wants_large
@@ -133,7 +133,7 @@ def _move(source: Source, state: State, old: dict[int, Segment], outputs: list[T
     def stage(staged: Staged) -> None:
         drafts = (_draft(source, state, pieces) for pieces in outputs)
         configs, staged.keys = state.settings.encodings, state.keys
-        staged.write(drafts, state.schema, configs, trainers_for(source, configs), exact=True)
+        staged.write(drafts, state.schema, store_codecs(source, configs), exact=True)
 
     def propose(now: State, staged: Staged) -> Entry | None:
         if now.edited > state.number:

@@ -17,8 +17,8 @@ from itertools import chain
 from typing import Any, NamedTuple, Protocol
 from uuid import uuid4
 
-from trajstore._columns.codecs import Config
-from trajstore._columns.dictionary import Trainer
+from trajstore._columns.codec_table import codecs_for
+from trajstore._columns.codecs import Codec, Config
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Schema
 from trajstore._columns.validation import Validator
@@ -33,7 +33,7 @@ from trajstore._storage import Storage, storage_at
 from trajstore._storage.location import PathLike
 from trajstore._write.commit import commit
 from trajstore._write.folder import erase, open_source
-from trajstore._write.transaction import Batch, EncodedEpisode, Staged, prepare, trainers_for
+from trajstore._write.transaction import Batch, EncodedEpisode, Staged, prepare, store_codecs
 from trajstore._write.upkeep import Upkeep, settle, vacuum
 from trajstore._write.workers import Workers
 from trajstore.episode import Episode
@@ -116,7 +116,7 @@ class _Task:
     target: Target
     options: Options
     schema: Schema
-    trainers: dict[str, Trainer]
+    codecs: dict[str, Codec]
 
     def __call__(self, numbers: range) -> list[_Saved]:
         results: list[_Saved] = []
@@ -179,8 +179,8 @@ class _Packer:
     def _stage(self, count: int) -> None:
         if drafts := self._batch.take(count):
             schema, target = self._validator.schema, self._task.target
-            configs, trainers = target.configs(schema), self._task.trainers
-            self._staged.write(drafts, schema, configs, trainers, exact=bool(target.inherited))
+            codecs = codecs_for(target.configs(schema), self._task.codecs)
+            self._staged.write(drafts, schema, codecs, exact=bool(target.inherited))
 
     def _checked(self, item: Item, episode: Episode) -> EncodedEpisode:
         copy = self._task.work.reuses_buffers
@@ -233,8 +233,8 @@ def fill(work: Work, target: Target, trust: Options | None, function: str) -> "U
         upkeep()
 
     def task() -> _Task:
-        trainers = trainers_for(store.source, log.state.settings.encodings)
-        return _Task(work, target, options, log.state.schema, trainers)
+        codecs = store_codecs(store.source, log.state.settings.encodings)
+        return _Task(work, target, options, log.state.schema, codecs)
 
     with progress_bar(storage.url, work.count, "episodes", done) as bar:
         # The first episode fixes the schema, which all workers must share.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,10 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from trajstore._arrays import Array, Bools, Floats, Ints
-from trajstore._columns import codecs, dictionary, images
 from trajstore._columns.cells import raw_bytes
-from trajstore._columns.codecs import Chain
-from trajstore._columns.dictionary import Trained, Trainer
+from trajstore._columns.codec_table import Configs, codecs_for
+from trajstore._columns.codecs import Codec, TensorCodec
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema, flatten
@@ -37,34 +36,22 @@ from trajstore._storage import Storage
 from trajstore._write.commit import commit, retry_when_full
 from trajstore._write.interrupts import reraising_interrupts
 from trajstore.episode import Episode
-from trajstore.errors import ArgumentTypeError, CorruptionError, Error, SchemaError, storage_errors
+from trajstore.errors import ArgumentTypeError, Error, SchemaError, storage_errors
 
-_SEARCHED = 64  # Small segments have no dictionary, but they are merged before so many gather.
-
-_trainers: WeakKeyDictionary[Source, dict[str, Trainer]] = WeakKeyDictionary()
+_codecs: WeakKeyDictionary[Source, dict[str, Codec]] = WeakKeyDictionary()
 
 
-def trainers_for(source: Source, configs: Mapping[str, Any]) -> dict[str, Trainer]:
-    """By column. A column that is not among them has nothing to begin with."""
-    state, by_key, trainers = source.log.state, _trainers.setdefault(source, {}), {}
-    for name, config in configs.items():
-        if config and config["id"] == dictionary.CODEC:
-            key = state.key_of(name)
-            if key not in by_key:
-                by_key[key] = Trainer(_last_used(source, state, key))
-            trainers[name] = by_key[key]
-    return trainers
+def store_codecs(source: Source, configs: Configs) -> dict[str, Codec]:
+    """The handle's codecs for `configs`, by column name. They resume from the last segments."""
+    state = source.log.state
 
+    def earlier(key: str) -> Iterator[TensorCodec]:
+        if key in state.stored:
+            yield from source.reader(state).recent_codecs(key, state.stored[key], state.segments)
 
-def _last_used(source: Source, state: State, key: str) -> Trained | None:
-    for segment_id in islice(reversed(state.segments), _SEARCHED if key in state.stored else 0):
-        files = source.reader(state).fetcher(key, state.stored[key], state.segments)
-        with suppress(CorruptionError):  # Damage, or a compaction, must not stop an append.
-            [member] = files.members([2 * segment_id])
-            [found] = files.dictionaries([member])
-            if found and member.dictionary:
-                return Trained(found, member.dictionary.gain)
-    return None
+    by_key = {state.key_of(name): config for name, config in configs.items()}
+    codecs = codecs_for(by_key, _codecs.setdefault(source, {}), earlier)
+    return {name: codecs[state.key_of(name)] for name in configs}
 
 
 @dataclass(frozen=True)
@@ -100,15 +87,14 @@ class Staged:
         self,
         drafts: Iterable[SegmentData],
         schema: Schema,
-        configs: Mapping[str, Any],
-        trainers: dict[str, Trainer],
+        codecs: Mapping[str, Codec],
         *,
         exact: bool,
     ) -> None:
         """Make a segment of each draft. If `exact`, a codec that changes a value gives way."""
         self.schema = schema
         for draft in drafts:
-            made = self.put(draft.steps, draft.finals, draft.length, configs, trainers, exact=exact)
+            made = self.put(draft.steps, draft.finals, draft.length, codecs, exact=exact)
             self.pieces = self.pieces.extended(_pieces(draft, schema, made.id))
             self.attrs += draft.attrs
 
@@ -117,8 +103,7 @@ class Staged:
         steps: Parts,
         finals: Parts,
         lengths: Ints,
-        configs: Mapping[str, Any],
-        trainers: dict[str, Trainer],
+        codecs: Mapping[str, Codec],
         *,
         exact: bool,
     ) -> Segment:
@@ -127,10 +112,11 @@ class Staged:
         def keyed(by_name: Mapping[str, Any]) -> dict[str, Any]:
             return {self.keys.get(name, name): value for name, value in by_name.items()}
 
-        schema, chains = keyed(self.schema), keyed(self._chains(configs, trainers))
+        for name, codec in codecs.items():
+            codec.check_allowed(name, self.options.trusts)
         with reraising_interrupts():
             made, data = segment.build(
-                schema, chains, keyed(steps), keyed(finals), lengths, exact=exact
+                keyed(self.schema), keyed(codecs), keyed(steps), keyed(finals), lengths, exact=exact
             )
         self.segments.append(made)  # First, so that a file that was cut short is known.
         with storage_errors(f"write to {self.storage.url}"):
@@ -162,18 +148,6 @@ class Staged:
             pieces, attrs = pieces.rows(is_kept), attrs.filter(is_kept)
         schema = None if state.schema else self.schema
         return Entry(header, schema, tuple(self.segments), pieces, attrs)
-
-    def _chains(
-        self, configs: Mapping[str, Any], trainers: dict[str, Trainer]
-    ) -> dict[str, Chain | Trainer]:
-        chains: dict[str, Chain | Trainer] = {}
-        for name, config in configs.items():
-            chains[name] = chain = codecs.chain_for(config)
-            if config and config["id"] == dictionary.CODEC:
-                chains[name] = trainers.setdefault(name, Trainer(None))
-            elif not images.is_codec(config):
-                codecs.check_allowed(name, chain, self.options.trusts)
-        return chains
 
 
 def _pieces(draft: SegmentData, schema: Schema, segment_id: int) -> Table:
@@ -360,8 +334,7 @@ class StepCommit:
     def _stage(self, staged: Staged) -> None:
         state = self.source.log.state
         configs, staged.keys = self._configs(state), state.keys
-        trainers = trainers_for(self.source, configs)
-        staged.write(self.drafts, self.schema, configs, trainers, exact=False)
+        staged.write(self.drafts, self.schema, store_codecs(self.source, configs), exact=False)
 
     def _propose(self, state: State, staged: Staged) -> Entry:
         self.ids = staged.ids(state, self._continued(state))
