@@ -1,4 +1,4 @@
-"""`ZstdDictionary`: smaller, trained rarely, and in every file that needs it."""
+"""`ZstdDictionary` saves space, is trained rarely, and is copied into each file that needs it."""
 
 import json
 import pickle
@@ -33,7 +33,7 @@ def trainings():
 
 
 def frames(game, tag, length=600):
-    """Each shows one of its game's few backgrounds, and begins with its (tag, step)."""
+    """Frames that each show one of a game's few backgrounds, and begin with their (tag, step)."""
     backgrounds = np.random.default_rng(game).integers(256, size=(5, 2048), dtype=np.uint8)
     rows = backgrounds[np.random.default_rng(tag).integers(5, size=length)]
     rows[:, :4].view(np.uint16)[:] = np.stack([np.full(length, tag), np.arange(length)], axis=1)
@@ -63,7 +63,9 @@ def digests(path):
     return [entry.get("dictionary", {}).get("sha256") for entry in entries(path)]
 
 
-def test_it_is_trained_once_and_again_only_when_it_stops_paying(path, tmp_path, trainings):
+def test_a_dictionary_is_trained_once_and_again_only_when_it_stops_paying(
+    path, tmp_path, trainings
+):
     for tag, game in enumerate([0, 0, 0, 1, 1]):
         append(trajstore.open(path, "a", encodings=None if tag else ENCODINGS), game, tag)
     first, *_, last = digests(path)
@@ -76,7 +78,7 @@ def test_it_is_trained_once_and_again_only_when_it_stops_paying(path, tmp_path, 
 
 
 @pytest.mark.parametrize("is_compiled", [False, trajstore.compiled])
-def test_it_reads_after_the_file_it_was_trained_for_is_gone(path, monkeypatch, is_compiled):
+def test_a_column_reads_after_its_dictionarys_first_file_is_gone(path, monkeypatch, is_compiled):
     monkeypatch.setattr(compiled, "IN_USE", is_compiled)
     store = trajstore.open(path, "x", encodings=ENCODINGS)
     for tag, game in enumerate([0, 0, 1]):
@@ -90,7 +92,7 @@ def test_it_reads_after_the_file_it_was_trained_for_is_gone(path, monkeypatch, i
     assert np.array_equal(stamps.T, [batch["_episode"], batch["_start"] + 1])
 
 
-def test_small_appends_get_it_as_they_are_merged(path):
+def test_small_appends_get_a_dictionary_as_they_are_merged(path):
     store = trajstore.open(path, "x", encodings=ENCODINGS)
     for tag in range(16):
         assert not tag or not any(digests(path))
@@ -99,7 +101,7 @@ def test_small_appends_get_it_as_they_are_merged(path):
     check(store)
 
 
-def test_data_that_it_cannot_help_goes_without_and_is_rarely_tried(path, trainings):
+def test_data_that_no_dictionary_helps_goes_without_and_is_rarely_tried(path, trainings):
     store, rng = trajstore.open(path, "x", encodings=ENCODINGS), np.random.default_rng(0)
     for _ in range(12):
         store.append({"frame": rng.integers(256, size=(100, 2048), dtype=np.uint8)})
@@ -108,7 +110,7 @@ def test_data_that_it_cannot_help_goes_without_and_is_rarely_tried(path, trainin
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_jobs_writers_and_copies_use_it(store, tmp_path, workers):
+def test_jobs_writers_and_copies_use_a_dictionary(store, tmp_path, workers):
     for tag in range(4):
         append(store, 0, tag)
     mapped = store.map(lambda x: x, tmp_path / "mapped", encodings=ENCODINGS, workers=workers)
@@ -150,7 +152,7 @@ def test_zarr_finds_the_codec_by_itself(path):
     assert read == frames(0, 3, 601)[:-1].tobytes()
 
 
-def test_it_is_a_feature_and_only_for_tensors(path, tmp_path):
+def test_a_dictionary_is_a_feature_and_only_for_tensors(path, tmp_path):
     append(trajstore.open(path, "x", encodings=ENCODINGS), 0, 0, length=3)
     assert b'"features":["zstd-dictionary"]' in max((path / "log").glob("*.arrow")).read_bytes()
     with pytest.raises(trajstore.SchemaError, match="frame"):

@@ -22,7 +22,7 @@ def mine(tmp_path):
     return store
 
 
-def test_merge_refuses_them_before_it_writes(theirs, mine, tmp_path):
+def test_merge_refuses_untrusted_pickles_before_it_writes(theirs, mine, tmp_path):
     for sources in ([theirs], [mine, theirs], [theirs.path, mine]):
         with pytest.raises(PermissionError, match="'a/share' holds pickled objects"):
             trajstore.merge(sources, tmp_path / "out")
@@ -36,7 +36,7 @@ def test_a_merge_is_trusted_only_if_all_its_sources_are(theirs, mine, tmp_path):
         merged.map(lambda _: {"share": VALUES}, tmp_path / "pickled")
 
 
-def test_they_cannot_be_added_to_another_store(theirs, mine):
+def test_untrusted_pickles_cannot_be_added_to_another_store(theirs, mine):
     stored = theirs[0]
     with mine.writer() as writer:
         for call in (

@@ -69,7 +69,7 @@ def test_a_frame_has_the_same_pixels_however_it_is_reached(shared):
         assert_same(cached.read([4], [14])["camera"][0].numpy(), whole[14:17])
 
 
-def test_it_is_an_image_column_that_gives_jpeg_files(shared, tmp_path, caplog):
+def test_a_video_is_an_image_column_that_gives_jpeg_files(shared, tmp_path, caplog):
     assert shared.schema["camera"] == trajstore.Column("image", "uint8", (16, 96, 3), final=True)
     view = shared.encoded()
     shared.to_parquet(tmp_path / "steps.parquet")
@@ -83,7 +83,7 @@ def test_it_is_an_image_column_that_gives_jpeg_files(shared, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_workers_read_it_after_the_parent_has(shared, start):
+def test_workers_read_a_video_after_the_parent_has(shared, start):
     dataset = SliceDataset(shared, 3)
     dataset.read([4], [3])
     for batch in DataLoader(dataset, 16, num_workers=2, multiprocessing_context=start):
@@ -236,14 +236,14 @@ def test_without_the_extra_the_other_columns_read(shared, tmp_path):
     assert_own(trajstore.open(tmp_path / "copy"))
 
 
-def test_it_works_in_a_bucket(bucket):
+def test_video_works_in_a_bucket(bucket):
     url, options = bucket
     store = recorded(url, [9, 20], **options)
     store.compact()
     assert_own(trajstore.open(url, **options))
 
 
-def test_the_format_names_it(shared, tmp_path):
+def test_the_format_names_video_as_a_feature(shared, tmp_path):
     copy = shared.map(lambda stored: stored, tmp_path / "copy")
     assert copy._selection.state.features == {"video"}
     [file] = segment_files(tmp_path / "copy")

@@ -65,7 +65,7 @@ def outcome(path, **options):
     offsets=st.none() | st.lists(st.integers(-40, 40), min_size=1, max_size=6),
     compacts=st.booleans(),
 )
-def test_both_gather_the_same_batches(lengths, width, length, next, offsets, compacts):
+def test_both_gathers_give_the_same_batches(lengths, width, length, next, offsets, compacts):
     options = {"length": length, "next": next, "pad": (length - 1, length // 2)}
     options["offsets"] = offsets and {"zstd": offsets}
     with tempfile.TemporaryDirectory() as path:
@@ -79,7 +79,7 @@ def test_both_gather_the_same_batches(lengths, width, length, next, offsets, com
     assert isinstance(expected, dict)
 
 
-def test_both_name_the_same_damage(path):
+def test_both_gathers_name_the_same_damage(path):
     make(path, [40], 60)
     [file] = segment_files(path)
     sound, rng, errors = file.read_bytes(), np.random.default_rng(0), set()
@@ -126,7 +126,7 @@ def test_files_that_are_not_in_memory_are_read(path):
             assert (batch[name][:, 0, -1].numpy() == expected + 2999 // 7).all()
 
 
-def test_it_decodes_what_was_fetched_from_a_server(path, web):
+def test_the_compiled_gather_decodes_what_was_fetched_from_a_server(path, web):
     make(path, [50, 70], 60)
     with compiled_alone():
         assert_same(outcome(f"{web.url}/{path.name}", length=9), outcome(path, length=9))
@@ -142,7 +142,7 @@ def test_other_codecs_are_left_to_python(path):
     assert (batch["zstd"] == batch["raw"]).all()
 
 
-def test_it_reads_on_when_the_shards_do_not_fit_their_cache(path, monkeypatch):
+def test_reading_goes_on_when_the_shards_do_not_fit_their_cache(path, monkeypatch):
     make(path, [30] * 12, 5)
     expected = outcome(path, length=4)
     monkeypatch.setattr(segment, "_SHARD_BYTES", 8000)
@@ -152,7 +152,7 @@ def test_it_reads_on_when_the_shards_do_not_fit_their_cache(path, monkeypatch):
 
 @contextmanager
 def busy(loader):
-    """Another thread is inside the gather most of the time."""
+    """Keep another thread inside the gather for most of the time."""
     stop = threading.Event()
 
     def read():

@@ -10,10 +10,9 @@ from trajstore._columns import images, video
 from trajstore._columns.codec_table import codec_of
 from trajstore._columns.codecs import Config
 from trajstore._columns.dictionary import DictionaryCodec
-from trajstore._columns.kinds import kind_of
+from trajstore._columns.kinds import about_column, kind_of
 from trajstore._columns.schema import Schema, ancestors, flatten
 from trajstore._columns.stills import JpegCodec
-from trajstore._columns.values import about_column
 from trajstore._columns.video import ENCODERS
 from trajstore._display import format_names
 from trajstore.errors import ArgumentError, ArgumentTypeError, SchemaError
@@ -92,10 +91,12 @@ class ZstdDictionary:
 
 @dataclass(frozen=True)
 class Encodings:
+    """The `encodings` argument, parsed."""
+
     codecs: dict[str, Config | None]
-    """By path. None means no compression."""
+    """Codecs' configurations, by column or by a path above columns. None means no compression."""
     kinds: dict[str, str]
-    """By column: what its values alone would not tell."""
+    """Declared kinds, by column. They override what would be inferred from the values."""
 
     @classmethod
     def parse(cls, encodings: Mapping[str, Any] | None) -> Self:
@@ -121,6 +122,7 @@ class Encodings:
 
     @property
     def ids(self) -> frozenset[str]:
+        """The ids of the codecs. The user passed them in, and so trusts them."""
         return frozenset(config["id"] for config in self.codecs.values() if config)
 
     def path_of(self, name: str) -> str | None:
@@ -129,11 +131,13 @@ class Encodings:
         return next((path for path in paths if path in self.codecs), None)
 
     def renamed(self, schema: Schema, names: Mapping[str, str]) -> "Encodings":
-        """For the columns of `schema` that have a new name in `names`. The others are gone."""
+        """The encodings of the columns in `names`, under the new names that it maps them to."""
         paths = {name: self.path_of(name) for name in names if schema[name]._is_array}
         codecs = {name: self.codecs[path] for name, path in paths.items() if path is not None}
         fitting = {
-            n: x for n, x in codecs.items() if images.is_codec(x) == (schema[n].kind == "image")
+            name: config
+            for name, config in codecs.items()
+            if images.is_codec(config) == kind_of(schema[name]).has_files
         }
         return Encodings(
             {names[name]: config for name, config in fitting.items()},
@@ -141,6 +145,7 @@ class Encodings:
         )
 
     def declared_kind(self, name: str) -> str | None:
+        """The kind that was declared for a column, or that its codec implies."""
         is_image = images.is_codec(self.codecs.get(self.path_of(name) or ""))
         return self.kinds.get(name, "image" if is_image else None)
 

@@ -19,7 +19,7 @@ from trajstore._system import in_parallel
 
 LOSSLESS: Config = {"id": stills.PngCodec.id}
 TASK_BYTES = 1 << 19
-"""The pixels that a thread codes at once."""
+"""The bytes of pixels that a thread encodes or decodes at once."""
 
 Cells = Sequence[Any] | Array
 
@@ -35,20 +35,20 @@ def check_column(column: Column, config: Config) -> None:
 
 
 def pixel_cells(column: Column, frames: Array) -> Array:
-    """Frames `[..., *shape]` as cells `[...]` that are yet to be encoded. They share its memory."""
+    """Frames `[..., *shape]` as cells `[...]` that are yet to be encoded. No pixels are copied."""
     lead = frames.shape[: frames.ndim - len(column.shape)]
     rows = np.ascontiguousarray(frames).reshape(-1).view(np.uint8).reshape(-1, column._row_bytes)
     return np.fromiter(rows, object, len(rows)).reshape(lead)
 
 
-def detached(cells: Array) -> Array:
-    """The same cells, sharing no memory with the user."""
+def copy_pixels(cells: Array) -> Array:
+    """`cells` with any pixels copied, so that they share no memory with the user."""
     copies = (cell.copy() if isinstance(cell, np.ndarray) else cell for cell in cells.flat)
     return np.fromiter(copies, object, cells.size).reshape(cells.shape)
 
 
-def tasks(column: Column, cells: Cells, positions: Iterable[int]) -> list[list[int]]:
-    """The `positions` that are best decoded together: those of one group, or a few others."""
+def decode_tasks(column: Column, cells: Cells, positions: Iterable[int]) -> list[list[int]]:
+    """Divide `positions` into tasks: the frames of one packet group, or a few other cells."""
     groups: dict[PacketGroup, list[int]] = {}
     others = []
     for position in positions:
@@ -61,7 +61,7 @@ def tasks(column: Column, cells: Cells, positions: Iterable[int]) -> list[list[i
 
 
 def decode(column: Column, cells: Sequence[Any], frames: Sequence[Array]) -> None:
-    """Decode the cells of one task into contiguous `frames`, scaled to the size of those."""
+    """Decode the cells of one task into contiguous `frames`, scaling them to fit."""
     if isinstance(cells[0], Frame):
         video.decode(column, cells, frames)
         return
@@ -72,7 +72,7 @@ def decode(column: Column, cells: Sequence[Any], frames: Sequence[Array]) -> Non
             frame.reshape(-1).view(np.uint8)[:] = cell
 
 
-def pixels(column: Column, cells: Sequence[Any]) -> list[Array]:
+def decode_flat(column: Column, cells: Sequence[Any]) -> list[Array]:
     """The frames of the cells of one task, each as a flat uint8 array."""
     if all(isinstance(cell, np.ndarray) for cell in cells):
         return list(cells)
@@ -81,7 +81,7 @@ def pixels(column: Column, cells: Sequence[Any]) -> list[Array]:
     return list(pixel_cells(column, frames))
 
 
-def decoded(column: Column, cells: Array) -> Array:
+def decode_all(column: Column, cells: Array) -> Array:
     """The frames `[..., *shape]` of cells `[...]`."""
     out = np.empty((cells.size, *column.shape), column._array_dtype)
     flat = cells.ravel()
@@ -89,7 +89,7 @@ def decoded(column: Column, cells: Array) -> Array:
     def fill(task: list[int]) -> None:
         decode(column, list(flat[task]), [out[position] for position in task])
 
-    in_parallel(fill, tasks(column, flat, range(len(flat))))
+    in_parallel(fill, decode_tasks(column, flat, range(len(flat))))
     return out.reshape(*cells.shape, *column.shape)
 
 
@@ -117,26 +117,26 @@ def encode(
         return cells
 
     def frames_at(positions: list[int]) -> Iterator[Array]:
-        for task in tasks(column, result, positions):
-            yield from pixels(column, list(result[task]))
+        for task in decode_tasks(column, result, positions):
+            yield from decode_flat(column, list(result[task]))
 
     def encode_run(groups: list[list[int]]) -> None:
         new = encoder.encode(column, map(frames_at, groups))
         positions = [position for group in groups for position in group]
         result[positions] = np.fromiter(new, object, len(new))
 
-    in_parallel(encode_run, encoder.plan_runs(tasks(column, result, waiting), set(firsts)))
+    in_parallel(encode_run, encoder.plan_runs(decode_tasks(column, result, waiting), set(firsts)))
     return result.reshape(cells.shape)
 
 
 def with_originals(column: Column, cells: Array, originals: Array) -> Array:
-    """Cells of pixels, with the cell from `originals` in each place where it decodes to those."""
+    """`cells` of pixels, each replaced by its cell in `originals` if that decodes to the same."""
     old, result = originals.ravel(), cells.flatten()
 
     def compare(task: list[int]) -> None:
-        for position, frame in zip(task, pixels(column, list(old[task])), strict=True):
+        for position, frame in zip(task, decode_flat(column, list(old[task])), strict=True):
             if np.array_equal(frame, result[position]):
                 result[position] = old[position]
 
-    in_parallel(compare, tasks(column, old, range(len(result))))
+    in_parallel(compare, decode_tasks(column, old, range(len(result))))
     return result.reshape(cells.shape)

@@ -4,6 +4,8 @@ import json
 import math
 import pickle
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -11,43 +13,59 @@ import pyarrow as pa
 
 from trajstore._arrays import Array
 from trajstore._columns import images, numeric, stills
-from trajstore._columns.cells import as_cells, map_cells, to_json
+from trajstore._columns.cells import JsonTypeError, as_cells, map_cells, to_json
 from trajstore._columns.codecs import Codec, Config, ImageCodec
 from trajstore._columns.numeric import Numbers, as_numbers
 from trajstore._columns.schema import TIME_DTYPES, Column, element_dtype
 from trajstore._display import keyword, python_or_shell
-from trajstore.errors import NotAllowedError, UnsupportedError
+from trajstore.errors import Error, NotAllowedError, SchemaError, UnsupportedError
 
 
 class DamagedValueError(Exception):
-    """A stored value cannot be decoded. The text follows the column's name."""
+    """A stored value cannot be decoded. The message is worded to follow the column's name."""
+
+
+@contextmanager
+def about_column(name: str) -> Iterator[None]:
+    """Turn a kind's ValueError about users' values into a `SchemaError` that names the column."""
+    try:
+        yield
+    except Error:
+        raise
+    except UnicodeError as error:
+        raise SchemaError(f"column {name!r} has text that is not valid Unicode: {error}") from None
+    except ValueError as error:
+        raise SchemaError(f"column {name!r} {error}") from None
 
 
 class Kind(ABC):
-    """How a column's values are taken from users, written, read, given back and described.
+    """How a column's values are checked, converted and described.
 
     The stored form is one NumPy array, so that all columns slice, join and gather alike. `axes`
     counts the leading axes that are not part of a value: 1 for an episode's steps, 0 for a final
     value, 2 for a block of steps from many environments.
 
-    A ValueError says what is wrong in words that follow the column's name; the caller adds that.
+    A ValueError is worded to follow the column's name, which `about_column` adds.
     """
 
     layout: ClassVar[Literal["tensor", "image", "table"]]
     """The type of array that holds the column in a segment."""
     has_files = False
-    """Whether its stored form is encoded frames, which `encoded()` gives as files."""
+    """Whether the column is stored as encoded frames, which `View.encoded` gives as files."""
     is_chunked = False
-    """Whether its rows lie in chunks that the compiled gather may be able to read."""
+    """Whether the column's rows lie in chunks that the compiled gather may be able to read."""
     holds_arrays = False
     """Whether users get a list with an array for each step."""
     runs_code = False
     """Whether loading a value can run code, so that its store must be trusted."""
     is_text = False
+    """Whether each value is a str."""
     takes_gaps = False
+    """Whether a value may be missing: None, or pandas' NA."""
     fits_arrow = True
+    """Whether an Arrow table can hold the values."""
     cell_type = pa.large_binary()
-    """The Arrow type of its cells in a table array."""
+    """The Arrow type of the cells in a table array."""
 
     def __init__(self, column: Column) -> None:
         self.column = column
@@ -64,47 +82,48 @@ class Kind(ABC):
         """The stored form of `value`, which may share its memory."""
 
     def check_usable(self, name: str, *, trusted: bool) -> None:  # noqa: B027
-        """Raises if its values may not be converted to or from the stored form."""
+        """Raise if the values may not be converted to or from the stored form."""
 
     def check_codec(self, codec: Codec) -> None:
+        """Raise a ValueError unless `codec` can hold the column."""
         raise ValueError(f"holds {self.column}, which takes no codec")
 
     def detached(self, stored: Array) -> Array:
-        """Rows of which a plain `copy()` shares no memory with the user."""
+        """`stored`, changed so that a shallow `copy()` of it shares no memory with the user."""
         return stored
 
     def encoded(self, stored: Array, config: Config | None) -> Array:
-        """Rows that take the room that they will take in a segment, before compression."""
+        """`stored` with any frames encoded as `config` says, so that its size can be measured."""
         return stored
 
     def with_originals(self, stored: Array, originals: Array) -> Array:
-        """`stored`, in which the rows that still equal their `originals` are not encoded anew."""
+        """`stored`, with the encoded row from `originals` wherever that has the same value."""
         return stored
 
     # Giving values back.
 
     @abstractmethod
     def load(self, stored: Array) -> Any:
-        """What the user gets for what was read: an array for numbers, else nested lists."""
+        """Rows that were read, as a user gets them: an array for numbers, or else nested lists."""
 
     def check_unread(self, stored: Array) -> None:  # noqa: B027
-        """Raises unless a stored form, which may come from an import, is safe to decode."""
+        """Raise unless the stored form, which may come from an import, is safe to decode."""
 
     def load_unread(self, stored: Array) -> Any:
-        """The same for the stored form, where that is not what a read gives."""
+        """Like `load`, for the stored form. The two differ for images, which a read decodes."""
         return self.load(stored)
 
     @abstractmethod
     def to_numpy(self, stored: Array) -> Array:
-        """What was read, in a dtype that other libraries know."""
+        """Rows that were read, in a dtype that other libraries know."""
 
     def to_pandas(self, stored: Array) -> Array:
-        """`[N]` or `[N, labels]` cells."""
+        """The values for a DataFrame: `[N]`, or `[N, width]` if the column is spread."""
         return self.to_numpy(stored)
 
     @abstractmethod
     def to_arrow(self, stored: Array) -> list[Any]:
-        """An array for each label."""
+        """An Arrow array for each of the `labels`."""
 
     # Describing.
 
@@ -114,37 +133,39 @@ class Kind(ABC):
 
     @property
     def is_image(self) -> bool:
-        """Whether its values are pictures. Tables and statistics take those only if named."""
+        """Whether the values are pictures, which tables and statistics skip unless named."""
         return self.has_files
 
     @property
     def is_real(self) -> bool:
-        """Whether its values are real numbers of one shape, which can be summed and drawn."""
+        """Whether the values are real numbers of one shape, which can be summed and plotted."""
         return False
 
     @property
     def is_spread(self) -> bool:
-        """Whether a table has a column for each of its elements."""
+        """Whether a table has a column for each element of a value."""
         return False
 
     @property
     def width(self) -> int:
-        """The number of its labels."""
+        """The number of `labels`."""
         return 1
 
     def labels(self, name: str) -> list[str]:
-        """Its columns in a table: `reward`; `action[0]`, `action[1]`; `camera`."""
+        """The names of the column's columns in a table: `reward`, or `action[0]`, `action[1]`."""
         return [name]
 
 
-CHANGE_OF_KIND = (
+_CHANGE_OF_KIND = (
     "and a store cannot change between tensors and images: make another with "
     "map(fn, dest, encodings=...)"
 )
 
 
 class ArrayKind(Kind):
-    def fitted(self, numbers: Numbers, axes: int) -> Array:
+    """A kind whose values are read as numbers of one shape."""
+
+    def _cast_checked(self, numbers: Numbers, axes: int) -> Array:
         """`numbers` in the column's dtype. Raises unless they have its shape."""
         column, shape = self.column, numbers.array.shape
         if len(shape) < axes:
@@ -194,6 +215,8 @@ _NOT_NUMBERS = (
 
 
 class Tensor(ArrayKind):
+    """Numbers of one shape at each step. The stored form is an array of them."""
+
     layout = "tensor"
     is_chunked = True
 
@@ -208,11 +231,11 @@ class Tensor(ArrayKind):
         numbers = as_numbers(value)
         if numbers is None:
             raise ValueError(f"holds {self.column} at each step, but {_NOT_NUMBERS}")
-        return self.fitted(numbers, axes)
+        return self._cast_checked(numbers, axes)
 
     def check_codec(self, codec: Codec) -> None:
         if isinstance(codec, ImageCodec):
-            raise ValueError(f"holds {self.column}, {CHANGE_OF_KIND}")
+            raise ValueError(f"holds {self.column}, {_CHANGE_OF_KIND}")
         codec.check_column(self.column)
 
     def to_pandas(self, stored: Array) -> Array:
@@ -247,11 +270,11 @@ class Tensor(ArrayKind):
         return [f"{name}[{position}]" for position in positions]
 
 
-_TAKES = "so it takes arrays of one shape, or files as bytes"
+_IMAGE_VALUES = "so it takes arrays of one shape, or files as bytes"
 
 
 class Image(ArrayKind):
-    """Its stored form is the cells that `images` describes."""
+    """Frames that are kept as files or video. The stored form is the cells of `images`."""
 
     layout = "image"
     has_files = True
@@ -262,27 +285,27 @@ class Image(ArrayKind):
             return Column._checked("image", numbers.dtype, numbers.array.shape[axes:], False)
         first = next(as_cells(value, axes).flat, None)
         if not isinstance(first, bytes):
-            raise ValueError(f"is declared an image, {_TAKES}")
+            raise ValueError(f"is declared an image, {_IMAGE_VALUES}")
         return stills.column_of(first)
 
     def store(self, value: Any, axes: int) -> Array:
         if numbers := as_numbers(value):
-            return images.pixel_cells(self.column, self.fitted(numbers, axes))
-        return map_cells(self._checked_file, as_cells(value, axes))
+            return images.pixel_cells(self.column, self._cast_checked(numbers, axes))
+        return map_cells(self._check_file, as_cells(value, axes))
 
-    def _checked_file(self, cell: Any) -> bytes:
+    def _check_file(self, cell: Any) -> bytes:
         if not isinstance(cell, bytes):
-            raise ValueError(f"holds {self.column}s, {_TAKES}")
+            raise ValueError(f"holds {self.column}s, {_IMAGE_VALUES}")
         stills.check_file(self.column, cell)
         return bytes(cell)
 
     def check_codec(self, codec: Codec) -> None:
         if not isinstance(codec, ImageCodec):
-            raise ValueError(f"holds {self.column}, {CHANGE_OF_KIND}")
+            raise ValueError(f"holds {self.column}, {_CHANGE_OF_KIND}")
         codec.check_column(self.column)
 
     def detached(self, stored: Array) -> Array:
-        return images.detached(stored)
+        return images.copy_pixels(stored)
 
     def encoded(self, stored: Array, config: Config | None) -> Array:
         return images.encoded(self.column, config, stored)
@@ -297,13 +320,13 @@ class Image(ArrayKind):
 
     def load_unread(self, stored: Array) -> Any:
         try:
-            return images.decoded(self.column, stored)
+            return images.decode_all(self.column, stored)
         except (RuntimeError, ValueError) as error:
             raise DamagedValueError(f"has a damaged frame: {error}") from error
 
 
 class CellKind(Kind):
-    """A subclass says how one value becomes a cell, and back."""
+    """A kind whose stored form is an object array of str or bytes cells, one for each value."""
 
     layout = "table"
     name: str
@@ -361,13 +384,18 @@ class Json(CellKind):
     cell_type = pa.large_string()
 
     def encode(self, value: Any) -> str:
-        return to_json(value)
+        try:
+            return to_json(value)
+        except JsonTypeError as error:
+            raise ValueError(f"{error}. A column of any objects needs trusted=True") from None
 
     def decode(self, cells: Array) -> Array:
         return map_cells(json.loads, cells)
 
 
 class List(CellKind):
+    """Arrays whose first axis varies in length. A cell is an array's bytes."""
+
     holds_arrays = True
 
     @classmethod
@@ -386,12 +414,12 @@ class List(CellKind):
             if numbers is None or not numbers.array.ndim or numbers.dtype in TIME_DTYPES:
                 return None
             lists.append(numbers)
-        telling = [numbers for numbers in lists if len(numbers.array)]  # `[]` has no dtype.
-        telling = telling or lists[:1]
-        shapes = {numbers.array.shape[1:] for numbers in telling}
+        typed = [numbers for numbers in lists if len(numbers.array)]  # `[]` has no dtype.
+        typed = typed or lists[:1]
+        shapes = {numbers.array.shape[1:] for numbers in typed}
         if len(shapes) != 1 or 0 in next(iter(shapes)):
             return None
-        return Column._checked("list", numeric.common_dtype(telling), shapes.pop(), False)
+        return Column._checked("list", numeric.common_dtype(typed), shapes.pop(), False)
 
     def encode(self, value: Any) -> bytes:
         column, numbers = self.column, numeric.as_numbers(value)
@@ -417,6 +445,8 @@ class List(CellKind):
 
 
 class Object(CellKind):
+    """Any Python objects, pickled."""
+
     name = "object"
     takes_gaps = True
     runs_code = True
@@ -429,14 +459,14 @@ class Object(CellKind):
             raise ValueError(f"has a value that cannot be pickled: {error}") from error
 
     def to_numpy(self, stored: Array) -> Array:
-        """An error here is that of the objects' own code, and no sign of damage."""
+        """Errors pass through: they come from the objects' own code, and not from damage."""
         return map_cells(pickle.loads, stored)
 
     def check_usable(self, name: str, *, trusted: bool) -> None:
         if not trusted:
             raise NotAllowedError(
                 f"column {name!r} holds pickled objects, which can run code. Open the store with "
-                f"{keyword('trusted', True)} if you trust its author, or {_leave_out(name)}"
+                f"{keyword('trusted', True)} if you trust its author, or {_how_to_leave_out(name)}"
             )
 
 
@@ -446,11 +476,11 @@ class Unknown(CellKind):
     def check_usable(self, name: str, *, trusted: bool) -> None:
         raise UnsupportedError(
             f"column {name!r} is of the unknown kind {self.column.kind!r}: upgrade trajstore, or "
-            f"{_leave_out(name)}"
+            f"{_how_to_leave_out(name)}"
         )
 
 
-def _leave_out(name: str) -> str:
+def _how_to_leave_out(name: str) -> str:
     return "leave it out with " + python_or_shell(f"drop({name!r})", "--columns")
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajstore._arrays import Array
-from trajstore._columns.containers import has_time_zone, integers_in
+from trajstore._columns.cells import has_time_zone, integers_in
 from trajstore._columns.schema import DTYPES, TIME_DTYPES, TIME_UNITS, element_dtype
 
 HAS_ZONE = "has times with a time zone, which a column does not keep: convert them to plain UTC"
 
 
 def _time_from_python(value: datetime | timedelta) -> Any:
-    """As a NumPy scalar, or None if that cannot hold it."""
+    """`value` as a NumPy scalar, or None if it has a time zone or is out of range."""
     if getattr(value, "tzinfo", None) is not None:
         return None
     if hasattr(value, "asm8"):  # pandas' subclasses may have nanoseconds.
@@ -26,7 +26,7 @@ def _time_from_python(value: datetime | timedelta) -> Any:
 
 
 def _storable_time_dtype(times: Array) -> str:
-    """The coarsest of the units that pandas and Arrow know, among those that hold `times`."""
+    """The dtype with the coarsest of `TIME_UNITS` that holds `times` exactly."""
     family = times.dtype.type.__name__
     has_unit = np.datetime_data(times.dtype)[0] != "generic" or np.isnat(times).all()
     for dtype in (f"{family}[{unit}]" for unit in TIME_UNITS):
@@ -63,14 +63,14 @@ _NAMES = {np.dtype(name): name for name in DTYPES - {"bfloat16"}}  # `dtype.name
 class Numbers(NamedTuple):
     array: Array
     dtype: str
-    """The array's dtype, or "bfloat16" for an array of those bits, or that of times as int64."""
+    """The dtype of the values. The array holds bfloat16 as uint16 bits, and times as int64."""
 
 
 def as_numbers(value: Any, depth: int = 0) -> Numbers | None:
     """`value` as an array, if it is a rectangular block of numbers."""
     if type(value) is np.ndarray and (name := _NAMES.get(value.dtype)):
         return Numbers(value, name)
-    # Whoever hands us a tensor has imported torch; nobody else should have to.
+    # torch is slow to import, and is loaded already if `value` is a tensor.
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         if value.is_nested:
             return None
@@ -103,7 +103,7 @@ def _from_array_like(value: Any, depth: int) -> Numbers | None:
 
 
 def _check_unchanged(container: Any, numbers: Numbers) -> None:
-    """On their way to NumPy, integers beside a gap or a float become floats, and zones are lost."""
+    """Raise if NumPy has dropped a time zone, or rounded an integer beside a gap or a float."""
     if numbers.dtype in TIME_DTYPES and has_time_zone(container):
         raise ValueError(HAS_ZONE)
     array, own_dtype = numbers.array, getattr(container, "dtype", None)
@@ -155,11 +155,12 @@ def _from_sequence(items: list[Any] | tuple[Any, ...] | range, depth: int) -> Nu
 
 
 def _family(dtype: str) -> str:
-    """Values can be cast only within one: numbers, timestamps or durations."""
+    """Whether `dtype` is of numbers, timestamps or durations. No cast leaves its family."""
     return dtype.partition("[")[0] if dtype in TIME_DTYPES else "number"
 
 
 def common_dtype(parts: list[Numbers]) -> str:
+    """The dtype to which NumPy would promote `parts`."""
     names = {part.dtype for part in parts}
     if len(names) == 1:
         return names.pop()
@@ -167,14 +168,14 @@ def common_dtype(parts: list[Numbers]) -> str:
 
 
 def cast(numbers: Numbers, dtype: str) -> Array:
-    """The same values as `dtype`, or a ValueError that shows one that would change."""
+    """`numbers` in `dtype`. Raises a ValueError that shows a value, if one would change."""
     if numbers.dtype == dtype:
         return numbers.array
     if _family(numbers.dtype) != _family(dtype):
         raise ValueError(f"holds {dtype}, but was given {numbers.dtype}: cast it yourself")
     if dtype in TIME_DTYPES:
         return _time_counts(numbers.array.view(numbers.dtype), dtype)
-    source = widen(numbers.array) if numbers.dtype == "bfloat16" else numbers.array
+    source = _bfloat16_to_float32(numbers.array) if numbers.dtype == "bfloat16" else numbers.array
     if not source.size:
         return np.empty(source.shape, element_dtype(dtype))
     target = np.dtype("float32" if dtype == "bfloat16" else dtype)
@@ -184,12 +185,12 @@ def cast(numbers: Numbers, dtype: str) -> Array:
         result = source.astype(target)
         if dtype == "bfloat16":
             bits = np.asarray(result.view("u4") >> 16).astype("u2")
-            result = widen(bits)
-        returned = (result if source.dtype.kind == "c" else result.real).astype(source.dtype)
-    changed = (returned != source) & ~((result != result) & (source != source))  # NaN stays NaN.
+            result = _bfloat16_to_float32(bits)
+        round_trip = (result if source.dtype.kind == "c" else result.real).astype(source.dtype)
+    changed = (round_trip != source) & ~((result != result) & (source != source))  # NaN stays NaN.
     changed |= (result.real < 0) != (source.real < 0)  # -1 would survive a trip through uint64.
     if source.dtype.kind in "iu" and target.kind in "fc":
-        # Where casts saturate, as on Arm, what was rounded up out of range comes back as it was.
+        # Casts saturate on Arm, so an integer that was rounded up out of range survives the trip.
         changed |= result.real.astype(np.float64) >= float(np.iinfo(source.dtype).max + 1)
     if changed.any():
         raise ValueError(
@@ -199,20 +200,20 @@ def cast(numbers: Numbers, dtype: str) -> Array:
     return bits if dtype == "bfloat16" else result
 
 
-def widen(bits: Array) -> Array:
+def _bfloat16_to_float32(bits: Array) -> Array:
     """bfloat16 bits as float32, which holds them exactly."""
     return np.asarray(bits.astype("u4") << 16).view("f4")
 
 
 def to_numpy(array: Array, dtype: str | None) -> Array:
-    """In a dtype that Arrow and pandas know. They lack bfloat16, which float32 holds exactly."""
+    """A stored array of `dtype` as Arrow and pandas take it: bfloat16 becomes float32."""
     if dtype in TIME_DTYPES:
         return array.view(dtype)
-    return widen(array) if dtype == "bfloat16" else array
+    return _bfloat16_to_float32(array) if dtype == "bfloat16" else array
 
 
 def to_user(array: Array, dtype: str | None) -> Any:
-    """A NumPy array, except that bfloat16 needs a torch tensor."""
+    """A stored array of `dtype` as a user gets it: in NumPy, or in torch if it is bfloat16."""
     if dtype != "bfloat16":
         return to_numpy(array, dtype)
     import torch

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from trajstore._columns import containers
+from trajstore._columns.cells import column_names
 from trajstore._display import format_names
 from trajstore.errors import ArgumentTypeError, MissingColumnError, SchemaError
 
@@ -29,12 +29,13 @@ TIME_DTYPES = frozenset(
     f"{family}[{unit}]" for family in ("datetime64", "timedelta64") for unit in TIME_UNITS
 )
 
-# A batch has a few leaves for each column. These bounds only make sure that a walk ends soon.
+# A batch has a few leaves for each column. These bounds only stop `flatten` from running on.
 _MAX_LEAVES = 5 * MAX_COLUMNS
 _MAX_KEYS = MAX_DEPTH * MAX_COLUMNS
 _TOO_MANY = f"a store has 1 to {MAX_COLUMNS:,} columns, and this has many more"
 _GROUP = object()
 _CELLS = np.dtype(object, metadata={"cells": True})
+"""The dtype of an output array that asks for an image column's cells, and not for its files."""
 
 
 @dataclass(frozen=True)
@@ -63,17 +64,17 @@ class Column:
 
     @cached_property
     def _is_array(self) -> bool:
-        """Whether it is read as numbers. Any other is read as an object array of str or bytes."""
+        """Whether the column is read as numbers, and not as an object array of str or bytes."""
         return self.kind in ("tensor", "image")
 
     @property
     def _undecoded(self) -> "Column":
-        """The column as which to read an image's frames as files."""
+        """The column to ask a read for, to get an image column's frames as files."""
         return Column("bytes", final=self.final) if self.kind == "image" else self
 
     @property
     def _as_stored(self) -> "Column":
-        """The column as which to read the stored form, in which a video's frames stay packets."""
+        """The column to ask a read for, to get the stored form: a video's frames stay packets."""
         return Column("cells", final=self.final) if self.kind == "image" else self
 
     @cached_property
@@ -94,6 +95,7 @@ class Column:
     def _checked(
         cls, kind: str, dtype: str | None, shape: Iterable[int], final: bool, bgr: bool = False
     ) -> Self:
+        """A new column. Raises a ValueError unless a store can hold its dtype and shape."""
         column = cls(kind, dtype, tuple(shape), final, bgr)
         dtypes = DTYPES | TIME_DTYPES if kind == "tensor" else DTYPES
         if kind in ("tensor", "image", "list") and dtype not in dtypes:
@@ -109,12 +111,12 @@ Schema = Mapping[str, Column]
 
 
 def wants_cells(out: np.ndarray[Any, Any]) -> bool:
-    """Whether an array of objects was made for a column's `_as_stored`, and not for its files."""
+    """Whether the object array `out` was allocated for `_as_stored`, and not for `_undecoded`."""
     return out.dtype.metadata is not None
 
 
 def element_dtype(name: str | None) -> np.dtype[Any]:
-    """NumPy has no bfloat16, so its bits are kept as uint16. torch has no times: they are int64."""
+    """The dtype in which values are stored: uint16 for bfloat16, and int64 for times."""
     if name in TIME_DTYPES:
         return np.dtype("int64")
     return np.dtype("uint16" if name == "bfloat16" else name)
@@ -122,14 +124,14 @@ def element_dtype(name: str | None) -> np.dtype[Any]:
 
 def as_mapping(value: Any) -> Any:
     """A DataFrame or an Arrow table as a dict of its columns. Any other value as it is."""
-    names = None if type(value) is dict else containers.column_names(value)
+    names = None if type(value) is dict else column_names(value)
     if names is None:
         return value
     if len(names) > MAX_COLUMNS:
         raise SchemaError(f"a store has 1 to {MAX_COLUMNS:,} columns, not {len(names):,}")
-    twice = [name for name, count in Counter(names).items() if count > 1]
-    if twice:
-        raise SchemaError(f"column {twice[0]!r} is given twice")
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise SchemaError(f"column {repeated[0]!r} is given twice")
     return {name: value[name] for name in names}
 
 
@@ -173,7 +175,7 @@ def _items(group: Mapping[Any, Any], prefix: str) -> list[tuple[Any, Any]]:
     if getattr(group, "_has_exclusive_keys", False):
         raise SchemaError(f"the stacked TensorDicts at {prefix or '/'!r} do not have the same keys")
     try:
-        items = getattr(group, "_items_to_store", group.items)()  # An episode decodes nothing.
+        items = getattr(group, "_items_to_store", group.items)()  # Lets an episode stay encoded.
         listed = list(islice(items, _MAX_LEAVES + 1))
     except RuntimeError as error:
         raise SchemaError(f"the values under {prefix or '/'!r} do not stack: {error}") from error
@@ -203,6 +205,7 @@ def ancestors(name: str) -> list[str]:
 
 
 def check_names(names: Collection[str]) -> None:
+    """Raise a `SchemaError` unless `names` can be the columns of one store."""
     if not 0 < len(names) <= MAX_COLUMNS:
         raise SchemaError(f"a store has 1 to {MAX_COLUMNS:,} columns, not {len(names):,}")
     for name in names:
@@ -226,7 +229,7 @@ def is_under(name: str, path: str) -> bool:
 
 
 def expand(paths: str | Iterable[str], names: Collection[str]) -> list[str]:
-    """Those of `names` that `paths` select, in the order asked. A path selects all under it."""
+    """The `names` that are in `paths` or under one of them, in the order of `paths`."""
     selected: dict[str, None] = {}
     for path in [paths] if isinstance(paths, str) else paths:
         if not isinstance(path, str):

@@ -1,4 +1,4 @@
-"""One frame as a JPEG or PNG file."""
+"""The JPEG and PNG codecs, and the checking and decoding of single files."""
 
 import io
 import struct
@@ -87,12 +87,12 @@ class PngCodec(FileCodec):
 
 
 def column_of(file: bytes) -> Column:
-    """The column for frames like this one."""
-    return Column._checked("image", *_declared(file), False)
+    """The image column whose frames have the dtype and shape of `file`."""
+    return Column._checked("image", *_read_header(file), False)
 
 
-def _declared(file: bytes) -> tuple[str, tuple[int, ...]]:
-    """The dtype and shape that a file declares. Raises unless it is there to its end."""
+def _read_header(file: bytes) -> tuple[str, tuple[int, ...]]:
+    """The dtype and shape that a file declares. Raises if the file is cut short."""
     try:
         if file.startswith(_JPEG):
             (height, width, channels), dtype = _jpeg_shape(file), "uint8"
@@ -123,8 +123,8 @@ def _jpeg_shape(file: bytes) -> tuple[int, int, int]:
 
 
 def check_file(column: Column, file: bytes) -> None:
-    """Raises unless `file` is a whole frame of `column`."""
-    found, wanted = _declared(file), _file_layout(column)
+    """Raise unless `file` is a whole frame of `column`."""
+    found, wanted = _read_header(file), _file_layout(column)
     if found == wanted:
         return
     is_grey_as_colour = file.startswith(_JPEG) and wanted == (found[0], (*found[1], 3))
@@ -136,7 +136,7 @@ def check_file(column: Column, file: bytes) -> None:
 
 
 def _file_layout(column: Column) -> tuple[str, tuple[int, ...]]:
-    """The dtype and shape that a file has. The four bytes of a float32 pose as RGBA."""
+    """The dtype and shape of the column's files. A float32's four bytes are stored as RGBA."""
     if column.dtype == "float32":
         return "uint8", (*column.shape[:2], 4)
     return str(column.dtype), column.shape[:2] if column.shape[2:] == (1,) else column.shape
@@ -149,18 +149,18 @@ def encode(column: Column, config: Config, pixels: Array) -> bytes:
 
 
 def decode(column: Column, file: bytes, frame: Array) -> None:
-    """Decode into a contiguous `frame`, scaled to its size. The GIL is free meanwhile."""
+    """Decode `file` into a contiguous `frame`, scaling it to fit. This releases the GIL."""
     if frame.shape == column.shape:
-        _decode_whole(column, file, frame)
+        _decode_full_size(column, file, frame)
     elif file.startswith(_JPEG):
-        _decode_smaller(column, file, frame)
+        _decode_scaled_jpeg(column, file, frame)
     else:
         whole = np.empty(column.shape, frame.dtype)
-        _decode_whole(column, file, whole)
+        _decode_full_size(column, file, whole)
         _scale(whole, frame)
 
 
-def _decode_whole(column: Column, file: bytes, frame: Array) -> None:
+def _decode_full_size(column: Column, file: bytes, frame: Array) -> None:
     library, (dtype, shape) = _imagecodecs(), _file_layout(column)
     out = frame.reshape(-1).view(dtype).reshape(shape)
     if file.startswith(_JPEG):
@@ -176,8 +176,8 @@ def _decode_whole(column: Column, file: bytes, frame: Array) -> None:
         raise ValueError(f"a frame has the shape {result.shape}, not {shape}")
 
 
-def _decode_smaller(column: Column, file: bytes, frame: Array) -> None:
-    """A JPEG decoder can leave out the finest detail, and so gives a half or a quarter for less."""
+def _decode_scaled_jpeg(column: Column, file: bytes, frame: Array) -> None:
+    """Faster than decoding and then scaling, since libjpeg can skip the finest detail."""
     check_file(column, file)
     pillow, size = _pillow(), frame.shape[1::-1]
     mode = "RGB" if column.shape[2:] == (3,) else "L"
@@ -189,7 +189,7 @@ def _decode_smaller(column: Column, file: bytes, frame: Array) -> None:
 
 
 def _scale(whole: Array, frame: Array) -> None:
-    """Colours are blended. Depth is not: between a near and a far thing there is nothing."""
+    """Scale uint8 bilinearly. Depth takes the nearest pixel, as blending would invent distances."""
     if whole.dtype != np.uint8:
         sides = zip(whole.shape[:2], frame.shape[:2], strict=True)
         nearest = [(2 * np.arange(new) + 1) * old // (2 * new) for old, new in sides]
@@ -197,7 +197,7 @@ def _scale(whole: Array, frame: Array) -> None:
         return
     pillow, size = _pillow(), frame.shape[1::-1]
     whole, frame = np.atleast_3d(whole, frame)
-    for channel in range(whole.shape[2]):  # One by one, since a fourth need not be opacity.
+    for channel in range(whole.shape[2]):  # Pillow would take a fourth channel for opacity.
         plane = pillow.fromarray(whole[..., channel])
         frame[..., channel] = plane.resize(size, pillow.Resampling.BILINEAR)
 

@@ -1,9 +1,11 @@
-"""Converts between users' values and the stored form, by each column's kind and in its name.
+"""Checks users' values against a schema, and converts them to and from the stored form.
 
-`Kind` says what the stored form is, and what `axes` counts.
+Each column's `Kind` does the converting, and its docstring explains the stored form and `axes`.
+The functions here add the column's name to errors.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from trajstore._arrays import Array
-from trajstore._columns import containers
-from trajstore._columns.cells import MAX_JSON_DEPTH, as_cells, is_plain, to_json
-from trajstore._columns.kinds import KINDS, DamagedValueError, List, kind_of
+from trajstore._columns.cells import MAX_JSON_DEPTH, as_cells, has_gaps, survives_json, to_json
+from trajstore._columns.encodings import Encodings
+from trajstore._columns.kinds import KINDS, DamagedValueError, List, about_column, kind_of
 from trajstore._columns.numeric import HAS_ZONE, Numbers, as_numbers
-from trajstore._columns.schema import TIME_DTYPES, Column
-from trajstore.errors import CorruptionError, Error, SchemaError
+from trajstore._columns.schema import TIME_DTYPES, Column, Schema, check_names, flatten
+from trajstore._display import format_names
+from trajstore.errors import CorruptionError, SchemaError
 
 __all__ = ["MAX_JSON_DEPTH", "to_json"]
 
@@ -39,6 +42,7 @@ class StoredValues:
         return replace(self, rows=self.rows[steps, ...])
 
     def load(self, name: str) -> Any:
+        """The values as a user gets them. `name` is the column's, for errors."""
         check_usable(name, self.column, trusted=self.trusted)
         kind = kind_of(self.column)
         with about_column(name):
@@ -47,22 +51,140 @@ class StoredValues:
             return kind.load_unread(self.rows)
 
     def edited(self, name: str, loaded: Any, axes: int) -> "StoredValues":
-        """What `load` gave, which the user may since have changed in place, in the same column."""
+        """The stored form of `loaded`, a result of `load` that the user may have changed in place.
+
+        Frames that are unchanged keep their files or packets.
+        """
         rows = store(name, self.column, loaded, axes, trusted=self.trusted)
         return replace(self, rows=kind_of(self.column).with_originals(rows, self.rows))
 
 
+@dataclass
+class Validator:
+    """Checks users' data against a store's schema, or infers the schema from the first data."""
+
+    schema: Schema
+    """Empty until data has been seen, if the store has none yet."""
+    encodings: Encodings
+    trusted: bool
+
+    def validate(
+        self,
+        steps: Any,
+        final: Any,
+        axes: tuple[int, int],
+        final_name: str,
+        lead: tuple[int, ...] | None = None,
+    ) -> tuple[Schema, dict[str, Array], dict[str, Array]]:
+        """Return the schema, and the stored forms of `steps` and `final`.
+
+        `self.schema` is not set here, since the caller may still refuse the data.
+
+        Args:
+            steps: The columns, as nested mappings.
+            final: The final values of some columns.
+            axes: The numbers of leading axes in `steps` and in `final`.
+            final_name: The user's name for the argument `final`, for errors.
+            lead: The sizes that the leading axes must have, if they are known.
+        """
+        # In a table column, a mapping is a value and not a group of columns.
+        tables = [name for name, column in self.schema.items() if not column._is_array]
+        leaves = flatten(steps, {*self.encodings.kinds, *tables})
+        finals = flatten(final, leaves)
+        if lead:
+            _check_leading_axes(lead, leaves, "")
+            _check_leading_axes(lead, finals, f"in {final_name}=, ")
+        schema = self.schema or self._infer(leaves, finals, axes[0], final_name)
+        if leaves.keys() != schema.keys():
+            raise SchemaError(
+                f"the columns are not the store's: {_describe_difference(leaves, schema)}"
+            )
+        expected = {name: column for name, column in schema.items() if column.final}
+        if finals.keys() != expected.keys():
+            raise SchemaError(
+                f"{final_name}= must give the columns that have final values in this store: "
+                f"{_describe_difference(finals, expected)}"
+            )
+        stored = {
+            name: store(name, column, leaves[name], axes[0], trusted=self.trusted)
+            for name, column in schema.items()
+        }
+        try:
+            stored_finals = {
+                name: store(name, column, finals[name], axes[1], trusted=self.trusted)
+                for name, column in expected.items()
+            }
+        except SchemaError as error:
+            raise SchemaError(f"in {final_name}=, {error}") from None
+        return schema, stored, stored_finals
+
+    def _infer(
+        self, leaves: dict[str, Any], finals: dict[str, Any], axes: int, final_name: str
+    ) -> Schema:
+        check_names(leaves)
+        if unknown := finals.keys() - leaves.keys():
+            raise SchemaError(
+                f"{final_name}= names {format_names(sorted(unknown))}, which is not a column"
+            )
+        schema = {}
+        for name, leaf in leaves.items():
+            kind = self.encodings.declared_kind(name)
+            column = infer(name, leaf, axes, kind, trusted=self.trusted)
+            if kind_of(column).has_files and kind is None and name in self.encodings.codecs:
+                # Stored images that were given a codec for tensors become tensors.
+                column = Column("tensor", column.dtype, column.shape)
+            schema[name] = replace(column, final=name in finals)
+        self.encodings.resolve(schema)
+        return schema
+
+
+def _check_leading_axes(lead: tuple[int, ...], leaves: Mapping[str, Any], where: str) -> None:
+    for name, leaf in leaves.items():
+        shape = _leading_shape(name, leaf, len(lead))
+        if shape != lead:
+            raise SchemaError(
+                f"{where}column {name!r} must begin with the axes {lead}, as num_envs and done= "
+                f"say; not with {shape}"
+            )
+
+
+def _describe_difference(given: Mapping[str, Any], expected: Mapping[str, Any]) -> str:
+    missing = [name for name in expected if name not in given]
+    unknown = [name for name in given if name not in expected]
+    sides = (("missing", missing), ("unexpected", unknown))
+    return "; ".join(f"{label} {format_names(names)}" for label, names in sides if names)
+
+
+def common_length(columns: Mapping[str, Array]) -> int:
+    """The number of steps in an episode's columns. Raises unless all agree, and it is not 0."""
+    lengths = {name: len(rows) for name, rows in columns.items()}
+    counts = Counter(lengths.values())
+    if len(counts) > 1:
+        usual = min(counts) if max(counts) == min(counts) + 1 else counts.most_common(1)[0][0]
+        odd = next(name for name, length in lengths.items() if length != usual)
+        other = next(name for name, length in lengths.items() if length == usual)
+        message = f"column {odd!r} has {lengths[odd]} rows, but {other!r} has {usual}"
+        if lengths[odd] == usual + 1:
+            message += (
+                f". If its last row follows the last step, pass that as final={{{odd!r}: ...}}"
+            )
+        raise SchemaError(message)
+    if 0 in counts:
+        raise SchemaError("the episode is empty: it needs at least one step")
+    return next(iter(counts))
+
+
 def infer(name: str, value: Any, axes: int, kind: str | None, *, trusted: bool) -> Column:
-    """The column that holds `value`; of the given `kind`, if the user declared one."""
+    """The column that holds `value`. `kind` is the kind that the user declared, if any."""
     if isinstance(value, StoredValues):
         if kind in (None, value.column.kind):
             return value.column
         value = value.load(name)
     with about_column(name):
-        return KINDS[kind].infer(value, axes) if kind else _guess(value, axes, trusted)
+        return KINDS[kind].infer(value, axes) if kind else _infer_undeclared(value, axes, trusted)
 
 
-def _guess(value: Any, axes: int, trusted: bool) -> Column:
+def _infer_undeclared(value: Any, axes: int, trusted: bool) -> Column:
     numbers = as_numbers(value)
     if numbers and not _asks_for_cells(value, numbers, axes, trusted):
         return Column._checked("tensor", numbers.dtype, numbers.array.shape[axes:], False)
@@ -73,7 +195,7 @@ def _guess(value: Any, axes: int, trusted: bool) -> Column:
         if all(isinstance(cell, cell_type) for cell in cells):
             return Column(kind)
     if trusted:
-        return Column("json" if all(map(is_plain, cells)) else "object")
+        return Column("json" if all(map(survives_json, cells)) else "object")
     if any(getattr(cell, "tzinfo", None) for cell in cells):
         raise ValueError(HAS_ZONE)
     if shapes := {tuple(cell.shape) for cell in cells if getattr(cell, "ndim", 0)}:
@@ -82,7 +204,7 @@ def _guess(value: Any, axes: int, trusted: bool) -> Column:
 
 
 def _asks_for_cells(value: Any, numbers: Numbers, axes: int, trusted: bool) -> bool:
-    """Whether numbers of one shape were given in a way that says that they are no tensor."""
+    """Whether the type of `value` says that its `numbers`, though of one shape, are no tensor."""
     if trusted and numbers.dtype in TIME_DTYPES:
         return np.asarray(value).dtype == object  # Python's own times come back as they are.
     # An array of objects is NumPy's way to hold lists whose lengths vary.
@@ -102,7 +224,7 @@ def store(name: str, column: Column, value: Any, axes: int, *, trusted: bool) ->
         try:
             return kind.store(value, axes)
         except ValueError as error:
-            if kind.takes_gaps or column.dtype in _FLOATS or not containers.has_gaps(value):
+            if kind.takes_gaps or column.dtype in _FLOATS or not has_gaps(value):
                 raise
             raise ValueError(
                 f"holds {column}, which cannot have gaps. Fill them, or declare the column of a "
@@ -110,7 +232,7 @@ def store(name: str, column: Column, value: Any, axes: int, *, trusted: bool) ->
             ) from error
 
 
-def leading_shape(name: str, value: Any, axes: int) -> tuple[int, ...]:
+def _leading_shape(name: str, value: Any, axes: int) -> tuple[int, ...]:
     """The sizes of the first `axes` axes of `value`, or of as many as it has."""
     if isinstance(value, StoredValues):
         return tuple(value.rows.shape[:axes])
@@ -122,7 +244,7 @@ def leading_shape(name: str, value: Any, axes: int) -> tuple[int, ...]:
 
 
 def load(name: str, column: Column, stored: Array, *, trusted: bool) -> Any:
-    """What the user gets for what was read: an array for numbers, else nested lists."""
+    """Rows that were read, as a user gets them: an array for numbers, or else nested lists."""
     check_usable(name, column, trusted=trusted)
     with damage_in(name):
         return kind_of(column).load(stored)
@@ -134,21 +256,8 @@ def check_usable(name: str, column: Column, *, trusted: bool) -> None:
 
 @contextmanager
 def damage_in(name: str) -> Iterator[None]:
-    """A kind says which stored value it cannot decode; this says of which column."""
+    """Turn a kind's `DamagedValueError` into a `CorruptionError` that names the column."""
     try:
         yield
     except DamagedValueError as error:
         raise CorruptionError(f"column {name!r} {error}") from error
-
-
-@contextmanager
-def about_column(name: str) -> Iterator[None]:
-    """A kind says what is wrong with users' values; this says of which column."""
-    try:
-        yield
-    except Error:
-        raise
-    except UnicodeError as error:
-        raise SchemaError(f"column {name!r} has text that is not valid Unicode: {error}") from None
-    except ValueError as error:
-        raise SchemaError(f"column {name!r} {error}") from None

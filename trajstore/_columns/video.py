@@ -1,4 +1,4 @@
-"""Video frames as packets in memory, and how they are encoded and decoded.
+"""The video codec, video frames as packets in memory, and their decoding.
 
 Packets can be cut, picked and stored again without being decoded.
 """
@@ -20,12 +20,12 @@ from trajstore._system import THREADS, Lock
 from trajstore.errors import needs_extra
 
 CODEC = "video"
-"""The id of the encoding."""
 FEATURE = "video"
 DECODERS = {"h264": "h264", "hevc": "hevc", "av1": "libdav1d", "vp9": "vp9", "mpeg4": "mpeg4"}
 """FFmpeg's decoder for each codec. A store cannot make it run any other."""
 MAX_SIDE = 8192
 MAX_GROUP = 1024
+"""The most frames from one keyframe to the next."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class VideoStream:
     """FFmpeg's `extradata`."""
     height: int
     width: int
-    """As coded. A column's frames may be smaller, and are then the top left corner."""
+    """The coded size. A column's frames may be smaller, and are then its top left corner."""
     color_range: int
     colorspace: int
-    """FFmpeg's numbers. A container may give these where the packets do not."""
+    """FFmpeg's numbers for range and matrix, which some packets leave to their container."""
 
     @classmethod
     def parse(cls, record: Mapping[str, Any]) -> Self:
@@ -72,13 +72,13 @@ class PacketGroup:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Frame:
-    """One frame. It takes its group's packets up to its own to decode it."""
+    """One frame of a video. Decoding it takes its group's packets up to its own."""
 
     group: PacketGroup
     number: int
 
     def __len__(self) -> int:
-        """Its share of the bytes, as any other cell tells its size."""
+        """The frame's share of its group's bytes, so that `len` gives the size of any cell."""
         return self.group.mean_bytes
 
 
@@ -90,36 +90,38 @@ def pixel_format(column: Column) -> str:
 
 
 def library() -> Any:
+    """PyAV, which is imported when it is first needed."""
     with needs_extra("video"):
         import av
     return av
 
 
 MAX_IDLE = 4 * THREADS
+"""The most decoders that are kept open for later reads."""
 
-_CODED_MARGIN = 512  # A decoder has whole blocks and scratch rows, so more pixels than it shows.
+_CODED_MARGIN = 512  # A decoder allocates whole blocks and scratch rows beyond the frame.
 
 _idle: list["_Decoder"] = []
-"""The longest unused comes first. They have no threads, so a forked child can use them too."""
+"""Decoders, least recently used first. They have no threads, so a forked child can use them."""
 _lock = Lock()
 
 
 def decode(column: Column, frames: Sequence[Frame], outs: Sequence[Array]) -> None:
-    """Decode some `frames` of one group into `outs`, scaled to the size of those."""
+    """Decode some `frames` of one group into `outs`, scaling them to fit."""
     group = frames[0].group
-    places: dict[int, list[Array]] = {}
+    outs_by_number: dict[int, list[Array]] = {}
     for frame, out in zip(frames, outs, strict=True):
-        places.setdefault(frame.number, []).append(out)
-    decoder = _taken(group.stream)
-    for number, picture in enumerate(decoder.pictures(group.packets[: max(places) + 1])):
-        if number in places:
-            pixels = decoder.pixels(picture, column, places[number][0].shape[:2])
-            for out in places[number]:
+        outs_by_number.setdefault(frame.number, []).append(out)
+    decoder = _take_decoder(group.stream)
+    for number, picture in enumerate(decoder.pictures(group.packets[: max(outs_by_number) + 1])):
+        if number in outs_by_number:
+            pixels = decoder.pixels(picture, column, outs_by_number[number][0].shape[:2])
+            for out in outs_by_number[number]:
                 out[...] = pixels.reshape(out.shape)
-    _give_back(decoder)  # Not after an error, which may have left it in any state.
+    _return_decoder(decoder)  # Not after an error, which may have left it in any state.
 
 
-def _taken(stream: VideoStream) -> "_Decoder":
+def _take_decoder(stream: VideoStream) -> "_Decoder":
     with _lock:
         for position in reversed(range(len(_idle))):
             if _idle[position].stream == stream:
@@ -127,7 +129,7 @@ def _taken(stream: VideoStream) -> "_Decoder":
     return _Decoder(stream)
 
 
-def _give_back(decoder: "_Decoder") -> None:
+def _return_decoder(decoder: "_Decoder") -> None:
     with _lock:
         _idle.append(decoder)
         del _idle[:-MAX_IDLE]
@@ -140,16 +142,16 @@ class _Decoder:
         context.thread_count = 1  # Groups are decoded side by side instead.
         context.extradata = stream.setup or None
         context.color_range, context.colorspace = stream.color_range, stream.colorspace
-        most = (stream.height + _CODED_MARGIN) * (stream.width + _CODED_MARGIN)
-        context.options = {"max_pixels": str(most)}
+        max_pixels = (stream.height + _CODED_MARGIN) * (stream.width + _CODED_MARGIN)
+        context.options = {"max_pixels": str(max_pixels)}
         self._converter = self._av.video.reformatter.VideoReformatter()
         self._scaler = self._av.video.reformatter.VideoReformatter()
 
     def pictures(self, packets: list[bytes]) -> Iterator[Any]:
-        """One for each packet. A decoder hides damage where it can, so each is checked."""
+        """A PyAV frame for each packet. FFmpeg conceals damage, so each frame is checked."""
         count, size = 0, (self.stream.height, self.stream.width)
         try:
-            for picture in self._decoded(packets):
+            for picture in self._decode_packets(packets):
                 if picture.pts != count or picture.is_corrupt:
                     break
                 if (picture.height, picture.width) != size:
@@ -162,7 +164,7 @@ class _Decoder:
             raise ValueError(f"a packet of its video cannot be decoded: {error}") from error
         raise ValueError("a packet of its video does not decode to a whole frame")
 
-    def _decoded(self, packets: list[bytes]) -> Iterator[Any]:
+    def _decode_packets(self, packets: list[bytes]) -> Iterator[Any]:
         self._context.flush_buffers()  # So that no frame of another group can show through.
         for number, data in enumerate(packets):
             packet = self._av.Packet(len(data))  # With the padding that decoders read into.
@@ -172,7 +174,7 @@ class _Decoder:
         yield from self._context.decode(None)
 
     def pixels(self, picture: Any, column: Column, size: tuple[int, ...]) -> Array:
-        """Where it can, it scales before it converts to RGB, which has twice the bytes."""
+        """`picture` as an array of `size`. Scaling comes before the conversion to RGB."""
         layout, (height, width) = pixel_format(column), column.shape[:2]
         if (picture.height, picture.width) != (height, width):
             padded = self._converter.reformat(picture, format=layout, threads=1).to_ndarray()
@@ -183,12 +185,14 @@ class _Decoder:
 
 
 class Encoder(NamedTuple):
+    """One of FFmpeg's encoders, and how it is used."""
+
     name: str
     options: dict[str, str]
     crfs: range
     min_side: int
     run_frames: int
-    """The frames for which it pays to open one."""
+    """The number of frames for which opening another encoder pays."""
 
 
 ENCODERS = {
@@ -210,7 +214,7 @@ ENCODERS = {
 }
 
 _LIMITED_RANGE, _BT601 = 1, 6
-_RATE = 30  # Frames are found by row, so this only tells the encoder how long one is seen.
+_RATE = 30  # Frames a second. It affects only the encoder's quality, as frames are found by row.
 
 
 class VideoCodec(ImageCodec):

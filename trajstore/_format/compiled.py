@@ -1,4 +1,4 @@
-"""Loads the compiled gather, if the install could build it, and lends it `zstandard`'s libzstd."""
+"""Loads the compiled gather, if the install could build it, and gives it `zstandard`'s libzstd."""
 
 import os
 from importlib.util import find_spec

@@ -27,7 +27,7 @@ from trajstore._system import Lock
 from trajstore.errors import CorruptionError, Error, storage_errors
 
 Key = tuple[Any, ...]
-"""It begins with a segment's id."""
+"""A key in a `Cache`. Its first element is a segment's id."""
 
 
 class Cache:
@@ -69,23 +69,27 @@ class Cache:
             self._items = items
 
 
-class Shards:
-    """Thread-safe. They are in plain dicts, where the compiled gather finds them by itself."""
+class ShardCache:
+    """Parsed shards, within a budget in bytes. Thread-safe.
+
+    They are kept in plain dicts, in which the compiled gather looks them up.
+    """
 
     def __init__(self, budget: int) -> None:
-        self._budget, self._charged = budget, 0
+        self._budget, self._used = budget, 0
         self.by_column: dict[str, dict[int, Shard]] = defaultdict(dict)
         self.codecs: WeakValueDictionary[str, TensorCodec] = WeakValueDictionary()
         """The codecs that have an attachment, by its SHA-256, so that shards share them."""
 
     def put(self, name: str, array: int, shard: Shard) -> None:
-        self._charged += _memory([shard])
-        if self._charged > self._budget:
+        self._used += _memory([shard])
+        if self._used > self._budget:
             self._keep(
                 lambda _: True
-            )  # Recount: a shared codec was charged for each of its shards.
-            if self._charged > self._budget * 3 // 4:
+            )  # Recount: a shared codec was counted for each of its shards.
+            if self._used > self._budget * 3 // 4:
                 # Batches draw at random, so no shard is likelier to be needed than another.
+                # Half are dropped, by one of the random bits of their segment's id.
                 bit = 2 << SystemRandom().randrange(60)
                 self._keep(lambda array: array & bit != 0)
         self.by_column[name][array] = shard
@@ -97,7 +101,7 @@ class Shards:
         kept: dict[str, dict[int, Shard]] = defaultdict(dict)
         for name, shards in self.by_column.copy().items():
             kept[name] = {array: x for array, x in shards.copy().items() if is_kept(array)}
-        self._charged = _memory([shard for shards in kept.values() for shard in shards.values()])
+        self._used = _memory([shard for shards in kept.values() for shard in shards.values()])
         self.by_column = kept
 
 
@@ -107,11 +111,13 @@ def _memory(shards: list[Shard]) -> int:
 
 
 class MissingSegmentError(CorruptionError):
-    """Damage, unless the log has retired the segment since the reader last looked."""
+    """A segment's file is gone. That is damage, unless the log has meanwhile retired it."""
 
 
 @dataclass(slots=True)
 class Fetcher:
+    """Fetches the manifests, shard indexes and bytes of one column, through a reader's caches."""
+
     name: str
     """The key under which segments hold the column."""
     column: Column
@@ -119,7 +125,7 @@ class Fetcher:
     storage: Storage
     trusts: Callable[[str], bool]
     manifests: Cache
-    known_shards: Shards
+    known_shards: ShardCache
     blocks: Cache
     """Decoded blocks of table columns."""
 
@@ -137,16 +143,19 @@ class Fetcher:
         return manifests
 
     def members(self, arrays: list[int]) -> list[Member]:
-        manifests, members = self.parsed(array // 2 for array in arrays), []
+        """What the manifests say of each of the column's `arrays`."""
+        manifests = self.parsed(array // 2 for array in arrays)
+        members = []
         for array in arrays:
             member = manifests[array // 2].get((self.name, array))
             if member is None:
                 file = self.segments[array // 2].part_with(self.name).file
-                raise self.damaged(file, "its manifest lacks the column")
+                raise self.damage_error(file, "its manifest lacks the column")
             members.append(member)
         return members
 
     def shards(self, arrays: list[int]) -> list[Shard]:
+        """The shard of each of `arrays`. Raises if one has a codec that is not allowed."""
         cached = self.known_shards.by_column[self.name]
         shards = {array: cached.get(array) for array in arrays}
         members = self.members([array for array, known in shards.items() if known is None])
@@ -195,20 +204,20 @@ class Fetcher:
         if sum(map(len, fetched)) != sum(map(itemgetter(2), ranges)):
             for (file, _, size), data in zip(ranges, fetched, strict=True):
                 if len(data) != size:
-                    raise self.damaged(file, "it is cut short")
+                    raise self.damage_error(file, "it is cut short")
         return fetched
 
     @contextmanager
     def damage_in(self, file: str) -> Iterator[None]:
-        """Whatever goes wrong while bytes are interpreted, the file that held them is at fault."""
+        """Report any error in parsing or decoding as a `CorruptionError` that names `file`."""
         try:
             yield
         except Error:
             raise
         except Exception as error:
-            raise self.damaged(file, error) from error
+            raise self.damage_error(file, error) from error
 
-    def damaged(self, file: str, cause: object) -> CorruptionError:
+    def damage_error(self, file: str, cause: object) -> CorruptionError:
         url = f"{self.storage.url}/{file}"
         return CorruptionError(
             f"cannot read column {self.name!r}: {url} is damaged ({cause})", file=url

@@ -1,4 +1,4 @@
-"""Reads rows of an image column. What several rows need is fetched and decoded once."""
+"""Writes and reads an image column. A chunk that several rows need is decoded only once."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _VIDEO_AS_FILES = stills.JpegCodec({"id": stills.JpegCodec.id, "quality": 95})
 """Encodes the frames of a video for a reader that asks for files."""
 
 OutputRow = tuple[Array, int]
-"""An out, and a row of it."""
+"""An output array, and the number of a row in it."""
 
 
 class _DecodeUnit(NamedTuple):
@@ -32,14 +32,15 @@ class _DecodeUnit(NamedTuple):
 
     shard: Shard
     first: int
+    """The number of the first chunk."""
     stream: VideoStream | None
 
 
 def write(
-    column: Column, parts: Sequence[Array], firsts: Ints, codec: Codec | None, exact: bool
+    column: Column, parts: Sequence[Array], targets: Ints, codec: Codec | None, exact: bool
 ) -> EncodedArray:
     """A shard of files, or a video array if any cell is a frame of a video."""
-    cells = images.encode(column, None if exact else codec, np.concatenate(parts), firsts.tolist())
+    cells = images.encode(column, None if exact else codec, np.concatenate(parts), targets.tolist())
     if any(isinstance(cell, Frame) for cell in cells):
         data, description = video_index.encode(list(cells))
         return EncodedArray(
@@ -72,59 +73,61 @@ def encoding_names(files: Fetcher, members: list[Member]) -> set[str]:
 
 
 def gather(files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: int) -> None:
-    """The `outs` tell what is wanted: frames of some size, files, or the cells as they are."""
-    column, spans = files.column, _spans(files, wanted, outs)
-    ranges = [span.shard.chunk_range(span.first, max(places) + 1) for span, places in spans.items()]
-    fetched = list(zip(spans, files.fetch(ranges), strict=True))
+    """The dtype and shape of `outs` say what is wanted: frames of some size, files, or cells."""
+    column = files.column
+    units = _find_units(files, wanted, outs)
+    wants_pixels = outs[0].dtype != object
+    wants_files = not wants_pixels and not wants_cells(outs[0])
+    ranges = [unit.shard.chunk_range(unit.first, max(places) + 1) for unit, places in units.items()]
+    fetched = list(zip(units, files.fetch(ranges), strict=True))
 
     def fill(task: Sequence[tuple[_DecodeUnit, bytes]]) -> None:
-        for span, data in task:
-            firsts = [places[0] for places in spans[span].values()]
-            with files.damage_in(span.shard.file):
-                cells = _cells(span, list(spans[span]), data)
-                if outs[0].dtype != object:
-                    images.decode(column, cells, [out[row] for out, row in firsts])
+        for unit, data in task:
+            targets = [places[0] for places in units[unit].values()]
+            with files.damage_in(unit.shard.file):
+                cells = _cells_of(unit, list(units[unit]), data)
+                if wants_pixels:
+                    images.decode(column, cells, [out[row] for out, row in targets])
                 else:
-                    if span.stream is not None and not wants_cells(outs[0]):
-                        frames = images.pixels(column, cells)
+                    if wants_files and unit.stream is not None:
+                        frames = images.decode_flat(column, cells)
                         cells = [_VIDEO_AS_FILES.encode_frame(column, x) for x in frames]
-                    for (out, row), cell in zip(firsts, cells, strict=True):
+                    for (out, row), cell in zip(targets, cells, strict=True):
                         out[row] = cell
-            for (out, row), *others in spans[span].values():
+            # A frame that is wanted more than once is copied from its first place.
+            for (out, row), *others in units[unit].values():
                 for other_out, other_row in others:
                     other_out[other_row] = out[row]
 
-    decodes = outs[0].dtype != object or (
-        not wants_cells(outs[0]) and any(span.stream for span in spans)
-    )
+    decodes = wants_pixels or (wants_files and any(unit.stream for unit in units))
     count = max(1, images.TASK_BYTES // column._row_bytes) if decodes else len(fetched)
     in_parallel(fill, [fetched[at : at + count] for at in range(0, len(fetched), count)], threads)
 
 
-def _spans(
+def _find_units(
     files: Fetcher, wanted: Addresses, outs: Sequence[Array]
 ) -> dict[_DecodeUnit, dict[int, list[OutputRow]]]:
-    """For each span, and each of its chunks that is a wanted frame, the places that want it."""
+    """The output rows that want each frame, by its unit and then by its chunk."""
     arrays = wanted.arrays[0]
     shards = dict(zip(arrays, files.shards(arrays), strict=True))
-    spans: dict[_DecodeUnit, dict[int, list[OutputRow]]] = defaultdict(lambda: defaultdict(list))
+    units: dict[_DecodeUnit, dict[int, list[OutputRow]]] = defaultdict(lambda: defaultdict(list))
     addresses = zip(wanted.array.tolist(), wanted.row.tolist(), strict=True)
     for position, (array, row) in enumerate(addresses):
         owner = shards[array]
-        first, chunk, stream = (row, row, None) if owner.video is None else owner.video.place(row)
+        first, chunk, stream = (row, row, None) if owner.video is None else owner.video.locate(row)
         out_row, out_number = divmod(position, len(outs))
-        spans[_DecodeUnit(owner, first, stream)][chunk].append((outs[out_number], out_row))
-    return spans
+        units[_DecodeUnit(owner, first, stream)][chunk].append((outs[out_number], out_row))
+    return units
 
 
-def _cells(span: _DecodeUnit, chunks: list[int], data: bytes) -> list[Any]:
-    """The cells of some `chunks` of a span, from its bytes. All of those are checked."""
-    if span.shard.video is None:
+def _cells_of(unit: _DecodeUnit, chunks: list[int], data: bytes) -> list[Any]:
+    """The cells for some `chunks` of `unit`. Every chunk in its bytes, `data`, is checked."""
+    if unit.shard.video is None:
         return [bytes(shard.file_in(memoryview(data)))]
-    bounds, view = span.shard.bounds[span.first : max(chunks) + 2], memoryview(data)
+    bounds, view = unit.shard.bounds[unit.first : max(chunks) + 2], memoryview(data)
     parts = (view[start - bounds[0] : stop - bounds[0]] for start, stop in pairwise(bounds))
-    contents = [bytes(shard.checked(part)) for part in parts]
-    if span.stream is None:
+    contents = [bytes(shard.strip_checksum(part)) for part in parts]
+    if unit.stream is None:
         return contents
-    group = PacketGroup(span.stream, contents)
-    return [Frame(group, chunk - span.first) for chunk in chunks]
+    group = PacketGroup(unit.stream, contents)
+    return [Frame(group, chunk - unit.first) for chunk in chunks]

@@ -1,6 +1,6 @@
 """What describes a segment: its record in the log, and its own manifest of arrays.
 
-Both may have fields that a later release has added. Those are no damage.
+Both may have fields that a later release has added, which are not taken for damage.
 """
 
 import json
@@ -38,16 +38,16 @@ class Segment:
     manifest_size: int
     manifest_crc32c: int
     features: tuple[str, ...] = ()
-    """The additions to the format that only its manifest would tell of."""
+    """The format features that its arrays need, so that they are known without its manifest."""
     joined: tuple["Segment", ...] = ()
     """Further files with the same rows, for the columns that were added later."""
     columns: tuple[str, ...] = ()
-    """In one of those: the keys of its columns."""
+    """In a joined file's record, the keys of the columns that the file holds."""
     unknown: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """What a later release recorded besides. It is carried along unchanged."""
+    """Fields of a later release, which are written back unchanged."""
 
     def __post_init__(self) -> None:
-        name, *numbers = (getattr(self, key) for key in _RECORDED)
+        name, *numbers = (getattr(self, key) for key in _REQUIRED_FIELDS)
         if not FILE_NAME.fullmatch(f"{name}.zarr.zip"):
             raise ValueError(f"{name!r} is not the name of a segment")
         if not _are_natural(*numbers) or not 0 < self.pieces <= self.rows <= MAX_ROWS:
@@ -59,25 +59,26 @@ class Segment:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        known = {key: value for key, value in record.items() if key in _RECORDED}
-        unknown = {key: value for key, value in record.items() if key not in _RECORDED}
+        known = {key: value for key, value in record.items() if key in _REQUIRED_FIELDS}
+        unknown = {key: value for key, value in record.items() if key not in _REQUIRED_FIELDS}
         features = tuple(map(str, unknown.pop("features", ())))
         joined = tuple(map(cls.from_record, unknown.pop("joined", ())))
         columns = tuple(map(str, unknown.pop("columns", ())))
         return cls(**known, features=features, joined=joined, columns=columns, unknown=unknown)
 
     def record(self) -> dict[str, Any]:
-        record = {key: getattr(self, key) for key in _RECORDED} | dict(self.unknown)
+        record = {key: getattr(self, key) for key in _REQUIRED_FIELDS} | dict(self.unknown)
         joined = [part.record() for part in self.joined]
         optional = {"features": self.features, "joined": joined, "columns": self.columns}
         return record | {key: value for key, value in optional.items() if value}
 
     @property
     def parts(self) -> tuple["Segment", ...]:
-        """One for each of its files."""
+        """The record of each of its files: its own, and the joined ones."""
         return self, *self.joined
 
     def part_with(self, key: str) -> "Segment":
+        """The record of the file that holds the column with this `key`."""
         for part in self.joined:
             if key in part.columns:
                 return part
@@ -85,7 +86,7 @@ class Segment:
 
     @cached_property
     def id(self) -> int:
-        """60 random bits of the name, by which arrays refer to the segment."""
+        """60 random bits of the name, by which pieces and addresses refer to the segment."""
         return int(self.name[-15:], 16)
 
     @cached_property
@@ -97,7 +98,7 @@ class Segment:
         return self.file, self.manifest_offset, self.manifest_size
 
 
-_RECORDED = [recorded.name for recorded in fields(Segment) if recorded.type in (str, int)]
+_REQUIRED_FIELDS = [recorded.name for recorded in fields(Segment) if recorded.type in (str, int)]
 
 
 def file_of(name: str) -> str:
@@ -142,7 +143,7 @@ class EncodedArray(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """Where one array's data lies in a segment: as a shard of chunks, as blocks, or as a reel."""
+    """Where one array's data lies in a segment: as a shard, as table blocks, or as video."""
 
     file: str
     array: int
@@ -158,19 +159,22 @@ class Member:
 
 
 def parse(segment: Segment, owner: int, data: bytes) -> dict[tuple[str, int], Member]:
-    """The members of a manifest by column and array. The file is part of the segment `owner`."""
+    """The members in the manifest `data`, by column key and array.
+
+    `segment` is the record of the file, and `owner` the id of the segment that it belongs to.
+    """
     if crc32c(data) != segment.manifest_crc32c:
         raise ValueError("the checksum of its manifest does not match")
     members = {}
     for name, roles in json.loads(data)["attributes"]["trajstore"]["columns"].items():
         for role in ("steps", "final"):
             if "offset" in roles.get(role, ()):
-                member = _member(segment, owner, role == "final", roles[role])
+                member = _parse_member(segment, owner, role == "final", roles[role])
                 members[name, member.array] = member
     return members
 
 
-def _member(segment: Segment, owner: int, is_final: bool, entry: dict[str, Any]) -> Member:
+def _parse_member(segment: Segment, owner: int, is_final: bool, entry: dict[str, Any]) -> Member:
     offset, size, chunk_rows = entry["offset"], entry["size"], entry.get("chunk_rows", 0)
     if not _are_natural(offset, size) or offset + size > segment.size:
         raise ValueError("its manifest points outside it")
@@ -180,15 +184,15 @@ def _member(segment: Segment, owner: int, is_final: bool, entry: dict[str, Any])
     if not all(isinstance(config["id"], str) for config in codecs):
         raise ValueError("its manifest has a codec without a name")
     rows = segment.pieces if is_final else segment.rows
-    blocks = _blocks(entry["blocks"], rows, offset, size) if "blocks" in entry else ()
+    blocks = _parse_blocks(entry["blocks"], rows, offset, size) if "blocks" in entry else ()
     array = 2 * owner + is_final
     key = codec_of_chain(codecs).attachment_key
-    copy = _attachment_copy(segment, key, entry[key]) if key else None
+    copy = _parse_attachment(segment, key, entry[key]) if key else None
     video = video_index.VideoDescription.parse(entry["video"], size) if "video" in entry else None
     return Member(segment.file, array, rows, offset, size, chunk_rows, codecs, blocks, copy, video)
 
 
-def _attachment_copy(segment: Segment, key: str, entry: dict[str, Any]) -> AttachmentCopy:
+def _parse_attachment(segment: Segment, key: str, entry: dict[str, Any]) -> AttachmentCopy:
     offset, size = entry["offset"], entry["size"]
     if not _are_natural(offset, size) or offset + size > segment.size:
         raise ValueError("its manifest points outside it")
@@ -196,14 +200,20 @@ def _attachment_copy(segment: Segment, key: str, entry: dict[str, Any]) -> Attac
     return AttachmentCopy(key, offset, size, str(entry["sha256"]), others)
 
 
-def _blocks(listed: list[list[int]], rows: int, start: int, room: int) -> tuple[TableBlock, ...]:
-    """The blocks of a table of `rows` rows that has `room` bytes from `start` on."""
+def _parse_blocks(
+    listed: list[list[int]], rows: int, start: int, table_size: int
+) -> tuple[TableBlock, ...]:
+    """The blocks of a table of `rows` rows that has `table_size` bytes from `start` on."""
     firsts = [block[0] for block in listed] + [rows]
     if firsts[0] != 0:
         raise ValueError("a table's first rows are in no block")
     blocks = []
     for (first, offset, size, checksum), end in zip(listed, firsts[1:], strict=True):
-        if not _are_natural(first, offset, size) or first >= end or not 0 < size <= room - offset:
+        if (
+            not _are_natural(first, offset, size)
+            or first >= end
+            or not 0 < size <= table_size - offset
+        ):
             raise ValueError("a table's blocks are out of order or outside it")
         blocks.append(TableBlock(first, end, start + offset, size, checksum))
     return tuple(blocks)

@@ -11,7 +11,7 @@ _CHUNK_BITS = 23  # More than a segment has rows.
 
 
 class Addresses:
-    """The rows that a read wants, in order. They serve every column, so work on them is shared.
+    """The rows that a read wants, in order. All columns share one, and what it has computed.
 
     A row is given as (segment id, row), where a negative row, `~slot`, is the final value of the
     piece with that slot. It is held as (array, row): 2 * segment id, plus 1 for final values.
@@ -33,9 +33,9 @@ class Addresses:
 
     @cached_property
     def runs(self) -> Ints:
-        """Where each run begins: rows that repeat or follow the one before, as a slice's do."""
+        """Where each run begins. In a run, each row repeats or follows the one before."""
         begins = np.ones(len(self.row), dtype=bool)
-        begins[1:] = (self.row[1:] - self.row[:-1]).view(np.uint64) > 1  # Negative is huge.
+        begins[1:] = (self.row[1:] - self.row[:-1]).view(np.uint64) > 1  # Also if negative.
         begins[1:] |= self.array[1:] != self.array[:-1]
         return begins.nonzero()[0]
 
@@ -47,10 +47,10 @@ class Addresses:
 
 
 class ReadPlan(NamedTuple):
-    """Each task decodes some spans of chunks side by side, and takes a stretch of rows."""
+    """Each task decodes some spans of chunks into one buffer, and fills a range of wanted rows."""
 
     spans: list[list[int]]
-    """The array's number, first chunk and end of each. No chunk is in a task twice."""
+    """For each span: its array's number, first chunk and end. No chunk is in a task twice."""
     place: Ints
     """For each wanted row, where it stands among the decoded rows of its task."""
     tasks: list[list[int]]
@@ -58,19 +58,22 @@ class ReadPlan(NamedTuple):
 
 
 def plan(wanted: Addresses, chunk_rows: Ints, task_rows: int) -> ReadPlan:
-    """`chunk_rows` are those of each of `wanted.arrays`. A task decodes about `task_rows` rows."""
+    """Plan tasks of about `task_rows` decoded rows. `chunk_rows` has each array's chunk length."""
     row, runs, which = wanted.row, wanted.runs, wanted.arrays[1]
     lengths = run_lengths(runs, len(row))
-    if lengths.max() > task_rows:
+    if lengths.max() > task_rows:  # Long runs are cut, so that tasks can share them.
         cut = np.union1d(runs, np.arange(0, len(row), task_rows))
         runs, which = cut, which[runs.searchsorted(cut, "right") - 1]
         lengths = run_lengths(runs, len(row))
+
+    # For each run: its chunks from `first` to `end`, and its task.
     size = chunk_rows[which]
     first, end = row[runs] // size, row[runs + lengths - 1] // size + 1
     decoded = (end - first) * size
     task = (decoded.cumsum() - decoded) // task_rows
 
-    # On one line, with the arrays of each task far apart, the runs that meet make one span.
+    # Runs whose chunks overlap or touch merge into a span. Each (task, array) has its own origin on
+    # one number line, so a single sort serves all. A span's `leader` is its first run.
     origin = (task * len(chunk_rows) + which) << _CHUNK_BITS
     order = (origin + first).argsort()
     starts, reach = (origin + first)[order], np.maximum.accumulate((origin + end)[order])
@@ -80,6 +83,8 @@ def plan(wanted: Addresses, chunk_rows: Ints, task_rows: int) -> ReadPlan:
     leader = order[heads]
     chunks = reach[heads + run_lengths(heads, len(runs)) - 1] - starts[heads]
 
+    # A span's `base` is its first row in its task's buffer. A run's `shift` leads from a row of its
+    # array to that row in the buffer.
     task_spans = run_starts(task[leader])
     rows = chunks * size[leader]
     bases = rows.cumsum() - rows

@@ -22,7 +22,7 @@ from trajstore._columns.codecs import Codec, TensorCodec
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema, ancestors
 from trajstore._format import compiled, image_arrays, table_arrays, tensor_arrays
-from trajstore._format.fetching import Cache, Fetcher, Shards
+from trajstore._format.fetching import Cache, Fetcher, ShardCache
 from trajstore._format.manifest import EncodedArray, Member, Segment
 from trajstore._format.plan import Addresses
 from trajstore._format.shard import Shard
@@ -30,8 +30,8 @@ from trajstore._storage import Storage
 from trajstore._system import map_tasks
 from trajstore.errors import CorruptionError, SchemaError
 
-_GROUP = {"zarr_format": 3, "node_type": "group"}
-_BREAKS_ZARR = re.compile(r"[%\\\x00-\x1f]|(?<![^/])(\.|z(?=arr\.json(?![^/])))")
+_ZARR_GROUP = {"zarr_format": 3, "node_type": "group"}
+_UNSAFE_IN_ZARR_PATHS = re.compile(r"[%\\\x00-\x1f]|(?<![^/])(\.|z(?=arr\.json(?![^/])))")
 
 Parts = Mapping[str, Sequence[Array]]
 """For each column, arrays in the stored form whose rows follow one another."""
@@ -54,7 +54,7 @@ class ArrayLayout(Protocol):
         """
 
     def encoding_names(self, files: Fetcher, members: list[Member]) -> set[str]:
-        """The names, for people, of the ways in which `members` are encoded."""
+        """The names, for people, of the readers in which `members` are encoded."""
 
 
 _LAYOUTS: dict[str, ArrayLayout] = {
@@ -77,7 +77,7 @@ def build(
     *,
     exact: bool = False,
 ) -> tuple[Segment, bytes]:
-    """A new segment and its bytes. Its pieces have those `lengths`, and a row each in `finals`.
+    """A new segment and its bytes. Its pieces have the given `lengths`, and a row each in `finals`.
 
     A column that `codecs` lacks gets the default. So does one whose codec would change a value,
     unless the codec is meant to do that and `exact` is false.
@@ -88,7 +88,9 @@ def build(
     with _SegmentZip(buffer) as archive:
         for role, prefix, arrays in (("steps", "", steps), ("final", "_final/", finals)):
             for name, parts in arrays.items():
-                path = prefix + _BREAKS_ZARR.sub(lambda match: f"%{ord(match[0]):02X}", name)
+                path = prefix + _UNSAFE_IN_ZARR_PATHS.sub(
+                    lambda match: f"%{ord(match[0]):02X}", name
+                )
                 column, codec = schema[name], codecs.get(name)
                 try:
                     array = layout_of(column).write(column, parts, firsts[role], codec, exact)
@@ -97,7 +99,7 @@ def build(
                         raise
                     raise SchemaError(f"the codec of column {name!r} failed: {error!r}") from error
                 columns[name][role] = archive.add_array(path, array)
-        manifest = _json(_GROUP | {"attributes": {"trajstore": {"columns": columns}}})
+        manifest = _json(_ZARR_GROUP | {"attributes": {"trajstore": {"columns": columns}}})
         manifest_offset = archive.add("zarr.json", manifest)
     data = buffer.getvalue()
     segment = Segment(
@@ -121,20 +123,20 @@ class _SegmentZip(zipfile.ZipFile):
         self._buffer = buffer
         self._groups: set[str] = set()
         self.raw_bytes = 0
-        """The size of the stored forms so far."""
+        """The size of the arrays so far, before compression."""
         self.features: set[str] = set()
 
     def add(self, path: str, data: bytes) -> int:
-        """Returns the offset of `data` in the file."""
+        """Add a member to the zip, and return the offset of `data` in the file."""
         self.writestr(zipfile.ZipInfo(path), data)
         return self._buffer.tell() - len(data)
 
     def add_array(self, path: str, array: EncodedArray) -> dict[str, Any]:
-        """Returns the array's entry in the manifest."""
+        """Add an array and the groups above it, and return its entry in the manifest."""
         for group in ancestors(path):
             if group not in self._groups:
                 self._groups.add(group)
-                self.add(f"{group}/zarr.json", _json(_GROUP))
+                self.add(f"{group}/zarr.json", _json(_ZARR_GROUP))
         self.raw_bytes += array.raw_bytes
         self.features.update(filter(None, [array.feature]))
         description = _json(array.zarr_json)
@@ -159,20 +161,23 @@ def _json(value: object) -> bytes:
 
 _MANIFEST_BYTES = 16 << 20
 _SHARD_BYTES = 256 << 20  # Four bytes for each compressed chunk: enough for 60 million.
-_RECENT_SEGMENTS = 64  # A small segment teaches a codec nothing, but fewer than this pile up.
+_RECENT_SEGMENTS = 64  # Searched by `recent_codecs`. Compaction leaves fewer small ones than this.
 
 Segments = Mapping[int, Segment]
 Outs = list[dict[str, Array]]
 
 
 class SegmentReader:
-    """Thread-safe. Caches manifests and shard indexes, and `table_bytes` of table blocks."""
+    """Reads rows of segments. Thread-safe.
+
+    It caches manifests, shard indexes, and up to `table_bytes` of decoded table blocks.
+    """
 
     def __init__(self, storage: Storage, trusts: Callable[[str], bool], table_bytes: int) -> None:
         self._storage = storage
         self._trusts = trusts
         self._manifests = Cache(_MANIFEST_BYTES)
-        self._shards = Shards(_SHARD_BYTES)
+        self._shards = ShardCache(_SHARD_BYTES)
         self._blocks = Cache(table_bytes)
 
     def read(
@@ -185,9 +190,10 @@ class SegmentReader:
     ) -> None:
         """Fill some `columns` of each of `outs`, from its own (segment, row) `addresses`.
 
-        The rows are `[B, T]`, and the segments that or `[B, 1]`. An out is contiguous, with B * T
-        rows. Chunks that outs share, as a column and its next values do, are decoded once. An image
-        column gives files or cells to outs of objects, and to any other its frames, at their size.
+        An address has rows `[B, T]`, and segment ids `[B, T]` or `[B, 1]`. Each output array is
+        contiguous, with B * T rows. Chunks that outputs share, as a column and its next values do,
+        are decoded once. An image column fills an object array with files or cells, and any other
+        array with frames that are scaled to fit.
         """
         if not addresses[0][1].size:
             return
@@ -197,13 +203,16 @@ class SegmentReader:
             if column._row_bytes:
                 is_chunked = compiled.IN_USE and kind_of(column).is_chunked
                 (chunked if is_chunked else others)[name] = column
-        ways = [(self._read_compiled, chunked), (self._read_by_kind, others)]
+        readers = [(self._read_compiled, chunked), (self._read_in_python, others)]
         reads = [
-            partial(way, some, segments, addresses, outs, threads) for way, some in ways if some
+            partial(read, some, segments, addresses, outs, threads)
+            for read, some in readers
+            if some
         ]
         map_tasks(call, reads, at_once=self._storage.is_remote)
 
     def fetcher(self, name: str, column: Column, segments: Segments) -> Fetcher:
+        """A fetcher for the column whose key is `name`. It shares this reader's caches."""
         caches = self._manifests, self._shards, self._blocks
         return Fetcher(name, column, segments, self._storage, self._trusts, *caches)
 
@@ -220,7 +229,7 @@ class SegmentReader:
         for cache in (self._manifests, self._shards, self._blocks):
             cache.keep_only(segment_ids)
 
-    def _read_by_kind(
+    def _read_in_python(
         self,
         columns: Schema,
         segments: Segments,
@@ -249,7 +258,7 @@ class SegmentReader:
         outs: Outs,
         threads: int,
     ) -> None:
-        """Python reads what this leaves: other codecs, and damage, which it then names."""
+        """Columns that the compiled gather cannot decode are read in Python, which names damage."""
         names, at_once = list(columns), self._storage.is_remote
 
         def fetch(spans: Sequence[tuple[int, int, int, int]]) -> list[bytes]:
@@ -260,7 +269,7 @@ class SegmentReader:
             try:
                 return self._storage.read_ranges(ranges)
             except FileNotFoundError:
-                return [b""] * len(ranges)
+                return [b""] * len(ranges)  # The Python gather then says which file is missing.
 
         def gather(shards: list[dict[int, Shard]]) -> list[str] | None:
             fetcher = None if self._storage.folder else fetch
@@ -274,9 +283,9 @@ class SegmentReader:
             return dict(zip(arrays, shards, strict=True))
 
         left = gather([self._shards.by_column[name] for name in names])
-        if left is None:
+        if left is None:  # Some shards are not in the cache.
             arrays = Addresses.interleaved(addresses).arrays[0]
             left = gather(map_tasks(load, names, at_once=at_once))
         if left:
             unread = {name: columns[name] for name in left}
-            self._read_by_kind(unread, segments, addresses, outs, threads)
+            self._read_in_python(unread, segments, addresses, outs, threads)

@@ -4,7 +4,7 @@ import math
 import os
 import struct
 from dataclasses import dataclass
-from itertools import chain as join
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,7 @@ from trajstore._format import compiled, video_index
 from trajstore._format.manifest import Member
 from trajstore._format.video_index import VideoIndex
 
-_SHARD_BYTES = 1000  # What a `Shard` weighs without its bounds.
+_SHARD_BYTES = 1000  # The memory that a `Shard` takes besides its bounds.
 _FILE_HEADER = struct.Struct("<II")  # The number of values, and the size of the only one.
 RESIDUE = 0x48674BC7  # The CRC32C of any bytes that are followed by their own CRC32C.
 _ZARR_CHECKSUM: Config = {"name": "crc32c"}
@@ -33,17 +33,19 @@ def encode_files(files: Array) -> bytes:
 
 
 def file_in(chunk: Buffer) -> Buffer:
-    return checked(chunk)[_FILE_HEADER.size :]
+    """The JPEG or PNG file in a chunk of an image column. Raises unless it is intact."""
+    return strip_checksum(chunk)[_FILE_HEADER.size :]
 
 
-def assemble(frames: list[bytes]) -> bytes:
-    sizes = np.array([len(frame) + 4 for frame in frames], dtype="<u8")
+def assemble(chunks: list[bytes]) -> bytes:
+    """A shard of encoded chunks: each with its checksum, and then their index."""
+    sizes = np.array([len(chunk) + 4 for chunk in chunks], dtype="<u8")
     index = np.stack([sizes.cumsum() - sizes, sizes], axis=1).tobytes()
-    pairs = ((data, crc32c(data).to_bytes(4, "little")) for data in (*frames, index))
-    return b"".join(join.from_iterable(pairs))
+    pairs = ((data, crc32c(data).to_bytes(4, "little")) for data in (*chunks, index))
+    return b"".join(chain.from_iterable(pairs))
 
 
-def checked(chunk: Buffer) -> Buffer:
+def strip_checksum(chunk: Buffer) -> Buffer:
     """`chunk` without the checksum that ends it. Raises unless it is intact."""
     if crc32c(chunk) != RESIDUE:
         raise ValueError("a checksum does not match")
@@ -60,9 +62,9 @@ class Shard:
     bounds: memoryview | range
     """Chunk i is bytes `bounds[i]` to `bounds[i + 1]` of the file. Indexing gives plain ints."""
     native: object | None
-    """The same for the compiled gather, if that can decode them."""
+    """This shard as the compiled gather takes it, or None if that cannot decode it."""
     video: VideoIndex | None = None
-    """For a video, which chunks each row needs."""
+    """For a video array, the chunks that each row needs."""
 
     @property
     def memory(self) -> int:
@@ -70,12 +72,13 @@ class Shard:
         return _SHARD_BYTES + bounds + (self.video.rows.nbytes if self.video else 0)
 
     def chunk_range(self, first: int, end: int) -> tuple[str, int, int]:
+        """The file, offset and size of the chunks from `first` up to `end`."""
         start = self.bounds[first]
         return self.file, start, self.bounds[end] - start
 
 
 def index_range(member: Member, column: Column) -> tuple[str, int, int] | None:
-    """The file, offset and size of a shard's index. None where it could say only one thing."""
+    """The file, offset and size of a shard's index. None for raw chunks, which need no index."""
     if member.video and kind_of(column).has_files:
         size = member.video.table_size
         return member.file, member.offset + member.size - size, size
@@ -99,9 +102,11 @@ def parse(
     codec: TensorCodec,
     folder: str | None,
 ) -> Shard:
-    """`index` is what lies at `index_range`. `folder` holds the store, if that is on a disk."""
+    """Parse the bytes at `index_range`. `folder` is the store's, if that is on a local disk."""
     if member.video and kind_of(column).has_files and index:
-        offsets, rows = video_index.parse(member.video, member.rows, member.size, checked(index))
+        offsets, rows = video_index.parse(
+            member.video, member.rows, member.size, strip_checksum(index)
+        )
         return Shard(member.file, codec, 1, (offsets + member.offset).data, None, rows)
 
     bounds: memoryview | range
@@ -111,7 +116,7 @@ def parse(
         bounds = range(member.offset, member.offset + chunks * stride + 1, stride)
         packed, width = b"", 8
     else:
-        offsets = _offsets(member, checked(index))
+        offsets = _chunk_offsets(member, strip_checksum(index))
         dtype = np.dtype(np.uint32 if offsets[-1] < 1 << 32 else np.int64)
         packed, width = offsets.astype(dtype).tobytes(), dtype.itemsize
         bounds = np.frombuffer(packed, dtype).data
@@ -129,7 +134,7 @@ def parse(
     return Shard(member.file, codec, member.chunk_rows, bounds, native)
 
 
-def _offsets(member: Member, index: Buffer) -> Ints:
+def _chunk_offsets(member: Member, index: Buffer) -> Ints:
     """Where in the file each chunk begins, and the last one ends."""
     starts, sizes = np.frombuffer(index, "<i8").reshape(-1, 2).T
     offsets = np.concatenate([[0], sizes.cumsum()])

@@ -1,4 +1,4 @@
-"""A table column's rows as an Arrow IPC file, in blocks that can be read one at a time."""
+"""Writes and reads a table column, as an Arrow IPC file whose blocks can be read singly."""
 
 import sys
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ def _encode(cells: Array, cell_type: Any) -> tuple[bytes, list[list[int]]]:
 
 
 def _read_cells(files: Fetcher, wanted: Addresses, cell_type: Any) -> Array:
-    """The cells that are `wanted`."""
+    """The cells of the `wanted` rows. Each block is decoded once, and then cached."""
     order = np.lexsort((wanted.row, wanted.array))
     arrays, rows = wanted.array[order], wanted.row[order]
     runs = run_starts(arrays).tolist()
@@ -73,7 +73,7 @@ def _read_cells(files: Fetcher, wanted: Addresses, cell_type: Any) -> Array:
     needed = []
     for member, (start, stop) in zip(members, pairwise([*runs, len(rows)]), strict=True):
         if not member.blocks:
-            raise files.damaged(member.file, "a table has no blocks")
+            raise files.damage_error(member.file, "a table has no blocks")
         firsts = [block.first for block in member.blocks] + [member.rows]
         edges = (rows[start:stop].searchsorted(firsts) + start).tolist()
         for block, (low, high) in zip(member.blocks, pairwise(edges), strict=True):
@@ -106,7 +106,7 @@ def _decode(block: TableBlock, data: bytes, cell_type: Any) -> Array:
 
 
 def _memory_of(cells: Array) -> int:
-    """At least what a decoded block takes."""
+    """An upper estimate of the memory that a decoded block takes."""
     values = cells.tolist()
     size = sum(map(sys.getsizeof, values))
     if isinstance(values[0], str):  # Text beyond ASCII keeps its UTF-8 too, once Arrow has seen it.
@@ -115,7 +115,7 @@ def _memory_of(cells: Array) -> int:
 
 
 def zarr_json(rows: int) -> dict[str, Any]:
-    """The `zarr.json` of an array without elements, under which Zarr ignores the Arrow file."""
+    """The `zarr.json` of an array without elements, under which Zarr ignores our own file."""
     return {
         "zarr_format": 3,
         "node_type": "array",

@@ -1,6 +1,6 @@
 """Writes and reads a tensor column, as compressed chunks of a few rows each.
 
-The reading here is the reference for the compiled gather, and reads whatever that cannot.
+`gather` is the reference for the compiled gather, and reads whatever that cannot.
 """
 
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ from trajstore._format.plan import Addresses, plan
 from trajstore._format.shard import RESIDUE, Shard
 from trajstore._system import in_parallel
 
-_SMALL_CHUNK = 8192
+_SMALL_CHUNK_BYTES = 8192
 
 Span = tuple[Shard, list[int]]
-"""Neighbouring chunks, by their bounds."""
+"""Consecutive chunks of a shard: the offset at which each begins, and the last ends."""
 
 
 def write(
@@ -61,17 +61,19 @@ def gather(files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: in
 
     def fill(task: int) -> None:
         (start, first_span), (stop, end_span) = planned.tasks[task : task + 2]
-        decoded = _decode_or_blame(files, spans[first_span:end_span], fetched[first_span:end_span])
+        decoded = _decode_or_name_damage(
+            files, spans[first_span:end_span], fetched[first_span:end_span]
+        )
         for out_number, out in enumerate(outs):
             first_wanted = start + (out_number - start) % len(outs)
             places = planned.place[first_wanted : stop : len(outs)]
             row = first_wanted // len(outs)
-            decoded.take(places, 0, out[row : row + len(places)], "clip")  # "raise" would buffer.
+            decoded.take(places, 0, out[row : row + len(places)], "clip")  # "raise" would copy.
 
     in_parallel(fill, range(len(planned.tasks) - 1), threads)
 
 
-def _decode_or_blame(files: Fetcher, spans: list[Span], fetched: list[bytes]) -> Array:
+def _decode_or_name_damage(files: Fetcher, spans: list[Span], fetched: list[bytes]) -> Array:
     try:
         return _decode(files.column, spans, fetched)
     except Exception:
@@ -88,20 +90,20 @@ def _decode(column: Column, spans: list[Span], fetched: list[bytes]) -> Array:
     for (owner, bounds), data in zip(spans, fetched, strict=True):
         if owner.codec is not codec:
             codec = owner.codec
-            frames, sizes = list[Buffer](), list[int]()
-            groups.append((codec, frames, sizes))
+            encoded, sizes = list[Buffer](), list[int]()
+            groups.append((codec, encoded, sizes))
         size = owner.chunk_rows * column._row_bytes
         start, base = 0, bounds[0]
         # Slicing bytes copies them, which for a small chunk is quicker than making a view.
-        chunks = data if bounds[1] - base < _SMALL_CHUNK else memoryview(data)
+        chunks = data if bounds[1] - base < _SMALL_CHUNK_BYTES else memoryview(data)
         for bound in bounds[1:]:
             stop = bound - base
             chunk = chunks[start:stop]
             if crc32c(chunk) != RESIDUE:
                 raise ValueError("a checksum does not match")
-            frames.append(chunk[:-4])
+            encoded.append(chunk[:-4])
             sizes.append(size)
             start = stop
-    parts = [codec.decode(frames, sizes) for codec, frames, sizes in groups]
+    parts = [codec.decode(encoded, sizes) for codec, encoded, sizes in groups]
     decoded = parts[0] if len(parts) == 1 else np.concatenate(parts)
     return decoded.view(column._array_dtype).reshape(-1, *column.shape)

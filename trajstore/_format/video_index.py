@@ -1,7 +1,7 @@
-"""An image array that holds video: checksummed chunks, and then a table that finds each row's.
+"""A video array: checksummed chunks, and then a table from which the video index is made.
 
-A chunk is a packet, or a JPEG or PNG file among them. A row needs the chunks from a keyframe up to
-its own, so there may be chunks that are no row's, and rows may share one.
+A chunk is a packet, or a JPEG or PNG file. A row needs the chunks from a keyframe up to its own. So
+some chunks may belong to no row, and several rows may share a chunk.
 """
 
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ from trajstore._columns.codecs import Buffer
 from trajstore._columns.video import MAX_GROUP, Frame, PacketGroup, VideoStream
 
 _FOLLOWS, _FILE = -1, -2
-"""What a chunk is, unless it is a keyframe. That is given as the number of its stream."""
+"""The roles of a packet that is no keyframe, and of a file. A keyframe's is its stream's number."""
 _MAX_CHUNKS = 1 << 26
 
 
 @dataclass(frozen=True)
 class VideoDescription:
-    """What the manifest says of a reel."""
+    """What the manifest says of a video array."""
 
     chunks: int
     table_size: int
@@ -39,18 +39,20 @@ class VideoDescription:
 
 @dataclass(frozen=True, eq=False)
 class VideoIndex:
+    """Finds the chunks that each row of a video array needs."""
+
     rows: Array
     """`[rows, 3]`: the first chunk that a row needs, its own, and its stream's number."""
     streams: tuple[VideoStream, ...]
 
-    def place(self, row: int) -> tuple[int, int, VideoStream | None]:
+    def locate(self, row: int) -> tuple[int, int, VideoStream | None]:
         """The first and last chunk that a row needs, and their stream. A file has none."""
         first, last, stream = self.rows[row].tolist()
         return first, last, None if stream == _FILE else self.streams[stream]
 
 
 def encode(cells: Sequence[Frame | bytes]) -> tuple[bytes, dict[str, Any]]:
-    """The bytes of a reel, and its description. A group is kept up to its last frame in `cells`."""
+    """A video array's bytes and description. A group is kept up to its last frame in `cells`."""
     needed: dict[PacketGroup, int] = {}
     for cell in cells:
         if isinstance(cell, Frame):
@@ -88,20 +90,20 @@ def encode(cells: Sequence[Frame | bytes]) -> tuple[bytes, dict[str, Any]]:
 def parse(
     description: VideoDescription, rows: int, size: int, table: Buffer
 ) -> tuple[Ints, VideoIndex]:
-    """Where in a reel of `size` bytes each chunk begins and the last ends; and its rows."""
+    """The chunks' bounds in a video array of `size` bytes, and its index, from its `table`."""
     chunks = description.chunks
     if zstandard.frame_content_size(table) != 4 * (2 * chunks + rows):
         raise ValueError("the table of its video declares the wrong size")
     numbers = np.frombuffer(zstandard.decompress(table), "<i4").astype(np.int64)
-    sizes, roles, steps = np.split(numbers, [chunks, 2 * chunks])
-    offsets, lasts = np.append(0, sizes.cumsum()), steps.cumsum()
+    sizes, roles, differences = np.split(numbers, [chunks, 2 * chunks])
+    offsets, lasts = np.append(0, sizes.cumsum()), differences.cumsum()
     is_laid_out = sizes.min() > 4 and offsets[-1] + description.table_size == size
     are_known = roles.min() >= _FILE and roles.max() < len(description.streams)
     if not is_laid_out or not are_known or lasts.min() < 0 or lasts.max() >= chunks:
         raise ValueError("the table of its video points outside it")
     firsts = np.maximum.accumulate(np.where(roles == _FOLLOWS, 0, np.arange(chunks)))[lasts]
-    most = np.where(roles[firsts] == _FILE, 1, MAX_GROUP)
-    if roles[0] == _FOLLOWS or (lasts - firsts >= most).any():
+    max_chunks = np.where(roles[firsts] == _FILE, 1, MAX_GROUP)
+    if roles[0] == _FOLLOWS or (lasts - firsts >= max_chunks).any():
         raise ValueError("a frame of its video has no keyframe")
     places = np.stack([firsts, lasts, roles[firsts]], axis=1).astype(np.int32)
     return offsets, VideoIndex(places, description.streams)

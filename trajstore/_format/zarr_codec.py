@@ -1,4 +1,4 @@
-"""Lets zarr read columns that have a `ZstdDictionary`. It finds this through an entry point."""
+"""Lets zarr read columns that have a `ZstdDictionary`. An entry point registers the codec."""
 
 from dataclasses import dataclass
 from functools import cached_property
