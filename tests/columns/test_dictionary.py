@@ -12,6 +12,7 @@ import pytest
 
 import trajstore
 from tests.episodes import segment_files
+from tests.format.test_compiled import compiled_alone
 from tests.format.test_other_readers import validate
 from trajstore._columns import dictionary
 from trajstore._format import compiled
@@ -90,6 +91,14 @@ def test_a_column_reads_after_its_dictionarys_first_file_is_gone(path, monkeypat
     batch = SliceLoader(dataset, 50).sample()
     stamps = batch["next"]["frame"].numpy()[:, 0, :4].view(np.uint16)
     assert np.array_equal(stamps.T, [batch["_episode"], batch["_start"] + 1])
+
+
+@pytest.mark.skipif(not trajstore.compiled, reason="the compiled gather is not in use")
+def test_the_compiled_gather_decodes_with_a_dictionary(path):
+    append(trajstore.open(path, "x", encodings=ENCODINGS), 0, 0)
+    assert all(digests(path))
+    with compiled_alone():
+        check(trajstore.open(path))
 
 
 def test_small_appends_get_a_dictionary_as_they_are_merged(path):

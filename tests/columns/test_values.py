@@ -169,3 +169,10 @@ def test_real_atari_frames_shrink_45_times(store, path):
     store.extend(episodes)
     raw = sum(rows.nbytes for one in episodes for rows in one.values())
     assert raw / sum(file.stat().st_size for file in path.rglob("*.*")) > 45
+
+
+def test_only_a_column_is_advised_to_trust_objects(store):
+    with pytest.raises(trajstore.SchemaError, match=r"JSON cannot hold.*trusted=True"):
+        store.append({"x": [object()]})
+    with pytest.raises(trajstore.SchemaError, match=r"JSON cannot hold$"):
+        store.append({"x": [1]}, attrs={"a": object()})

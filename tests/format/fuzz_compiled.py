@@ -22,10 +22,11 @@ import zstandard
 from google_crc32c import value as crc32c
 
 SOURCES = Path(__file__).parents[2] / "trajstore/_format/native"
+CODECS = ["raw", "zstd", "dictionary"]  # In the order of their ids.
 EXTREMES = [-(2**63), -1, 0, 1, 2**22, 2**22 + 1, 2**30, 2**31, 2**32, 2**48, 2**63 - 1]
 
 
-def sanitized(folder, *arguments):
+def run_sanitized(folder, *arguments):
     """Build the module, and run this file again with the sanitizers' library loaded first."""
     module = f"{folder}/_native.abi3.so"
     flags = ["-std=c11", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread"]
@@ -56,7 +57,7 @@ def damaged(rng, data):
 
 
 def make_array(native, rng, path, row_bytes, is_hostile):
-    """Its true rows, and its shard."""
+    """Write an array to the end of `path`. Returns its true rows, and its shard."""
 
     def strikes(chance):
         return is_hostile and rng.random() < chance
@@ -65,7 +66,7 @@ def make_array(native, rng, path, row_bytes, is_hostile):
     count = -(-rows // chunk_rows)
     padded = np.frombuffer(rng.randbytes(count * chunk_rows * row_bytes), np.uint8) & 3
     frames = [chunk.tobytes() for chunk in padded.reshape(count, -1)]
-    codec, dictionary = rng.choice(["raw", "zstd", "dictionary"]), None
+    codec, dictionary = rng.choice(CODECS), None
     if codec != "raw":
         known = zstandard.ZstdCompressionDict(frames[0] * 2) if codec == "dictionary" else None
         if known:
@@ -82,7 +83,7 @@ def make_array(native, rng, path, row_bytes, is_hostile):
     bounds = list(accumulate(map(len, chunks), initial=start))
     bounds = [rng.choice([*EXTREMES, bound + 1]) if strikes(0.02) else bound for bound in bounds]
     packed = b"" if codec == "raw" else np.array(bounds).astype(f"i{width}").tobytes()
-    numbers = [rows, chunk_rows, row_bytes, start, width]
+    numbers = [rows, chunk_rows, row_bytes, start, CODECS.index(codec)]
     numbers = [rng.choice([*EXTREMES, n - 1, n + 1]) if strikes(0.03) else n for n in numbers]
     packed = damaged(rng, packed) if strikes(0.03) else packed
     shard = native.shard(bytes(path), *numbers[:4], packed, numbers[4], dictionary)
@@ -155,6 +156,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         cases, seed, *built = sys.argv[1:]
         if not built:
-            sys.exit(sanitized(scratch, cases, seed))
+            sys.exit(run_sanitized(scratch, cases, seed))
         module, generator = load(*built), random.Random(int(seed))
         print(dict(Counter(run_case(module, generator, Path(scratch)) for _ in range(int(cases)))))

@@ -95,6 +95,7 @@ class NativeCodec(IntEnum):
 
     RAW = 0
     ZSTD = 1
+    ZSTD_DICTIONARY = 2
 
 
 class Attachment(NamedTuple):

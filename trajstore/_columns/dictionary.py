@@ -51,7 +51,7 @@ class DictionaryCodec(TensorCodec):
     id = CODEC
     feature = FEATURE
     prefers_large_segments = True  # Each holds a copy of the dictionary.
-    native_id = NativeCodec.ZSTD
+    native_id = NativeCodec.ZSTD_DICTIONARY
     attachment_key = "dictionary"
     similar_rows = 4  # The first rows of a chunk can refer to the dictionary.
 

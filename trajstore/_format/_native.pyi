@@ -4,10 +4,10 @@ from typing import Any
 from trajstore._arrays import Array, Ints
 
 def use_zstd(*addresses: int) -> None:
-    """Give it the functions of libzstd, in the order of `Zstd` in `native/gather.h`."""
+    """Give the module the functions of libzstd, in the order of `Zstd` in `native/gather.h`."""
 
 def dictionary(content: bytes, /) -> object | None:
-    """A zstd dictionary, digested. None if it is malformed."""
+    """A zstd dictionary, prepared for decoding. None if it is malformed."""
 
 def shard(
     path: bytes,
@@ -16,13 +16,14 @@ def shard(
     row_bytes: int,
     start: int,
     bounds: bytes,
-    bound_bytes: int,
+    codec: int,
     dictionary: object | None,
     /,
 ) -> object | None:
-    """Where the chunks of an array lie. None if they could not lie so.
+    """Where the chunks of an array lie, for `gather`. None if it could not decode them.
 
-    zstd chunks have `bounds`, integers of `bound_bytes` each. Raw ones follow on from `start`.
+    `codec` is a `NativeCodec`. Raw chunks have empty `bounds`, and follow on from `start`. Others
+    have the offset at which each begins and the last ends, as uint32 or as int64.
     """
 
 def gather(
@@ -37,7 +38,7 @@ def gather(
 ) -> list[str] | None:
     """Fill the columns `names` of each of `outs` from its (segment, row) addresses.
 
-    Returns the names of those that it could not fill, or None if it lacks a shard.
+    Returns the names of the columns that it could not fill, or None if `shards` lacks one.
 
     Args:
         shards: For each name, by array: an object whose `native` is what `shard` gave, or None.
@@ -45,4 +46,4 @@ def gather(
     """
 
 def take(rows: Ints, copies: list[tuple[Array, Array]], threads: int, /) -> None:
-    """For each (source, out), copy the `rows` of the one into the other."""
+    """For each (source, out), copy the `rows` of the source into the out."""

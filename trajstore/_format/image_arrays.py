@@ -37,10 +37,10 @@ class _DecodeUnit(NamedTuple):
 
 
 def write(
-    column: Column, parts: Sequence[Array], targets: Ints, codec: Codec | None, exact: bool
+    column: Column, parts: Sequence[Array], firsts: Ints, codec: Codec | None, exact: bool
 ) -> EncodedArray:
     """A shard of files, or a video array if any cell is a frame of a video."""
-    cells = images.encode(column, None if exact else codec, np.concatenate(parts), targets.tolist())
+    cells = images.encode(column, None if exact else codec, np.concatenate(parts), firsts.tolist())
     if any(isinstance(cell, Frame) for cell in cells):
         data, description = video_index.encode(list(cells))
         return EncodedArray(

@@ -12,7 +12,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints
-from trajstore._columns.codecs import ZARR_BYTES, Buffer, Config, NativeCodec, TensorCodec
+from trajstore._columns.codecs import ZARR_BYTES, Buffer, Config, TensorCodec
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import MAX_ROW_BYTES, Column
 from trajstore._format import compiled, video_index
@@ -24,7 +24,7 @@ _FILE_HEADER = struct.Struct("<II")  # The number of values, and the size of the
 RESIDUE = 0x48674BC7  # The CRC32C of any bytes that are followed by their own CRC32C.
 _ZARR_CHECKSUM: Config = {"name": "crc32c"}
 
-_decoders: WeakKeyDictionary[TensorCodec, object | None] = WeakKeyDictionary()
+_native_states: WeakKeyDictionary[TensorCodec, object | None] = WeakKeyDictionary()
 
 
 def encode_files(files: Array) -> bytes:
@@ -114,24 +114,30 @@ def parse(
         stride = member.chunk_rows * column._row_bytes + 4
         chunks = math.ceil(member.rows / member.chunk_rows)
         bounds = range(member.offset, member.offset + chunks * stride + 1, stride)
-        packed, width = b"", 8
+        packed = b""
     else:
         offsets = _chunk_offsets(member, strip_checksum(index))
         dtype = np.dtype(np.uint32 if offsets[-1] < 1 << 32 else np.int64)
-        packed, width = offsets.astype(dtype).tobytes(), dtype.itemsize
+        packed = offsets.astype(dtype).tobytes()
         bounds = np.frombuffer(packed, dtype).data
 
     native = None
     if compiled.IN_USE and codec.native_id is not None:
-        if codec.native_data and codec not in _decoders:
-            _decoders[codec] = compiled._native.dictionary(codec.native_data)
-        decoder = _decoders.get(codec)
-        is_raw = codec.native_id == NativeCodec.RAW
-        if is_raw == (index is None) and (decoder or not codec.native_data):
-            path = os.fsencode(f"{folder}/{member.file}")
-            sizes = member.rows, member.chunk_rows, column._row_bytes
-            native = compiled._native.shard(path, *sizes, member.offset, packed, width, decoder)
+        path = os.fsencode(f"{folder}/{member.file}")
+        sizes = member.rows, member.chunk_rows, column._row_bytes
+        native = compiled._native.shard(
+            path, *sizes, member.offset, packed, codec.native_id, _native_state(codec)
+        )
     return Shard(member.file, codec, member.chunk_rows, bounds, native)
+
+
+def _native_state(codec: TensorCodec) -> object | None:
+    """The codec's `native_data` as the compiled gather takes it. It is prepared only once."""
+    if not codec.native_data:
+        return None
+    if codec not in _native_states:
+        _native_states[codec] = compiled._native.dictionary(codec.native_data)
+    return _native_states[codec]
 
 
 def _chunk_offsets(member: Member, index: Buffer) -> Ints:

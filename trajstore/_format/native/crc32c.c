@@ -1,4 +1,4 @@
-/* CRC32C, with the CPU's own instruction where it turns out to have one. */
+/* CRC32C, with the CPU's own instruction where it has one. */
 #include <string.h>
 
 #include "gather.h"
@@ -60,7 +60,7 @@ static uint64_t word_at(const uint8_t *data)
 
 WITH_INSTRUCTION static uint32_t add_by_instruction(uint32_t crc, const uint8_t *data, size_t size)
 {
-    /* The instruction takes three cycles, but one can begin in each. So three lanes go abreast. */
+    /* The instruction takes three cycles, but one can start in each. So three lanes run at once. */
     for (; size >= 3 * LANE_BYTES; data += 3 * LANE_BYTES, size -= 3 * LANE_BYTES) {
         uint64_t first = crc, second = 0, third = 0;
         for (size_t i = 0; i < LANE_BYTES; i += 8) {

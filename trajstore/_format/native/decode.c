@@ -1,7 +1,7 @@
 /* Carries out a plan: reads each span, checks its chunks, and decodes them into the batch.
  *
- * Files are read, never mapped, so one that is cut short gives a short read and no signal. None
- * stays open after the call.
+ * Files are read, never mapped, so one that is cut short gives a short read and no signal. No
+ * file stays open after the call.
  */
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
@@ -27,7 +27,7 @@ typedef struct {
     Gather *gather;
     Workspace *workspace;
     int file;
-    const char *path; /* Of the file that is open. */
+    const char *path; /* The path of `file`. */
     bool (*should_stop)(void *);
     void *argument;
     double next_check;
@@ -35,7 +35,7 @@ typedef struct {
 
 typedef enum { DONE, FAILED, ON_DISK } Outcome;
 
-static uint8_t *room_for(Buffer *buffer, int64_t size)
+static uint8_t *reserve(Buffer *buffer, int64_t size)
 {
     if (buffer->size < (size_t)size) {
         free(buffer->data);
@@ -69,7 +69,7 @@ void workspace_free(Workspace *workspace)
 
 /* Reading. */
 
-static int file_for(Worker *worker, const Shard *shard)
+static int open_file_of(Worker *worker, const Shard *shard)
 {
     if (worker->file < 0 || strcmp(worker->path, shard->path) != 0) {
         if (worker->file >= 0)
@@ -80,7 +80,7 @@ static int file_for(Worker *worker, const Shard *shard)
     return worker->file;
 }
 
-/* Unless it `may_wait`, it reads only what the page cache has, where the system can tell. */
+/* Without `may_wait`, gives ON_DISK if the system says that the span is not in the page cache. */
 static Outcome read_span(int file, const Span *span, uint8_t *into, bool may_wait)
 {
 #ifdef RWF_NOWAIT
@@ -101,8 +101,8 @@ static Outcome read_span(int file, const Span *span, uint8_t *into, bool may_wai
     return DONE;
 }
 
-/* Tells the disk of all that a task needs, so that it has many reads to work on at once. */
-static void announce(Worker *worker, const Task *task)
+/* Asks the system to read ahead all of a task's spans, so that the disk has many reads at once. */
+static void prefetch_task(Worker *worker, const Task *task)
 {
 #ifdef POSIX_FADV_WILLNEED
     for (size_t i = 0; i < worker->gather->num_columns; i++) {
@@ -116,24 +116,24 @@ static void announce(Worker *worker, const Task *task)
 
 /* Decoding. */
 
-static uint8_t *place_of(const Column *column, const Run *run, int64_t row)
+static uint8_t *output_row(const Column *column, const Run *run, int64_t row)
 {
     return column->outs[run->out] + (run->place + row - run->row) * column->row_bytes;
 }
 
-/* The rows of a chunk, or NULL. They are decoded to `target`, if there is one and they need it. */
+/* The rows of a chunk, or NULL. A compressed chunk is decoded into `target`, if that is given. */
 static const uint8_t *decode_chunk(Workspace *workspace, const Shard *shard, const uint8_t *chunk,
                                    int64_t size, uint8_t *target)
 {
     if (!crc32c_is_intact(chunk, size))
         return NULL;
-    if (!shard->is_zstd)
+    if (shard->codec == CODEC_RAW)
         return chunk;
     size_t frame_size = size - CHECKSUM_BYTES, expected = shard->chunk_rows * shard->row_bytes;
     if (workspace->context == NULL)
         workspace->context = zstd.create_context();
     if (target == NULL)
-        target = room_for(&workspace->decoded, expected);
+        target = reserve(&workspace->decoded, expected);
     if (!workspace->context || !target || zstd.declared_size(chunk, frame_size) != expected)
         return NULL;
     size_t decoded = zstd.decompress(workspace->context, target, expected, chunk, frame_size,
@@ -161,7 +161,7 @@ static bool decode_span(Worker *worker, const Column *column, const Shard *shard
         uint8_t *target = NULL;
         for (const Run *run = begin; run < end && target == NULL && !streams; run++)
             if (run->row <= first_row && end_row <= run->row + run->count)
-                target = place_of(column, run, first_row);
+                target = output_row(column, run, first_row);
         int64_t size = shard_bound(shard, chunk + 1) - shard_bound(shard, chunk);
         const uint8_t *rows = decode_chunk(worker->workspace, shard, stored, size, target);
         if (rows == NULL)
@@ -174,7 +174,7 @@ static bool decode_span(Worker *worker, const Column *column, const Shard *shard
             if (from >= to)
                 continue;
             const uint8_t *part = rows + (from - first_row) * shard->row_bytes;
-            uint8_t *place = place_of(column, run, from);
+            uint8_t *place = output_row(column, run, from);
             if (streams)
                 stream_copy(place, part, (to - from) * shard->row_bytes);
             else if (place != part)
@@ -197,8 +197,8 @@ static Outcome gather_span(Worker *worker, const Task *task, const Column *colum
             return FAILED;
         stored = fetched.data;
     } else {
-        int file = file_for(worker, shard);
-        uint8_t *buffer = room_for(&worker->workspace->stored, span->size);
+        int file = open_file_of(worker, shard);
+        uint8_t *buffer = reserve(&worker->workspace->stored, span->size);
         Outcome outcome = file >= 0 && buffer ? read_span(file, span, buffer, may_wait) : FAILED;
         if (outcome != DONE)
             return outcome;
@@ -207,7 +207,7 @@ static Outcome gather_span(Worker *worker, const Task *task, const Column *colum
     return decode_span(worker, column, shard, span, stored) ? DONE : FAILED;
 }
 
-/* False if it would have to wait for the disk, and may not. */
+/* False if the task would have to wait for the disk, and `may_wait` is false. */
 static bool run_task(Worker *worker, const Task *task, bool may_wait)
 {
     size_t number = task->first_span;
@@ -233,7 +233,7 @@ static double seconds_now(void)
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
-static bool goes_on(Worker *worker)
+static bool may_continue(Worker *worker)
 {
     if (atomic_load(&worker->gather->is_stopped))
         return false;
@@ -245,24 +245,24 @@ static bool goes_on(Worker *worker)
     return !is_stopped;
 }
 
-/* First the tasks whose bytes are in memory, while the disk fetches those of the others. */
+/* One thread's loop. Tasks whose bytes are in memory go first, while the disk reads the others. */
 static void *work(void *argument)
 {
     Worker *worker = argument;
     Plan *plan = &worker->gather->plan;
     Task *postponed = NULL, **last = &postponed;
-    while (goes_on(worker)) {
+    while (may_continue(worker)) {
         size_t number = atomic_fetch_add(&worker->gather->next_task, 1);
         if (number >= plan->num_tasks)
             break;
         Task *task = &plan->tasks[number];
         if (!run_task(worker, task, false)) {
-            announce(worker, task);
+            prefetch_task(worker, task);
             *last = task;
             last = &task->next_postponed;
         }
     }
-    for (Task *task = postponed; task && goes_on(worker); task = task->next_postponed)
+    for (Task *task = postponed; task && may_continue(worker); task = task->next_postponed)
         run_task(worker, task, true);
     stream_finish();
     if (worker->file >= 0)
@@ -281,5 +281,5 @@ void gather_run(Gather *gather, bool (*should_stop)(void *), void *argument)
     workers[0].should_stop = should_stop;
     workers[0].argument = argument;
     workers[0].next_check = seconds_now() + CHECK_SECONDS;
-    on_threads(work, arguments, gather->plan.threads);
+    run_on_threads(work, arguments, gather->plan.threads);
 }

@@ -1,7 +1,7 @@
 /* The compiled gather: reads, checks and decodes the chunks of a batch, straight into it.
  *
  * plan.c turns addresses into runs of rows and tasks, decode.c carries those out on some threads,
- * and module.c is all that knows of Python. take.c copies from columns that are decoded already.
+ * and only module.c knows of Python. take.c copies rows from columns that are decoded already.
  *
  * Nothing here explains a failure. A column that fails is only marked, and the Python gather then
  * reads it and names the cause.
@@ -33,15 +33,18 @@ typedef struct {
 
 extern Zstd zstd;
 
-/* Where the chunks of one array lie. `shard_is_sound` has passed it before it is used. */
+/* The codecs that this code decodes. `NativeCodec` in codecs.py has the same numbers. */
+typedef enum { CODEC_RAW, CODEC_ZSTD, CODEC_ZSTD_DICTIONARY, NUM_CODECS } CodecId;
+
+/* Where the chunks of one array lie. It is used only after `shard_prepare` has accepted it. */
 typedef struct {
     const char *path;
     int64_t rows, chunk_rows, row_bytes;
-    /* Chunk i begins at `bounds[i]`. Chunks of one size have none, and begin at `start`. */
+    /* Chunk i begins at `bounds[i]`. Raw chunks have no bounds, and follow on from `start`. */
     const void *bounds;
     int64_t bound_bytes, start;
-    bool is_zstd;
-    const void *dictionary;
+    CodecId codec;
+    const void *dictionary; /* For CODEC_ZSTD_DICTIONARY, and else NULL. */
 } Shard;
 
 /* Rows that follow one another both in an array and in the batch. */
@@ -62,12 +65,12 @@ typedef struct {
 /* Some runs of one array, for one thread. */
 typedef struct Task {
     const Run *begin, *end;
-    size_t first_span; /* Among the spans that were fetched beforehand. */
+    size_t first_span; /* The position of its first span in `Gather.fetched`. */
     struct Task *next_postponed;
 } Task;
 
 typedef struct {
-    Run *runs; /* By array and row. */
+    Run *runs; /* Sorted by array and row. */
     Task *tasks;
     size_t num_runs, num_tasks, num_arrays;
     int threads;
@@ -81,6 +84,7 @@ typedef struct {
     int64_t offset, size;
 } Span;
 
+/* One column of the batch. */
 typedef struct {
     int64_t row_bytes;
     uint8_t **outs;
@@ -98,12 +102,13 @@ typedef struct {
     size_t size;
 } Buffer;
 
-/* What a thread needs. It is kept from call to call, since fresh memory costs page faults. */
+/* A thread's zstd context and buffers. They are reused, since fresh memory costs page faults. */
 typedef struct {
     void *context;
     Buffer stored, decoded;
 } Workspace;
 
+/* All that the threads of one gather share. */
 typedef struct {
     Plan plan;
     Column *columns;
@@ -114,13 +119,14 @@ typedef struct {
     atomic_bool is_stopped;
 } Gather;
 
+/* One column of a `Take`. */
 typedef struct {
     const uint8_t *source;
     uint8_t *out;
     int64_t row_bytes;
 } Copy;
 
-/* The same rows of some decoded columns. */
+/* A request to copy the same rows out of several decoded columns. */
 typedef struct {
     const int64_t *rows;
     int64_t count, source_rows, task_rows;
@@ -134,20 +140,20 @@ typedef struct {
 bool take_run(Take *take, int threads);
 
 /* threads.c */
-void on_threads(void *(*work)(void *), void **arguments, int count);
+void run_on_threads(void *(*work)(void *), void **arguments, int count);
 
 /* crc32c.c */
 void crc32c_prepare(void);
 bool crc32c_is_intact(const uint8_t *chunk, size_t size);
 
 /* plan.c */
-typedef enum { PLANNED, OUT_OF_MEMORY, BAD_ADDRESS } Planned;
+typedef enum { PLANNED, OUT_OF_MEMORY, BAD_ADDRESS } PlanResult;
 
-Planned plan_make(Plan *plan, const Wanted *wanted, int outs, int64_t row_bytes, int threads);
+PlanResult plan_make(Plan *plan, const Wanted *wanted, int outs, int64_t row_bytes, int threads);
 void plan_free(Plan *plan);
 bool plan_next_span(const Task *task, const Shard *shard, Span *span);
 bool plan_fits(const Plan *plan, const Shard **shards);
-bool shard_is_sound(const Shard *shard, int64_t num_bounds);
+bool shard_prepare(Shard *shard, int64_t bounds_size);
 
 static inline int64_t shard_bound(const Shard *shard, int64_t chunk)
 {

@@ -10,7 +10,7 @@
 #define DICTIONARY "trajstore dictionary"
 #define MAX_SPARE (2 * MAX_THREADS)
 
-/* The GIL guards these, so a fork never finds them locked. */
+/* Workspaces that no call is using. The GIL guards them, so a fork never finds them locked. */
 static Workspace spare[MAX_SPARE];
 static int num_spare;
 static PyObject *native_attribute;
@@ -43,12 +43,12 @@ static PyObject *dictionary(PyObject *Py_UNUSED(module), PyObject *content)
     Py_ssize_t size;
     if (PyBytes_AsStringAndSize(content, &data, &size) < 0)
         return NULL;
-    void *digested = zstd.create_dictionary(data, size);
-    if (digested == NULL)
+    void *prepared = zstd.create_dictionary(data, size);
+    if (prepared == NULL)
         Py_RETURN_NONE;
-    PyObject *capsule = PyCapsule_New(digested, DICTIONARY, free_dictionary);
+    PyObject *capsule = PyCapsule_New(prepared, DICTIONARY, free_dictionary);
     if (capsule == NULL)
-        zstd.free_dictionary(digested);
+        zstd.free_dictionary(prepared);
     return capsule;
 }
 
@@ -56,7 +56,7 @@ static PyObject *dictionary(PyObject *Py_UNUSED(module), PyObject *content)
 
 typedef struct {
     Shard shard;
-    PyObject *arguments; /* They own all that the shard points to, and none of them can change. */
+    PyObject *arguments; /* Immutable objects that own all that the shard points to. */
 } HeldShard;
 
 static void free_shard(PyObject *capsule)
@@ -69,18 +69,19 @@ static void free_shard(PyObject *capsule)
 static PyObject *shard(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *path;
-    long long rows, chunk_rows, row_bytes, start, bound_bytes;
-    PyObject *bounds, *digested;
+    long long rows, chunk_rows, row_bytes, start, codec;
+    PyObject *bounds, *prepared;
     if (!PyArg_ParseTuple(args, "yLLLLSLO", &path, &rows, &chunk_rows, &row_bytes, &start, &bounds,
-                          &bound_bytes, &digested))
+                          &codec, &prepared))
         return NULL;
-    bool is_zstd = PyBytes_Size(bounds) > 0;
-    Shard made = {path, rows, chunk_rows, row_bytes, NULL, bound_bytes, start, is_zstd, NULL};
-    made.bounds = is_zstd ? PyBytes_AsString(bounds) : NULL;
-    if (digested != Py_None && !(made.dictionary = PyCapsule_GetPointer(digested, DICTIONARY)))
+    if (codec < 0 || codec >= NUM_CODECS)
+        Py_RETURN_NONE;
+    Shard parsed = {.path = path, .rows = rows, .chunk_rows = chunk_rows, .row_bytes = row_bytes,
+                    .start = start, .codec = (CodecId)codec};
+    parsed.bounds = PyBytes_Size(bounds) > 0 ? PyBytes_AsString(bounds) : NULL;
+    if (prepared != Py_None && !(parsed.dictionary = PyCapsule_GetPointer(prepared, DICTIONARY)))
         return NULL;
-    bool has_width = bound_bytes == 4 || bound_bytes == 8;
-    if (!has_width || !shard_is_sound(&made, PyBytes_Size(bounds) / bound_bytes))
+    if (!shard_prepare(&parsed, PyBytes_Size(bounds)))
         Py_RETURN_NONE;
 
     HeldShard *held = malloc(sizeof *held);
@@ -90,7 +91,7 @@ static PyObject *shard(PyObject *Py_UNUSED(module), PyObject *args)
     if (capsule == NULL)
         free(held);
     else
-        *held = (HeldShard){made, Py_NewRef(args)};
+        *held = (HeldShard){parsed, Py_NewRef(args)};
     return capsule;
 }
 
@@ -105,12 +106,12 @@ typedef struct {
     uint8_t **out_pointers;
     const Shard **shards;
     Bytes *fetched;
-    PyObject *held; /* Other threads may drop from their caches what this call uses. */
+    PyObject *held; /* Keeps alive what the call uses, which other threads may drop from caches. */
     bool lacks_shard;
     PyThreadState *thread;
 } Call;
 
-static bool refuse(const char *why)
+static bool value_error(const char *why)
 {
     PyErr_SetString(PyExc_ValueError, why);
     return false;
@@ -134,7 +135,7 @@ static Py_buffer *view_of(Call *call, PyObject *array, int flags)
 static bool allocate(Call *call, Py_ssize_t outs, Py_ssize_t columns)
 {
     if (outs < 1 || outs > INT16_MAX || columns < 1 || columns > INT16_MAX)
-        return refuse("there must be some outputs and some columns");
+        return value_error("there must be some outputs and some columns");
     call->outs = (int)outs;
     call->wanted = calloc(outs, sizeof(Wanted));
     call->views = calloc(outs * (2 + columns), sizeof(Py_buffer));
@@ -146,7 +147,7 @@ static bool allocate(Call *call, Py_ssize_t outs, Py_ssize_t columns)
     return (has_all && call->held) || out_of_memory();
 }
 
-static bool take_addresses(Call *call, PyObject *addresses)
+static bool parse_addresses(Call *call, PyObject *addresses)
 {
     for (int out = 0; out < call->outs; out++) {
         PyObject *pair = PyList_GetItem(addresses, out);
@@ -156,14 +157,14 @@ static bool take_addresses(Call *call, PyObject *addresses)
             return false;
         if (segments->itemsize != 8 || rows->itemsize != 8 || !segments->len || !rows->len ||
             rows->len % segments->len || (out && rows->len / 8 != call->wanted[0].count))
-            return refuse("the addresses must be int64, and as many for each output");
+            return value_error("the addresses must be int64, and as many for each output");
         call->wanted[out] =
             (Wanted){segments->buf, rows->buf, rows->len / 8, rows->len / segments->len};
     }
     return true;
 }
 
-static bool take_outs(Call *call, PyObject *names, PyObject *outs)
+static bool parse_outs(Call *call, PyObject *names, PyObject *outs)
 {
     for (size_t i = 0; i < call->gather.num_columns; i++) {
         Column *column = &call->gather.columns[i];
@@ -178,7 +179,7 @@ static bool take_outs(Call *call, PyObject *names, PyObject *outs)
             if (out == 0)
                 column->row_bytes = view->len / call->wanted[0].count;
             if (column->row_bytes < 1 || view->len != column->row_bytes * call->wanted[0].count)
-                return refuse("an output must have a row for each address");
+                return value_error("an output must have a row for each address");
             column->outs[out] = view->buf;
         }
     }
@@ -190,11 +191,11 @@ static bool make_plan(Call *call, int threads)
     int64_t row_bytes = 0;
     for (size_t i = 0; i < call->gather.num_columns; i++)
         row_bytes += call->gather.columns[i].row_bytes * call->outs;
-    Planned planned = plan_make(&call->gather.plan, call->wanted, call->outs, row_bytes, threads);
-    if (planned == BAD_ADDRESS)
-        return refuse("an address lies outside any segment");
+    PlanResult result = plan_make(&call->gather.plan, call->wanted, call->outs, row_bytes, threads);
+    if (result == BAD_ADDRESS)
+        return value_error("an address lies outside any segment");
     call->shards = calloc(call->gather.plan.num_arrays * call->gather.num_columns, sizeof(Shard *));
-    return (planned == PLANNED && call->shards) || out_of_memory();
+    return (result == PLANNED && call->shards) || out_of_memory();
 }
 
 /* Sets `*found` to NULL for a shard that is not there, or that this code cannot decode. */
@@ -212,7 +213,7 @@ static bool find_shard(Call *call, PyObject *by_array, int64_t array, const Shar
     return !PyErr_Occurred();
 }
 
-static bool take_shards(Call *call, PyObject *tables)
+static bool find_shards(Call *call, PyObject *tables)
 {
     const Plan *plan = &call->gather.plan;
     for (size_t i = 0; i < call->gather.num_columns && !call->lacks_shard; i++) {
@@ -252,7 +253,7 @@ static PyObject *list_spans(Gather *gather)
     return spans;
 }
 
-static bool take_fetched(Call *call, PyObject *fetch)
+static bool fetch_spans(Call *call, PyObject *fetch)
 {
     PyObject *spans = list_spans(&call->gather);
     if (spans == NULL)
@@ -261,17 +262,17 @@ static bool take_fetched(Call *call, PyObject *fetch)
     PyObject *replies = PyObject_CallFunctionObjArgs(fetch, spans, NULL);
     Py_DECREF(spans);
     call->gather.fetched = call->fetched = calloc(count + 1, sizeof(Bytes));
-    bool is_well = replies && (call->fetched || out_of_memory());
-    for (Py_ssize_t i = 0; is_well && i < count; i++) {
+    bool is_ok = replies && (call->fetched || out_of_memory());
+    for (Py_ssize_t i = 0; is_ok && i < count; i++) {
         PyObject *reply = PyList_GetItem(replies, i);
         char *data = NULL;
         Py_ssize_t size = 0;
-        is_well = reply && PyBytes_AsStringAndSize(reply, &data, &size) == 0 &&
+        is_ok = reply && PyBytes_AsStringAndSize(reply, &data, &size) == 0 &&
                   PyList_Append(call->held, reply) == 0;
         call->fetched[i] = (Bytes){(const uint8_t *)data, size};
     }
     Py_XDECREF(replies);
-    return is_well;
+    return is_ok;
 }
 
 static bool is_interrupted(void *argument)
@@ -283,7 +284,7 @@ static bool is_interrupted(void *argument)
     return has_raised;
 }
 
-/* Only the main thread takes signals. Python may end any other as it asks for the GIL. */
+/* Only the main thread checks for signals. At exit, Python ends any other that asks for the GIL. */
 static bool run(Call *call, bool is_main)
 {
     Gather *gather = &call->gather;
@@ -302,7 +303,7 @@ static bool run(Call *call, bool is_main)
     return !atomic_load(&gather->is_stopped);
 }
 
-static PyObject *names_left(Gather *gather, PyObject *names)
+static PyObject *unfilled_names(Gather *gather, PyObject *names)
 {
     PyObject *left = PyList_New(0);
     for (size_t i = 0; left && i < gather->num_columns; i++) {
@@ -342,18 +343,18 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args)
     if (call == NULL)
         return PyErr_NoMemory();
     if (allocate(call, PyList_Size(addresses), PyList_Size(names)) &&
-        take_addresses(call, addresses) && take_outs(call, names, outs) &&
-        make_plan(call, threads) && take_shards(call, tables)) {
+        parse_addresses(call, addresses) && parse_outs(call, names, outs) &&
+        make_plan(call, threads) && find_shards(call, tables)) {
         if (call->lacks_shard)
             result = Py_NewRef(Py_None);
-        else if ((fetch == Py_None || take_fetched(call, fetch)) && run(call, is_main))
-            result = names_left(&call->gather, names);
+        else if ((fetch == Py_None || fetch_spans(call, fetch)) && run(call, is_main))
+            result = unfilled_names(&call->gather, names);
     }
     free_call(call);
     return result;
 }
 
-static bool take_copies(Take *take, Py_buffer *views, PyObject *pairs)
+static bool parse_copies(Take *take, Py_buffer *views, PyObject *pairs)
 {
     for (size_t i = 0; i < take->num_copies; i++) {
         PyObject *source, *out;
@@ -364,7 +365,7 @@ static bool take_copies(Take *take, Py_buffer *views, PyObject *pairs)
             return false;
         int64_t row_bytes = to->len / take->count;
         if (row_bytes < 1 || to->len % take->count)
-            return refuse("an output must have a row for each address");
+            return value_error("an output must have a row for each address");
         take->copies[i] = (Copy){from->buf, to->buf, row_bytes};
         if (from->len / row_bytes < take->source_rows)
             take->source_rows = from->len / row_bytes;
@@ -381,22 +382,22 @@ static PyObject *take(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     size_t count = PyList_Size(pairs);
     Py_buffer *views = calloc(2 * count + 1, sizeof(Py_buffer));
-    Take made = {.rows = rows.buf, .count = rows.len / 8, .source_rows = INT64_MAX};
-    made.copies = calloc(count + 1, sizeof(Copy));
-    made.num_copies = count;
-    bool is_well = (views && made.copies) || out_of_memory();
-    if (is_well && count && made.count && (is_well = take_copies(&made, views, pairs))) {
+    Take request = {.rows = rows.buf, .count = rows.len / 8, .source_rows = INT64_MAX};
+    request.copies = calloc(count + 1, sizeof(Copy));
+    request.num_copies = count;
+    bool is_ok = (views && request.copies) || out_of_memory();
+    if (is_ok && count && request.count && (is_ok = parse_copies(&request, views, pairs))) {
         PyThreadState *thread = PyEval_SaveThread();
-        is_well = take_run(&made, threads);
+        is_ok = take_run(&request, threads);
         PyEval_RestoreThread(thread);
-        is_well = is_well || refuse("a row lies outside its column");
+        is_ok = is_ok || value_error("a row lies outside its column");
     }
     for (size_t i = 0; views && i < 2 * count; i++)
         PyBuffer_Release(&views[i]);
     PyBuffer_Release(&rows);
     free(views);
-    free(made.copies);
-    return is_well ? Py_NewRef(Py_None) : NULL;
+    free(request.copies);
+    return is_ok ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyMethodDef functions[] = {

@@ -10,11 +10,11 @@
 
 static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
-static bool add_run(Plan *plan, size_t *room, Run run)
+static bool add_run(Plan *plan, size_t *capacity, Run run)
 {
-    if (plan->num_runs == *room) {
-        *room = 2 * *room + 256;
-        Run *grown = realloc(plan->runs, *room * sizeof(Run));
+    if (plan->num_runs == *capacity) {
+        *capacity = 2 * *capacity + 256;
+        Run *grown = realloc(plan->runs, *capacity * sizeof(Run));
         if (grown == NULL)
             return false;
         plan->runs = grown;
@@ -23,11 +23,11 @@ static bool add_run(Plan *plan, size_t *room, Run run)
     return true;
 }
 
-/* Runs are cut at multiples of `most_rows`, a power of two. So those of a column and of its next
- * values are cut alike, and the chunks that they share fall to one task. */
-static Planned find_runs(Plan *plan, const Wanted *wanted, int outs, int64_t most_rows)
+/* Runs are cut at multiples of `max_rows`, a power of two. So the runs of a column and of its next
+ * values are cut alike, and the chunks that they share go to one task. */
+static PlanResult find_runs(Plan *plan, const Wanted *wanted, int outs, int64_t max_rows)
 {
-    size_t room = 0;
+    size_t capacity = 0;
     for (int out = 0; out < outs; out++) {
         const int64_t *segments = wanted[out].segments, *rows = wanted[out].rows;
         int64_t last_array = -1, next_row = -1;
@@ -40,9 +40,9 @@ static Planned find_runs(Plan *plan, const Wanted *wanted, int outs, int64_t mos
                 int64_t row = is_final ? ~rows[place] : rows[place];
                 if (row >= MAX_ROWS)
                     return BAD_ADDRESS;
-                if (array == last_array && row == next_row && (row & (most_rows - 1)) != 0)
+                if (array == last_array && row == next_row && (row & (max_rows - 1)) != 0)
                     plan->runs[plan->num_runs - 1].count++;
-                else if (!add_run(plan, &room, (Run){array, place, (int32_t)row, 1, out, 0}))
+                else if (!add_run(plan, &capacity, (Run){array, place, (int32_t)row, 1, out, 0}))
                     return OUT_OF_MEMORY;
                 last_array = array;
                 next_row = row + 1;
@@ -80,14 +80,14 @@ static void find_tasks(Plan *plan, int64_t task_rows)
 }
 
 /* `row_bytes` is what all columns together take for a row. */
-Planned plan_make(Plan *plan, const Wanted *wanted, int outs, int64_t row_bytes, int threads)
+PlanResult plan_make(Plan *plan, const Wanted *wanted, int outs, int64_t row_bytes, int threads)
 {
-    int64_t most_rows = 1;
-    while (2 * most_rows * row_bytes <= RUN_BYTES)
-        most_rows *= 2;
-    Planned planned = find_runs(plan, wanted, outs, most_rows);
-    if (planned != PLANNED || plan->num_runs == 0)
-        return planned;
+    int64_t max_rows = 1;
+    while (2 * max_rows * row_bytes <= RUN_BYTES)
+        max_rows *= 2;
+    PlanResult result = find_runs(plan, wanted, outs, max_rows);
+    if (result != PLANNED || plan->num_runs == 0)
+        return result;
     qsort(plan->runs, plan->num_runs, sizeof(Run), compare_runs);
     plan->tasks = malloc(plan->num_runs * sizeof(Task));
     if (plan->tasks == NULL)
@@ -95,10 +95,10 @@ Planned plan_make(Plan *plan, const Wanted *wanted, int outs, int64_t row_bytes,
     find_tasks(plan, larger(1, TASK_BYTES / row_bytes));
 
     plan->is_large = wanted[0].count > LARGE_BYTES / row_bytes;
-    int64_t worthwhile = wanted[0].count / larger(1, THREAD_BYTES / row_bytes) + 1;
+    int64_t useful_threads = wanted[0].count / larger(1, THREAD_BYTES / row_bytes) + 1;
     plan->threads = 1;
-    while (plan->threads < threads && plan->threads < MAX_THREADS && plan->threads < worthwhile &&
-           (size_t)plan->threads < plan->num_tasks)
+    while (plan->threads < threads && plan->threads < MAX_THREADS &&
+           plan->threads < useful_threads && (size_t)plan->threads < plan->num_tasks)
         plan->threads++;
     return PLANNED;
 }
@@ -109,7 +109,7 @@ void plan_free(Plan *plan)
     free(plan->tasks);
 }
 
-/* Moves `span`, which begins zeroed, on to the next of a task. False after the last. */
+/* Advances `span`, which starts out zeroed, to the next span of a task. False after the last. */
 bool plan_next_span(const Task *task, const Shard *shard, Span *span)
 {
     const Run *run = span->end ? span->end : task->begin;
@@ -137,20 +137,24 @@ bool plan_fits(const Plan *plan, const Shard **shards)
     return true;
 }
 
-/* Whether no sum or product of a shard's numbers can overflow, and its chunks have sizes that an
+/* Sets `bound_bytes` from the size of the bounds, and says whether the shard is sound: it has what
+ * its codec needs, no sum or product of its numbers can overflow, and its chunks have sizes that an
  * encoder could have given them. That bounds the memory that a file can make us take. */
-bool shard_is_sound(const Shard *shard, int64_t num_bounds)
+bool shard_prepare(Shard *shard, int64_t bounds_size)
 {
     if (shard->rows < 1 || shard->rows > MAX_ROWS || shard->row_bytes < 1 ||
         shard->chunk_rows < 1 || shard->chunk_rows > MAX_CHUNK_BYTES / shard->row_bytes)
         return false;
-    if (shard->bounds == NULL)
-        return !shard->is_zstd && shard->start >= 0 && shard->start < MAX_FILE_BYTES;
+    if ((shard->codec == CODEC_ZSTD_DICTIONARY) != (shard->dictionary != NULL))
+        return false;
+    if (shard->codec == CODEC_RAW)
+        return shard->bounds == NULL && shard->start >= 0 && shard->start < MAX_FILE_BYTES;
 
     int64_t chunks = (shard->rows + shard->chunk_rows - 1) / shard->chunk_rows;
     int64_t chunk_bytes = shard->chunk_rows * shard->row_bytes;
-    if (!shard->is_zstd || num_bounds != chunks + 1)
+    if (bounds_size != 4 * (chunks + 1) && bounds_size != 8 * (chunks + 1))
         return false;
+    shard->bound_bytes = bounds_size / (chunks + 1);
     for (int64_t chunk = 0; chunk <= chunks; chunk++) {
         int64_t bound = shard_bound(shard, chunk);
         if (bound < 0 || bound >= MAX_FILE_BYTES)

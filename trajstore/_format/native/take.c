@@ -1,4 +1,4 @@
-/* Copies rows out of columns that are decoded already: `take`, by runs, and for all at once. */
+/* Copies rows out of columns that are decoded already: NumPy's `take`, for several at once. */
 #include <string.h>
 
 #include "gather.h"
@@ -7,8 +7,9 @@
 #define THREAD_BYTES (INT64_C(1) << 20)
 #define RUNS_AHEAD 16
 
-/* The memory of some runs is asked for before any is copied, so that those waits overlap. */
-static int64_t copy_some(Take *take, int64_t place, int64_t end)
+/* Copies a few runs of consecutive rows from `place` on, and returns the place after them. All are
+ * prefetched before any is copied, so that the waits for memory overlap. */
+static int64_t copy_runs(Take *take, int64_t place, int64_t end)
 {
     int64_t places[RUNS_AHEAD + 1] = {place}, rows[RUNS_AHEAD];
     int runs = 0;
@@ -39,7 +40,7 @@ static void *work(void *argument)
     while ((place = atomic_fetch_add(&take->next_place, take->task_rows)) < take->count) {
         int64_t end = take->count - place < take->task_rows ? take->count : place + take->task_rows;
         while (place < end)
-            place = copy_some(take, place, end);
+            place = copy_runs(take, place, end);
     }
     return NULL;
 }
@@ -55,6 +56,6 @@ bool take_run(Take *take, int threads)
     int count = 1;
     while (count < threads && count < MAX_THREADS && count * THREAD_BYTES < take->count * row_bytes)
         arguments[count++] = take;
-    on_threads(work, arguments, count);
+    run_on_threads(work, arguments, count);
     return !atomic_load(&take->has_failed);
 }

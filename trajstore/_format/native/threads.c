@@ -4,8 +4,8 @@
 #include "gather.h"
 
 /* Calls `work` on this thread with the first of `arguments`, and on a new thread with each other.
- * They take their tasks from one queue, so a thread that cannot start is not missed. */
-void on_threads(void *(*work)(void *), void **arguments, int count)
+ * They take their tasks from one queue, so the others make up for one that cannot start. */
+void run_on_threads(void *(*work)(void *), void **arguments, int count)
 {
     pthread_t threads[MAX_THREADS];
     int started = 0;
