@@ -24,7 +24,7 @@ KEY, SECRET = "test-key", "test-secret"
 
 
 class WebServer(ThreadingHTTPServer):
-    """It can be made slow, careless or unreliable."""
+    """Serves a folder. Its attributes make it slow, unreliable, or deaf to `Range`."""
 
     request_queue_size = 256
 
@@ -35,7 +35,7 @@ class WebServer(ThreadingHTTPServer):
         self.compresses = None
         """Whether it uses gzip: "if allowed", "always" or None. Ranges then count those bytes."""
         self.retry_after = None
-        """That header of each error."""
+        """The `Retry-After` header of each error reply."""
         self.faults = iter(())
         """For each next GET: a status, "short" for half the range, "cut" to hang up, or None."""
         self.sent = []
@@ -148,7 +148,7 @@ class CloudMock(WebServer):
         self.written, self.throttled, self.cache_control = {}, [], {}
         """When each object was written, those that were written too soon, and their metadata."""
         self.access = "public"
-        """Or "gated" or "private": the dataset then needs `TOKEN`."""
+        """One of "public", "gated" and "private". The last two need `TOKEN`."""
         self.limited_until = 0
         """The Hub's rate limit is used up until this `time.monotonic()`."""
         self.hub_requests, self.downloads = [], []
@@ -166,11 +166,11 @@ class _CloudHandler(_Handler):
     def hub_fail(self, status, code):
         self.answer(status, {"error": code}, {"X-Error-Code": code})
 
-    def parsed(self):
+    def parse_url(self):
         url = urlsplit(self.path)
         return unquote(url.path), dict(parse_qsl(url.query)), Path(self.directory)
 
-    def described(self, file):
+    def describe(self, file):
         name, size = str(file.relative_to(self.directory)), file.stat().st_size
         google = {"name": name, "bucket": "bucket", "updated": "2020-01-01T00:00:00.000Z"}
         hub = {"path": name, "type": "file" if file.is_file() else "directory", "oid": "0"}
@@ -181,7 +181,7 @@ class _CloudHandler(_Handler):
         super().do_GET()
 
     def do_GET(self):
-        path, query, root = self.parsed()
+        path, query, root = self.parse_url()
         if path.startswith("/cdn/"):
             self.server.downloads += [] if "Range" in self.headers else [path]
             return self.send_file(path.removeprefix("/cdn/"))
@@ -195,14 +195,14 @@ class _CloudHandler(_Handler):
         if path == "/storage/v1/b/bucket/o":
             inside = sorted((root / query.get("prefix", "")).glob("*"))
             folders = [f"{x.relative_to(root)}/" for x in inside if any(x.glob("*"))]
-            items = [self.described(x) for x in inside if x.is_file()]
+            items = [self.describe(x) for x in inside if x.is_file()]
             listing = {"kind": "storage#objects", "items": items, "prefixes": folders}
             return self.answer(200, listing)
         if not (root / name).is_file():
             return self.fail(404, "No such object.")
         if path.startswith("/download/"):
             return self.send_file(name)
-        return self.answer(200, self.described(root / name))
+        return self.answer(200, self.describe(root / name))
 
     def hub(self, path, root, asked=()):
         server = self.server
@@ -222,11 +222,9 @@ class _CloudHandler(_Handler):
         if call in ("", "revision"):
             return self.answer(200, {"id": "a/b"})
         if call == "paths-info":
-            return self.answer(
-                200, [self.described(root / x) for x in asked if (root / x).exists()]
-            )
+            return self.answer(200, [self.describe(root / x) for x in asked if (root / x).exists()])
         if call == "tree" and (root / name).is_dir():
-            return self.answer(200, list(map(self.described, (root / name).iterdir())))
+            return self.answer(200, list(map(self.describe, (root / name).iterdir())))
         if call == "resolve" and (root / name).is_file():
             return self.reply(302, headers={"Location": f"/cdn/{quote(name)}"})
         return self.hub_fail(404, "EntryNotFound")
@@ -244,7 +242,7 @@ class _CloudHandler(_Handler):
         return True
 
     def do_POST(self):
-        path, query, root = self.parsed()
+        path, query, root = self.parse_url()
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if "paths-info" in path:
             return self.hub(
@@ -260,10 +258,10 @@ class _CloudHandler(_Handler):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(data)
         self.server.cache_control[name] = metadata.get("cacheControl")
-        return self.answer(200, self.described(root / name))
+        return self.answer(200, self.describe(root / name))
 
     def do_DELETE(self):
-        path, _, root = self.parsed()
+        path, _, root = self.parse_url()
         if not (root / (name := path.removeprefix("/storage/v1/b/bucket/o/"))).is_file():
             self.fail(404, "No such object.")
         elif not self.refuses_write(name):

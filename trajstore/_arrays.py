@@ -1,4 +1,4 @@
-"""Array types that cross layers, and what NumPy lacks for indices and for sizing arrays."""
+"""Array types, checks of integer arguments, and index arithmetic that NumPy lacks."""
 
 from collections.abc import Iterator, Set
 from itertools import islice
@@ -27,16 +27,28 @@ def as_array(values: Any) -> Array:
     return np.asarray(list(values) if isinstance(values, Set | Iterator) else values)
 
 
+def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
+    """The argument `name` as an int. Takes NumPy and torch scalars, but no bool or float."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, bool) or not isinstance(number, Integral):
+        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
+    if least is not None and number < least:
+        raise ArgumentError(f"{name} must be at least {least}, not {number}")
+    if most is not None and int(number) > most:
+        raise ArgumentError(f"{name} must be at most {most:,}, not {int(number):,}")
+    return int(number)
+
+
 def integers(name: str, values: Any, most: int = MAX_INTEGERS) -> Ints:
     """The argument `name` as int64 `[N]`, with at most `most` values."""
     if isinstance(values, Set | Iterator):
-        values = list(islice(values, most + 1))  # It may have no end.
+        values = list(islice(values, most + 1))  # An iterator may be endless.
     if isinstance(values, range):
-        _check_count(name, len(values[: most + 1]), most)  # Its length may not fit in an int64.
+        _check_count(name, len(values[: most + 1]), most)  # The full length may overflow.
     array = np.atleast_1d(as_array(values))
     _check_count(name, len(array), most)
     if array.dtype.kind in "fO" and array.ndim == 1 and _are_integers(values):
-        # NumPy takes floats or objects for integers that none of its own types holds.
+        # NumPy falls back on floats or objects for integers that fit none of its integer types.
         array = np.array([int(value) for value in np.array(values, object, ndmin=1)], object)
     elif array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ArgumentTypeError(
@@ -60,7 +72,7 @@ def _are_integers(values: Any) -> bool:
 
 
 def memory_limit() -> int:
-    """The machine's memory, or the less that a container or `ulimit` allows."""
+    """The bytes of memory that the process may use, given the machine, container and `ulimit`."""
     return min(memory_limits())
 
 
@@ -94,22 +106,10 @@ def find(keys: Ints, wanted: Ints) -> tuple[Ints, Bools]:
 
 
 def hash64(values: Array) -> Array:
-    """Random bits for each 64-bit integer: SplitMix64, the same on every machine, for good."""
+    """The SplitMix64 hash of each 64-bit integer. It is the same on every machine and release."""
     bits: Array = values.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> shift
         bits *= np.uint64(factor)
     bits ^= bits >> 31
     return bits
-
-
-def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
-    """The argument `name` as an int. Takes NumPy and torch scalars, but no bool or float."""
-    number = value.item() if getattr(value, "ndim", None) == 0 else value
-    if isinstance(number, bool) or not isinstance(number, Integral):
-        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
-    if least is not None and number < least:
-        raise ArgumentError(f"{name} must be at least {least}, not {number}")
-    if most is not None and int(number) > most:
-        raise ArgumentError(f"{name} must be at most {most:,}, not {int(number):,}")
-    return int(number)

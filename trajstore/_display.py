@@ -9,6 +9,63 @@ from typing import Any
 _MAX_ROWS = 30
 _MAX_CHARACTERS = 100
 
+_is_shell = False
+
+
+def truncate(value: object, most: int) -> str:
+    """`value` as one line of at most `most` characters, with control characters escaped."""
+    head = str(value)[: most + 1]
+    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in head)
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def format_bytes(size: float | None) -> str:
+    """A size to three significant digits, such as "1.25 MB". None gives an empty string."""
+    if size is None:
+        return ""
+    rounded = int(float(f"{size:.3g}"))  # So that 999,600 bytes are 1 MB.
+    power = min(len(str(rounded)) - 1, 14) // 3
+    return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def format_names(names: Iterable[object], most: int = 20) -> str:
+    """Up to `most` names or ids, quoted and joined for an error message."""
+    shown = [repr(name) for name in names]
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more or "none"
+
+
+@contextmanager
+def shell_advice() -> Iterator[None]:
+    """Make messages name options in place of keywords, on every thread and in forked workers."""
+    global _is_shell
+    _is_shell = True
+    try:
+        yield
+    finally:
+        _is_shell = False
+
+
+def python_or_shell(python: str, shell: str) -> str:
+    """Choose the wording for a message: `shell` inside `shell_advice`, and else `python`."""
+    return shell if _is_shell else python
+
+
+def keyword(name: str, value: str | bool | None = None) -> str:
+    """An argument for a message: `missing='skip'` in Python, or `--missing skip` in a shell."""
+    python = f"{name}=" if value is None else f"{name}={value!r}"
+    option = f"--{name.replace('_', '-')}"
+    shell = f"{option} {shlex.quote(value)}" if isinstance(value, str) else option
+    return python_or_shell(python, shell)
+
+
+def progress_bar(name: object, total: int, unit: str, done: int = 0) -> Any:
+    """A tqdm bar that appears after a second, labelled with the last part of the path `name`."""
+    from tqdm.auto import tqdm
+
+    label = str(name).rpartition("/")[2]
+    return tqdm(desc=label, total=total, initial=done, unit=f" {unit}", delay=1)
+
 
 def html_page(title: str, summary: str, *tables: str) -> str:
     return f"<div><b>{escape(title)}</b>: {escape(summary)}{''.join(tables)}</div>"
@@ -20,65 +77,11 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         return ""
     if len(shown) > _MAX_ROWS:
         shown[_MAX_ROWS:] = [[f"and {len(shown) - _MAX_ROWS:,} more"]]
-    return f"<table>{_row('th', header)}{''.join(_row('td', row) for row in shown)}</table>"
+    return (
+        f"<table>{_html_row('th', header)}{''.join(_html_row('td', row) for row in shown)}</table>"
+    )
 
 
-def _row(tag: str, cells: Sequence[object]) -> str:
+def _html_row(tag: str, cells: Sequence[object]) -> str:
     texts = (escape(truncate(cell, _MAX_CHARACTERS)) for cell in cells)
     return f"<tr>{''.join(f'<{tag} align=left>{text}</{tag}>' for text in texts)}</tr>"
-
-
-def truncate(value: object, most: int) -> str:
-    """One line of at most `most` characters, none of which steers a terminal."""
-    head = str(value)[: most + 1]
-    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in head)
-    return text if len(text) <= most else text[: most - 1] + "…"
-
-
-def format_bytes(size: float | None) -> str:
-    """Bytes, to three digits."""
-    if size is None:
-        return ""
-    rounded = int(float(f"{size:.3g}"))  # So that 999,600 bytes are 1 MB.
-    power = min(len(str(rounded)) - 1, 14) // 3
-    return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
-_is_shell = False
-
-
-@contextmanager
-def shell_advice() -> Iterator[None]:
-    """Word advice for the command line, on every thread and in forked workers."""
-    global _is_shell
-    _is_shell = True
-    try:
-        yield
-    finally:
-        _is_shell = False
-
-
-def python_or_shell(python: str, shell: str) -> str:
-    return shell if _is_shell else python
-
-
-def keyword(name: str, value: str | bool | None = None) -> str:
-    """`columns=`, `missing='skip'` or `trusted=True`; or the option that does the same."""
-    python = f"{name}=" if value is None else f"{name}={value!r}"
-    option = f"--{name.replace('_', '-')}"
-    shell = f"{option} {shlex.quote(value)}" if isinstance(value, str) else option
-    return python_or_shell(python, shell)
-
-
-def progress_bar(name: object, total: int, unit: str, done: int = 0) -> Any:
-    from tqdm.auto import tqdm
-
-    label = str(name).rpartition("/")[2]
-    return tqdm(desc=label, total=total, initial=done, unit=f" {unit}", delay=1)
-
-
-def format_names(names: Iterable[object], most: int = 20) -> str:
-    """Names or ids for an error message."""
-    shown = [repr(name) for name in names]
-    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + more or "none"

@@ -1,8 +1,8 @@
 """Processes, memory, locks and threads, on POSIX and on Windows.
 
-These locks and threads are safe beside Ctrl-C, and in a process that forks, as `DataLoader` does.
-Ctrl-C can interrupt Python code between any two calls, and so leave a `Condition` held, and with
-it an `Event`, a `Future` or `Thread.start`. This module uses only primitives that are written in C.
+The locks and threads here survive Ctrl-C, and a fork such as `DataLoader` makes. Ctrl-C can
+interrupt Python code between any two calls, and so leave a `Condition` locked. `Event`, `Future`
+and `Thread.start` are built on `Condition`, so this module uses only primitives written in C.
 """
 
 import _thread
@@ -23,6 +23,15 @@ if IS_WINDOWS:
 else:
     import resource
 
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+THREADS = min(_cores or 1, 8)
+"""The most threads for work that needs the CPU."""
+REQUESTS = 64
+"""The most requests to a server that one call has under way at a time."""
+
 
 def at_fork(**hooks: Callable[[], None]) -> None:
     """`os.register_at_fork`. Windows has no fork, and so nothing to prepare for."""
@@ -31,10 +40,10 @@ def at_fork(**hooks: Callable[[], None]) -> None:
 
 
 def process_exists(pid: int) -> bool:
-    if IS_WINDOWS:  # There, `os.kill` would interrupt or end the process.
+    if IS_WINDOWS:  # On Windows, `os.kill` would interrupt or end the process.
         return bool(psutil.pid_exists(pid))
     try:
-        with suppress(PermissionError):  # It runs as another user.
+        with suppress(PermissionError):  # The process belongs to another user.
             os.kill(pid, 0)  # Signal 0 only asks whether the process exists.
     except ProcessLookupError:
         return False
@@ -50,14 +59,6 @@ def memory_limits() -> list[int]:
     with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return [limit for limit in limits if limit > 0]
-
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-
-_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-THREADS = min(_cores or 1, 8)
-REQUESTS = 64
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -83,17 +84,17 @@ at_fork(after_in_child=_free_locks)
 
 
 class AutoResetEvent:
-    """Wakes a thread that waits for it, or else the next that does."""
+    """An event that wakes one waiting thread, or else the next to wait, and then resets itself."""
 
     def __init__(self) -> None:
-        self._silent = threading.Lock()
+        self._lock = threading.Lock()  # Unlocked while the event is set, as it is at first.
 
     def ring(self) -> None:
-        with suppress(RuntimeError):  # It is ringing already.
-            self._silent.release()
+        with suppress(RuntimeError):  # The event is set already.
+            self._lock.release()
 
     def wait(self, seconds: float) -> None:
-        self._silent.acquire(timeout=seconds)
+        self._lock.acquire(timeout=seconds)
 
 
 def start_thread(thread: threading.Thread) -> None:
@@ -116,29 +117,31 @@ def start_thread(thread: threading.Thread) -> None:
 def in_parallel(
     function: Callable[[Task], Result], tasks: Sequence[Task], threads: int = THREADS
 ) -> list[Result]:
-    """`list(map(function, tasks))`, on the calling thread and some that end with the call."""
-    worthwhile = len(tasks) // 2  # A thread pays for two tasks.
-    return _on_threads(function, tasks, min(threads, worthwhile))
+    """`list(map(function, tasks))` for CPU-bound tasks, on threads that end with the call."""
+    worthwhile = len(tasks) // 2  # A thread is worth starting only for two tasks or more.
+    return _map_on_threads(function, tasks, min(threads, worthwhile))
 
 
 def concurrently(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
-    """The same for tasks that mostly wait, as requests to a server do."""
-    return _on_threads(function, tasks, min(REQUESTS, len(tasks)))
+    """`list(map(function, tasks))` for tasks that mostly wait, such as requests to a server."""
+    return _map_on_threads(function, tasks, min(REQUESTS, len(tasks)))
 
 
 def map_tasks(
     function: Callable[[Task], Result], tasks: Sequence[Task], *, at_once: bool
 ) -> list[Result]:
+    """`list(map(function, tasks))`: concurrently if `at_once`, and else one after another."""
     return concurrently(function, tasks) if at_once else list(map(function, tasks))
 
 
-def _on_threads(
+def _map_on_threads(
     function: Callable[[Task], Result], tasks: Sequence[Task], threads: int
 ) -> list[Result]:
-    """Not on a `ThreadPoolExecutor`, which takes no work once the main thread has ended.
+    """Run the tasks on `threads` threads, of which the calling thread is one.
 
-    A writer's thread still compresses then. An executor also waits for each thread to start, and
-    makes a future of each task, which a gather of a millisecond would feel.
+    A `ThreadPoolExecutor` would not do. It takes no work once the main thread has ended, when a
+    writer's thread may still be compressing. It also waits for each thread to start and makes a
+    future of each task, which would slow a gather that takes a millisecond.
     """
     if threads < 2:
         return [function(task) for task in tasks]
@@ -147,31 +150,31 @@ def _on_threads(
     errors: list[BaseException] = []
     is_stopped = False
 
-    def drain() -> None:
+    def run_tasks() -> None:
         for position, task in waiting:
             if errors or is_stopped:
                 break
             results[position] = function(task)
 
-    def assist(busy: threading.Lock) -> None:
+    def run_worker(busy: threading.Lock) -> None:
         with busy:
             try:
-                drain()
+                run_tasks()
             except BaseException as error:
                 errors.append(error)
 
-    helpers = [threading.Lock() for _ in range(threads - 1)]
+    busy_locks = [threading.Lock() for _ in range(threads - 1)]
     try:
         with suppress(RuntimeError):  # An interpreter that is exiting starts no thread.
-            for busy in helpers:
-                _thread.start_new_thread(assist, (busy,))
-        drain()
+            for busy in busy_locks:
+                _thread.start_new_thread(run_worker, (busy,))
+        run_tasks()
     except BaseException:
         is_stopped = True
         raise
     finally:
-        for busy in helpers:
-            with busy:  # A helper that has not begun by now has nothing to do.
+        for busy in busy_locks:
+            with busy:  # Wait for the worker. One that has not begun yet will find no work.
                 pass
     if errors:
         raise errors[0]

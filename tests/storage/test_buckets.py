@@ -18,7 +18,7 @@ def _hasty_retries(monkeypatch):
     monkeypatch.setattr(location, "FIRST_PAUSE", 0.001)
 
 
-def live_a_life(url, options):
+def check_whole_life_cycle(url, options):
     store = filled(url, [3, 5, 4], **options)
     with store.writer() as writer:
         stream(writer, 3, 0, 2)
@@ -40,13 +40,20 @@ def live_a_life(url, options):
 
 
 def test_a_store_is_written_read_maintained_and_removed(bucket):
-    live_a_life(*bucket)
+    check_whole_life_cycle(*bucket)
 
 
-def test_the_same_through_gcsfs(tmp_path):
+def test_a_store_is_written_read_maintained_and_removed_through_gcsfs(tmp_path):
     with CloudMock(tmp_path) as server:
         options = {"endpoint_url": server.url, "token": "anon"}
-        live_a_life("gs://bucket/x.traj", {"storage_options": options})
+        check_whole_life_cycle("gs://bucket/x.traj", {"storage_options": options})
+
+
+def test_a_range_past_the_end_of_an_object_is_empty(bucket):
+    url, options = bucket
+    filled(url, [2], **options)
+    file = location.Location.of(url, options.get("storage_options")) / "log/latest"
+    assert file.read_range(10_000, 10) == b""
 
 
 def append_some(url, options, tags):
@@ -124,7 +131,7 @@ def test_credentials_are_in_no_repr_or_error(bucket, monkeypatch):
     def leak(*_, **__):
         raise RuntimeError(f"signed with {SECRET}")
 
-    monkeypatch.setattr(store._source.storage.place.fs, "cat_file", leak)
+    monkeypatch.setattr(store._source.storage.location.fs, "cat_file", leak)
     for call in (store.refresh, lambda: trajstore.open(url.replace("//", f"//me:{SECRET}@"))):
         with pytest.raises(trajstore.Error) as caught:
             call()

@@ -12,6 +12,7 @@ from tests.episodes import assert_same, episode, filled, inventory
 from tests.servers import CloudMock
 from trajstore._format.log import LogFiles
 from trajstore._storage.local import LocalStorage
+from trajstore._storage.location import Location
 from trajstore.torch import SliceDataset, SliceLoader, SliceSampler
 
 URL = "gs://bucket/test.traj"
@@ -73,6 +74,12 @@ def test_a_403_is_a_refusal(path, google):
     google.permissions = set()
     with pytest.raises(PermissionError, match="(?s)refused.*storage.objects.get"):
         trajstore.open(URL, **google.options)
+
+
+def test_a_range_past_the_end_of_an_object_is_empty(tmp_path, google):
+    (tmp_path / "short").write_bytes(b"12345")
+    file = Location.of("gs://bucket/short", google.options["storage_options"])
+    assert file.read_range(10, 10) == b""
 
 
 def test_open_x_is_read_anonymously(tmp_path, google, monkeypatch):

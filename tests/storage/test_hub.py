@@ -22,7 +22,7 @@ def hub(tmp_path):
         yield server
 
 
-def opened(hub, url=URL, mode="r", token=False, **options):
+def open_on_hub(hub, url=URL, mode="r", token=False, **options):
     return trajstore.open(
         url, mode, storage_options={"endpoint": hub.url, "token": token}, **options
     )
@@ -41,23 +41,23 @@ def noise(path, files, steps):
     return store
 
 
-def test_it_is_read_and_not_written(path, hub):
+def test_a_store_is_read_and_not_written(path, hub):
     expected = inventory(filled(path, [3, 5]))
-    assert inventory(opened(hub)) == expected
-    assert opened(hub).verify() == []
+    assert inventory(open_on_hub(hub)) == expected
+    assert open_on_hub(hub).verify() == []
     with pytest.raises(PermissionError, match="can only be read"):
-        opened(hub, mode="a")
+        open_on_hub(hub, mode="a")
     with pytest.raises(FileNotFoundError, match="no store"):
-        opened(hub, f"{URL}2")
+        open_on_hub(hub, f"{URL}2")
 
 
 def test_what_is_pushed_later_is_seen(path, hub, no_sync):
-    local, early = filled(path, [3]), opened(hub)
+    local, early = filled(path, [3]), open_on_hub(hub)
     inventory(early)
     for tag in range(1, 12):  # The hint grows by a digit.
         local.append(episode(tag, 2))
     local.compact()
-    assert inventory(early.refresh()) == inventory(opened(hub)) == inventory(local)
+    assert inventory(early.refresh()) == inventory(open_on_hub(hub)) == inventory(local)
     assert early.verify() == []
 
 
@@ -65,7 +65,7 @@ def test_training_asks_once_for_each_file_and_later_runs_for_none(path, hub):
     local = noise(path, files=4, steps=300)
     expected = list(SliceLoader(SliceDataset(local, 4), 32, num_batches=5))
     for requests in (4, 0):
-        dataset = SliceDataset(opened(hub, cache_bytes=0), 4)
+        dataset = SliceDataset(open_on_hub(hub, cache_bytes=0), 4)
         assert_same(list(SliceLoader(dataset, 32, num_batches=5)), expected)
         assert len(segment_requests(hub)) == requests
 
@@ -73,16 +73,16 @@ def test_training_asks_once_for_each_file_and_later_runs_for_none(path, hub):
 def test_data_beyond_the_cache_is_not_downloaded_again_and_again(path, tmp_path, hub, no_sync):
     local = noise(path, files=24, steps=100)
     options = {"disk_cache": tmp_path / "cache", "disk_cache_bytes": 2 << 20, "cache_bytes": 0}
-    batches = SliceLoader(SliceDataset(opened(hub, **options), 2), 16, num_batches=6)
+    batches = SliceLoader(SliceDataset(open_on_hub(hub, **options), 2), 16, num_batches=6)
     assert_same(list(batches), list(SliceLoader(SliceDataset(local, 2), 16, num_batches=6)))
     whole = [name for name in hub.downloads if "/segments/" in name]
     assert 0 < len(whole) == len(set(whole)) < 24
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_loader_workers_read_it(path, hub, start):
+def test_loader_workers_read_a_store(path, hub, start):
     expected = list(SliceLoader(SliceDataset(filled(path, [9, 7]), 3), 4, num_batches=3))
-    dataset = SliceDataset(opened(hub, cache_bytes=0), 3)
+    dataset = SliceDataset(open_on_hub(hub, cache_bytes=0), 3)
     sampler = SliceSampler(dataset, 4, num_batches=3)
     loader = DataLoader(
         dataset, None, sampler=sampler, num_workers=1, multiprocessing_context=start
@@ -92,7 +92,10 @@ def test_loader_workers_read_it(path, hub, start):
 
 def test_the_end_of_a_rate_limits_window_is_waited_for(path, hub, caplog):
     expected = inventory(filled(path, [3]))
-    for read in (lambda: opened(hub), opened(hub).refresh):  # The API's limit, and the files'.
+    for read in (
+        lambda: open_on_hub(hub),
+        open_on_hub(hub).refresh,
+    ):  # The API's limit, and the files'.
         hub.limited_until, hub.hub_requests = time.monotonic() + 1, []
         assert inventory(read()) == expected
         assert hub.hub_requests[0] == hub.hub_requests[1] != hub.hub_requests[2]
@@ -104,16 +107,16 @@ def test_the_end_of_a_rate_limits_window_is_waited_for(path, hub, caplog):
 def test_a_closed_repository_is_named_as_such_and_opens_with_a_token(path, hub, access, token):
     expected, hub.access = inventory(filled(path, [3])), access
     with pytest.raises(PermissionError, match=f"{access}.*HF_TOKEN") as caught:
-        opened(hub, token=token)
+        open_on_hub(hub, token=token)
     assert "a_stranger" not in "".join(traceback.format_exception(caught.value))
-    assert inventory(opened(hub, token=hub.TOKEN)) == expected
+    assert inventory(open_on_hub(hub, token=hub.TOKEN)) == expected
 
 
 def test_an_unknown_revision_is_named(path, hub):
     expected = inventory(filled(path, [3]))
-    assert inventory(opened(hub, URL.replace("a/b", "a/b@main"))) == expected
+    assert inventory(open_on_hub(hub, URL.replace("a/b", "a/b@main"))) == expected
     with pytest.raises(OSError, match="a/b@old.* has no such revision"):
-        opened(hub, URL.replace("a/b", "a/b@old"))
+        open_on_hub(hub, URL.replace("a/b", "a/b@old"))
 
 
 def test_missing_and_cut_files_are_damage(path, hub):
@@ -121,7 +124,7 @@ def test_missing_and_cut_files_are_damage(path, hub):
     first, second = segment_files(path)
     first.unlink()
     second.write_bytes(second.read_bytes()[:100])
-    for stored, message in zip(opened(hub), ["missing", "cut short"], strict=True):
+    for stored, message in zip(open_on_hub(hub), ["missing", "cut short"], strict=True):
         with pytest.raises(trajstore.CorruptionError, match=message):
             stored.read()
 
@@ -131,12 +134,12 @@ def test_a_file_that_is_pushed_again_whole_replaces_the_cut_one_in_the_cache(pat
     [file] = segment_files(path)
     file.write_bytes((data := file.read_bytes())[:100])
     with pytest.raises(trajstore.CorruptionError, match="cut short"):
-        inventory(opened(hub))
+        inventory(open_on_hub(hub))
     file.write_bytes(data)
-    assert inventory(opened(hub)) == expected
+    assert inventory(open_on_hub(hub)) == expected
 
 
-def test_other_formats_are_streamed_from_it(tmp_path, hub):
+def test_other_formats_are_streamed_from_the_hub(tmp_path, hub):
     toy_rlds(tmp_path / "toy")
     options = {"endpoint": hub.url, "token": False}
     episodes = trajstore.stream("hf://datasets/a/b/toy", storage_options=options)

@@ -1,3 +1,4 @@
+import os
 import time
 import traceback
 from email.utils import formatdate
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 import trajstore
 from tests.episodes import assert_same, episode, filled, inventory, segment_files
 from trajstore._storage import location
-from trajstore._storage.remote import _merged
+from trajstore._storage.remote import _merge_ranges
 from trajstore.torch import SliceDataset, SliceLoader, SliceSampler
 
 FRAME = 84 * 84
@@ -20,14 +21,15 @@ FRAME = 84 * 84
 
 @pytest.fixture
 def noise(path):
-    """Frames that do not compress, so that each weighs what it seems to."""
+    """Frames that do not compress, so that their stored size is known."""
     frames = np.random.default_rng(0).integers(256, size=(8, 500, 84, 84), dtype=np.uint8)
     store = trajstore.open(path, "x")
     store.extend({"frame": rows, "step": np.arange(500)} for rows in frames)
     return store
 
 
-def fetched(web):
+def take_reply_sizes(web):
+    """The sizes of the replies for segments since the last call."""
     sizes, web.sent = [size for path, size in web.sent if "segments" in path], []
     return sizes
 
@@ -82,7 +84,7 @@ def test_a_server_that_compresses_gives_the_same_data(path, web, compresses, hon
 def test_a_server_that_may_compress_still_sends_only_the_ranges(noise, web):
     web.compresses = "if allowed"
     SliceLoader(SliceDataset(trajstore.open(f"{web.url}/test.traj"), 4), 8).sample()
-    assert sum(fetched(web)) < 1.5 * 8 * 2 * 13 * FRAME
+    assert sum(take_reply_sizes(web)) < 1.5 * 8 * 2 * 13 * FRAME
 
 
 @pytest.mark.parametrize("as_date", [False, True])
@@ -113,11 +115,26 @@ def test_missing_and_cut_files_are_damage(path, web):
         trajstore.open(f"{web.url}/absent")
 
 
+@pytest.mark.parametrize(("honours_ranges", "requests"), [(True, 3), (False, 1)])
+def test_an_open_file_seeks_and_buffers_its_requests(tmp_path, web, honours_ranges, requests):
+    data = np.random.default_rng(0).bytes(2_000_000)
+    (tmp_path / "data.bin").write_bytes(data)
+    web.honours_ranges, web.faults = honours_ranges, iter([503])
+    with location.Location.of(f"{web.url}/data.bin?token=open-sesame").open() as file:
+        assert "open-sesame" not in repr(file)
+        assert file.read(10) + file.read(10) == data[:20]
+        file.seek(-5, os.SEEK_END)
+        assert (file.read(10), file.read(10)) == (data[-5:], b"")
+        file.seek(1_000_000)
+        assert file.read() == data[1_000_000:]
+    assert len(web.sent) == requests
+
+
 def test_training_starts_with_no_download(noise, web):
     remote = trajstore.open(f"{web.url}/test.traj")
     batch = SliceLoader(SliceDataset(remote, 4), 8).sample()
     assert_same(batch, SliceLoader(SliceDataset(noise, 4), 8).sample())
-    assert sum(fetched(web)) < 1.5 * 8 * 2 * 13 * FRAME
+    assert sum(take_reply_sizes(web)) < 1.5 * 8 * 2 * 13 * FRAME
 
 
 def test_a_batchs_requests_are_under_way_together(noise, web, monkeypatch):
@@ -140,9 +157,9 @@ def test_a_column_that_is_read_often_is_fetched_once_and_kept(noise, web):
     loader = SliceLoader(SliceDataset(trajstore.open(f"{web.url}/test.traj"), 2), 512)
     for _ in range(5):
         loader.sample()
-    fetched(web)
+    take_reply_sizes(web)
     loader.sample()
-    assert not fetched(web)
+    assert not take_reply_sizes(web)
 
 
 @pytest.mark.parametrize("limit", [4 << 20, 64 << 20])
@@ -151,7 +168,7 @@ def test_a_disk_cache_serves_later_epochs_within_its_limit(noise, web, tmp_path,
         options = {"disk_cache": tmp_path / "cache", "disk_cache_bytes": limit}
         store = trajstore.open(f"{web.url}/test.traj", **options)
         assert_same([x.read() for x in store], [x.read() for x in noise])
-        return sum(fetched(web))
+        return sum(take_reply_sizes(web))
 
     assert epoch() > 4000 * FRAME
     assert (epoch() == 0) == (limit > 4000 * FRAME)
@@ -173,10 +190,10 @@ def test_workers_fill_one_cache_from_a_server_at_once(path, web, no_sync):
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 999), st.integers(1, 99))))
 def test_merged_requests_cover_their_ranges_with_little_more(ranges):
-    requests, owners = _merged(ranges, whole=False)
+    requests, owners = _merge_ranges(ranges, whole=False)
     for (name, offset, size), owner in zip(ranges, owners, strict=True):
         file, start, length = requests[owner]
         assert file == name
         assert start <= offset <= start + length - size
     assert sum(x[2] for x in requests) <= 1.25 * sum(x[2] for x in ranges)
-    assert len(_merged([("a", 0, 5), ("a", 5, 5), ("a", 11, 5), ("a", 99, 5)], False)[0]) == 2
+    assert len(_merge_ranges([("a", 0, 5), ("a", 5, 5), ("a", 11, 5), ("a", 99, 5)], False)[0]) == 2

@@ -31,13 +31,13 @@ def _open_as_windows(path, flags, *arguments, **options):
 
 
 def _rename_as_windows(source, dest):
-    """It fails if `dest` exists."""
+    """Fails if `dest` exists."""
     _link(source, dest)
     _unlink(source)
 
 
 def _unlink_as_windows(path):
-    """It fails while the file is open. Only this process's files are looked at."""
+    """Fails while the file is open. Only this process's files are looked at."""
     descriptors = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
     if os.path.realpath(path) in map(os.path.realpath, descriptors):
         raise PermissionError(errno.EACCES, "The file is being used by another process", path)
@@ -57,7 +57,7 @@ sys.modules["psutil"] = SimpleNamespace(
 
 
 class _OnWindows:
-    """Has `trajstore._system`, alone, find the platform's name changed."""
+    """An import hook that sets `sys.platform` to "win32" only while `trajstore._system` loads."""
 
     @staticmethod
     def find_spec(name, path, target=None):

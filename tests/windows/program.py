@@ -16,7 +16,7 @@ from tests.episodes import assert_same, episode, filled, inventory, segment_file
 from trajstore.torch import SliceDataset, SliceLoader
 
 
-def every_module_imports():
+def import_every_module():
     for module in pkgutil.walk_packages(trajstore.__path__, "trajstore."):
         # The others need libraries that would have to be loaded before the imitation.
         if module.name.startswith("trajstore._") and not module.name.endswith(
@@ -25,17 +25,17 @@ def every_module_imports():
             importlib.import_module(module.name)
 
 
-def reading(folder, url):
+def check_reading(folder, url):
     store, expected = trajstore.open(folder / "made.traj"), [(0, 0, 9, True), (1, 0, 7, True)]
     assert (inventory(store), store.verify()) == (expected, [])
     assert len(store.to_pandas()) == 16
     batch = SliceLoader(SliceDataset(store, 3), 4).sample()
-    for _ in range(2):  # The second time, it is in the cache.
+    for _ in range(2):  # The second pass reads from the disk cache.
         remote = trajstore.open(url, disk_cache=folder / "cache")
         assert_same(SliceLoader(SliceDataset(remote, 3), 4).sample(), batch)
 
 
-def writing(path):
+def check_writing(path):
     def append_some(tags):
         own = trajstore.open(path, "a")
         return [own.append(episode(tag, 3)) for tag in tags]
@@ -46,7 +46,7 @@ def writing(path):
     with store.writer() as writer:
         stream(writer, 13, 0, 2)
         writer.flush()
-        with pytest.raises(RuntimeError, match="being recorded"):  # It looks for the process.
+        with pytest.raises(RuntimeError, match="being recorded"):  # Calls process_exists.
             store.drop_columns("note")
         stream(writer, 13, 2, 3, done=True)
     store.compact()
@@ -63,6 +63,6 @@ def writing(path):
 
 
 if __name__ == "__main__":
-    reading(Path(sys.argv[1]), sys.argv[2])
-    writing(Path(sys.argv[1], "written.traj"))
-    every_module_imports()
+    check_reading(Path(sys.argv[1]), sys.argv[2])
+    check_writing(Path(sys.argv[1], "written.traj"))
+    import_every_module()

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from trajstore._storage.disk_cache import DiskCache
-from trajstore._storage.downloads import Downloads
+from trajstore._storage.disk_cache import DiskCache, Downloads
 from trajstore._storage.local import LocalStorage
 from trajstore._storage.location import Location, Options, PathLike
 from trajstore._storage.remote import WRITABLE, RemoteStorage
@@ -19,7 +18,7 @@ class Storage(Protocol):
 
     @property
     def is_remote(self) -> bool:
-        """Whether each call waits for a server, which may still act on one that failed."""
+        """Whether calls go to a server. A server may still carry out a call that has failed."""
 
     @property
     def rewrite_seconds(self) -> float:
@@ -27,16 +26,16 @@ class Storage(Protocol):
 
     @property
     def folder(self) -> str | None:
-        """Where the files can be opened, if they are on a disk."""
+        """The local folder that holds the files, or None if they are not on a disk."""
 
     def inside(self, folder: str) -> "Storage":
-        """The storage of a store in one of its folders."""
+        """A storage whose root is the subfolder `folder` of this one."""
 
     def read(self, name: str) -> bytes:
         """A whole file."""
 
     def read_start(self, name: str, size: int) -> bytes:
-        """About the first `size` bytes, as they are now: no cache keeps or gives them."""
+        """The first `size` bytes of a file, bypassing every cache. A server may send more."""
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """The bytes of each (name, offset, size): fewer where the file ends early."""
@@ -45,13 +44,16 @@ class Storage(Protocol):
         """Write a file under a name that nobody else uses, durably."""
 
     def create(self, name: str, data: bytes) -> None:
-        """Write a file whole and durably, or fail if it exists. It may exist after an error."""
+        """Write a file atomically and durably, or raise `FileExistsError`.
+
+        After any other error, the file may or may not have been written.
+        """
 
     def replace(self, name: str, data: bytes) -> None:
         """Write a small file over its old content. A reader, or power loss, may find it torn."""
 
     def make_folder(self, folder: str) -> None:
-        """Make a folder and those above it, durably. No other call makes the store's own."""
+        """Make a folder and its parents, durably. No other call makes the store's root."""
 
     def sync(self, folder: str) -> None:
         """Make the names in a folder durable."""
@@ -74,18 +76,19 @@ def storage_at(
     cache_folder: PathLike | None = None,
     cache_bytes: int = DiskCache.MIN_BYTES,
 ) -> Storage:
-    place = Location.of(path, options)
+    """The storage for a local path or a URL. `options` are the user's `storage_options`."""
+    location = Location.of(path, options)
     cache = None if cache_folder is None else DiskCache.at(cache_folder, cache_bytes)
-    if place.is_local:
-        return LocalStorage(place.path)
-    if writes and place.protocol not in WRITABLE:
+    if location.is_local:
+        return LocalStorage(location.path)
+    if writes and location.protocol not in WRITABLE:
         raise NotAllowedError(
-            f"{place} can only be read: a store is written on a disk, or at s3:// or gs://"
+            f"{location} can only be read: a store is written on a disk, or at s3:// or gs://"
         )
     if cache is not None:
         cache.prepare()
     downloads = None
-    if place.service == "hf":  # It allows too few requests to fetch each batch's chunks.
-        cache = cache or DiskCache.of_hub(cache_bytes)
+    if location.service == "hf":  # The Hub allows too few requests to fetch chunk by chunk.
+        cache = cache or DiskCache.for_hub(cache_bytes)
         downloads = Downloads(cache) if cache else None
-    return RemoteStorage(place, cache, downloads, writes)
+    return RemoteStorage(location, cache, downloads, writes)

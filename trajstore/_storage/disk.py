@@ -14,23 +14,24 @@ if not IS_WINDOWS:
 
 Result = TypeVar("Result")
 
-_BINARY = getattr(os, "O_BINARY", 0)  # Or Windows rewrites line ends, and stops at the byte 0x1A.
+# Without this flag, Windows rewrites line ends and stops reading at the byte 0x1A.
+_BINARY = getattr(os, "O_BINARY", 0)
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
 _BUSY_PAUSES = (0.001, 0.01, 0.05, 0.2, 0.5) if IS_WINDOWS else ()
 
 
 def open_file(path: str, flags: int, mode: int = 0o666) -> int:
-    return _when_free(lambda: os.open(path, flags | _BINARY, mode))
+    return _retry_while_busy(lambda: os.open(path, flags | _BINARY, mode))
 
 
 def unlink(path: str) -> None:
     """Remove a file, if it is there."""
     with suppress(FileNotFoundError):
-        _when_free(lambda: os.unlink(path))
+        _retry_while_busy(lambda: os.unlink(path))
 
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:
-    """No other thread may be using the descriptor."""
+    """Read at an offset. No other thread may be using the descriptor."""
     if not IS_WINDOWS:
         return os.pread(descriptor, size, offset)
     os.lseek(descriptor, offset, os.SEEK_SET)
@@ -38,15 +39,18 @@ def read_at(descriptor: int, size: int, offset: int) -> bytes:
 
 
 def write_at(descriptor: int, data: bytes, offset: int) -> None:
-    """No other thread may be using the descriptor."""
+    """Write at an offset. No other thread may be using the descriptor."""
     os.lseek(descriptor, offset, os.SEEK_SET)
     os.write(descriptor, data)
 
 
 def publish(temporary: str, path: str) -> None:
-    """Give a file the name `path` in one step, or fail if that is taken. It may keep both names."""
-    if IS_WINDOWS:  # There, renaming never overwrites, so no lock is needed.
-        _when_free(lambda: os.rename(temporary, path))
+    """Atomically give a file the name `path`, or raise `FileExistsError`.
+
+    The name `temporary` may remain, and the caller removes it.
+    """
+    if IS_WINDOWS:  # Renaming on Windows never overwrites, so no lock is needed.
+        _retry_while_busy(lambda: os.rename(temporary, path))
         return
     try:
         os.link(temporary, path)
@@ -57,7 +61,10 @@ def publish(temporary: str, path: str) -> None:
 
 
 def _rename_if_absent(temporary: str, path: str) -> None:
-    """Stands in for a hard link on exFAT and the like. The kernel unlocks if we are killed."""
+    """Rename under a file lock, for file systems without hard links, such as exFAT.
+
+    The kernel releases the lock if the process is killed.
+    """
     with open(f"{os.path.dirname(path)}/lock", "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
@@ -77,7 +84,7 @@ def sync(descriptor: int) -> None:
 
 
 def sync_folder(path: str) -> None:
-    if IS_WINDOWS:  # There, `os.open` cannot open a folder.
+    if IS_WINDOWS:  # Windows cannot open a folder with `os.open`.
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -86,8 +93,8 @@ def sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
-def _when_free(call: Callable[[], Result]) -> Result:
-    """Windows refuses a file while another process reads, renames or deletes it."""
+def _retry_while_busy(call: Callable[[], Result]) -> Result:
+    """Call again while Windows refuses a file that another process is using."""
     for pause in _BUSY_PAUSES:
         with suppress(PermissionError):
             return call()

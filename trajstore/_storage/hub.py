@@ -1,4 +1,4 @@
-"""The Hugging Face Hub, read as it is now and with few requests."""
+"""A file system for the Hugging Face Hub that sees new pushes and makes few requests."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,48 +14,49 @@ _LOG_IN = "run `hf auth login`, set HF_TOKEN, or give a token in storage_options
 
 
 class HubFileSystem(HfFileSystem):
-    """`HfFileSystem` answers from listings that it keeps for good, whatever it is told.
+    """An `HfFileSystem` that does not rely on cached listings.
 
-    So it misses a file that was pushed later, and cuts a changed one to its old size. This one
-    consults them only in `info`, for importers, and they last only as long as the instance.
+    `HfFileSystem` keeps its listings forever, whatever its options say. So it misses a file that
+    was pushed later, and cuts a changed one to its old size. This class uses cached listings only
+    in `info`, for importers, and they last only as long as the instance.
     """
 
     cachable = False
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        """One request, and no listing. A range has both its ends."""
+        """Read with one request and no listing. Give both `start` and `end`, or neither."""
         headers = build_hf_headers(token=self.token) | {"Accept-Encoding": "identity"}
         if end is not None:
             headers["Range"] = f"bytes={start}-{end - 1}"
-        with _explained(path):
+        with _explain_errors(path):
             timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
             reply = get_session().get(self.url(path), headers=headers, timeout=timeout)
             hf_raise_for_status(reply)
         return reply.content
 
     def isdir(self, path: str) -> bool:
-        """Only `url` asks, and only of files. Finding out would take a listing."""
+        """Always False, which saves a listing. Only `url` calls this, and only for files."""
         return False
 
     def ls(self, path: str, *args: Any, **options: Any) -> Any:
         options["refresh"] = True
-        with _explained(path):
+        with _explain_errors(path):
             return super().ls(path, *args, **options)
 
     def info(self, path: str, *args: Any, **options: Any) -> Any:
-        with _explained(path):
+        with _explain_errors(path):
             return super().info(path, *args, **options)
 
     def size(self, path: str) -> Any:
         try:
             return self.info(path)["size"]
-        except FileNotFoundError:  # It may be newer than the listing.
+        except FileNotFoundError:  # The file may be newer than the listing.
             return self.info(path, refresh=True)["size"]
 
 
 @contextmanager
-def _explained(path: str) -> Iterator[None]:
-    """`HfFileSystem` calls a repository that it may not read, or a revision, a missing file."""
+def _explain_errors(path: str) -> Iterator[None]:
+    """Name a closed repository or an unknown revision. `HfFileSystem` reports a missing file."""
     try:
         yield
     except Exception as error:

@@ -43,7 +43,7 @@ class LocalStorage:
             return file.read(size)
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        """Once a read has had to wait for the disk, the disk is told of all the others."""
+        """Read the ranges in turn. Once one has missed the page cache, prefetch them all."""
         data = [b""] * len(ranges)
         by_file: dict[str, list[int]] = defaultdict(list)
         for position, (name, _, _) in enumerate(ranges):
@@ -56,15 +56,16 @@ class LocalStorage:
                 for position in positions:
                     _, offset, size = ranges[position]
                     data[position] = disk.read_at(descriptor, size, offset)
-                    done += 1  # It looks after 1, 2, 4 and so on.
+                    done += 1
+                    # Check for a miss only when `done` is a power of two.
                     if blocks is not None and not done & (done - 1) and _blocks_read() > blocks:
-                        self._advise(ranges, by_file)
+                        self._prefetch(ranges, by_file)
                         blocks = None
             finally:
                 os.close(descriptor)
         return data
 
-    def _advise(
+    def _prefetch(
         self, ranges: Sequence[tuple[str, int, int]], by_file: dict[str, list[int]]
     ) -> None:
         for name, positions in by_file.items():
@@ -133,10 +134,12 @@ class LocalStorage:
 
 
 def _blocks_read() -> int:
+    """How many blocks this thread has read from the disk, and not from the page cache."""
     return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 def _write(path: str, data: bytes) -> None:
+    """Write and sync a file. After a failure, no partial file is left."""
     try:
         with open(path, "wb") as file:
             file.write(data)

@@ -1,4 +1,4 @@
-"""A path or an fsspec URL, and how to reach it: per process, with retries, keeping secrets."""
+"""A local path or an fsspec URL, read with retries and shown without its credentials."""
 
 import errno
 import io
@@ -13,9 +13,8 @@ from dataclasses import dataclass, replace
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote
 
-from trajstore._storage import faults
+from trajstore._storage import client
 from trajstore._storage.client import EXTRAS, Client
-from trajstore._storage.remote_file import RemoteFile
 from trajstore.errors import ArgumentError, ArgumentTypeError, Error, NotAllowedError, StorageError
 
 Result = TypeVar("Result")
@@ -24,11 +23,12 @@ Options = Mapping[str, Any] | None
 
 ATTEMPTS = 6
 FIRST_PAUSE = 0.2
-"""Seconds. It doubles with each attempt."""
+"""The seconds before the first retry. The pause doubles with each attempt."""
 LONGEST_PAUSE = 600
 """A server may ask for a pause of this many seconds. The Hub asks for up to 300."""
 
 _URL = re.compile(r"([a-zA-Z][\w+.-]+)://(?:([^/]*)@)?(.*)", re.DOTALL)  # One letter is a drive.
+_BUFFER_BYTES = 1 << 18
 _AZURE = ("abfs", "abfss", "az")
 
 logger = logging.getLogger("trajstore")
@@ -36,7 +36,7 @@ logger = logging.getLogger("trajstore")
 
 @dataclass(frozen=True, repr=False)
 class Location:
-    """A file or folder. Its text, unlike its pickle, never shows a credential."""
+    """A file or folder. Its `str` and `repr` never show a credential, but its pickle has them."""
 
     path: str
     _client: Client
@@ -45,7 +45,7 @@ class Location:
     def of(
         cls, location: PathLike, options: Options = None, defaults: Options = None
     ) -> "Location":
-        """`options` are fsspec's, or a mapping from protocols to them. A local path needs none."""
+        """Parse a path or URL. `options` are fsspec's, or a mapping from protocols to those."""
         if not isinstance(location, str | os.PathLike):
             raise ArgumentTypeError(f"the path must be a str or PathLike, not {location!r}")
         if not isinstance(options, Mapping | None):
@@ -63,7 +63,7 @@ class Location:
             raise ArgumentError(
                 f"give the credentials for {protocol}:// in storage_options, not in the URL"
             )
-        elif login and protocol in _AZURE:  # Before the @ stands the container, and no secret.
+        elif login and protocol in _AZURE:  # Azure puts the container before the @.
             login, path = "", f"{login}@{path}"
         if options and options.keys() <= {protocol, *EXTRAS}:
             options = options.get(protocol)
@@ -72,7 +72,7 @@ class Location:
 
     @classmethod
     def called(cls, description: str) -> "Location":
-        """Stands for data that is in no file, where errors need a name for it."""
+        """A placeholder that names data which is in no file, for error messages."""
         return cls(description, Client("file"))
 
     def __repr__(self) -> str:
@@ -116,13 +116,14 @@ class Location:
 
     @property
     def address(self) -> str:
-        """What `fs` calls it. It may hold credentials."""
+        """The path or URL to pass to `fs`. It may hold credentials."""
         if self.is_local:
             return self.path
         login, query = self._client.login, self._client.query
         host, slash, path = self.path.partition("/")
         path = quote(path) if self.is_web else path
-        url = f"{self.protocol}://{login and f'{login}@'}{host}{slash}{path}"
+        authority = f"{login}@{host}" if login else host
+        url = f"{self.protocol}://{authority}{slash}{path}"
         return f"{url}?{query}" if query else url
 
     @property
@@ -131,37 +132,39 @@ class Location:
         return self._client.ignores_ranges
 
     def attempt(self, call: Callable[[Any, str], Result], attempts: int | None = None) -> Result:
-        """`call(fs, address)`, tried again after a fault that may pass."""
-        left, pause = 1 if self.is_local else attempts or ATTEMPTS, FIRST_PAUSE
+        """Return `call(fs, address)`, retrying after a transient error."""
+        attempts_left = 1 if self.is_local else attempts or ATTEMPTS
+        pause = FIRST_PAUSE
         while True:
             try:
                 return call(self.fs, self.address)
             except Error:
                 raise
             except Exception as error:
-                # fsspec calls any failed HEAD request "not found".
-                is_vague = self.is_web and isinstance(error, FileNotFoundError)
-                cause = (error.__cause__ or error) if is_vague else error
-                failure, may_pass = self._failure(cause)
-                asked = faults.pause_asked(cause)
-            left -= 1
+                # fsspec wraps the error of any failed HEAD request in a FileNotFoundError.
+                may_be_wrapped = self.is_web and isinstance(error, FileNotFoundError)
+                cause = (error.__cause__ or error) if may_be_wrapped else error
+                failure, is_transient = self._translate(cause)
+                asked = client.retry_after(cause)
+            attempts_left -= 1
             if asked > LONGEST_PAUSE:
                 raise StorageError(f"{failure}: it asks for a pause of {asked:,.0f} seconds")
-            if not may_pass or not left:
-                raise failure  # Out here, the client's error and its secrets are not chained.
+            if not is_transient or not attempts_left:
+                # Outside the `except`, so that the client's error and its secrets are not chained.
+                raise failure
             if asked:
                 logger.warning("waiting %.0f s to reach %s, as its server asks", asked, self)
             time.sleep(asked + pause * random.SystemRandom().uniform(0.5, 1))
             pause *= 2
 
-    def _failure(self, error: BaseException) -> tuple[OSError, bool]:
-        """Our error for a client's, and whether to try again."""
-        if faults.is_absence(error):
+    def _translate(self, error: BaseException) -> tuple[OSError, bool]:
+        """The error to raise for a client's error, and whether to try again."""
+        if client.is_not_found(error):
             return FileNotFoundError(errno.ENOENT, "No such file", repr(self)), False
-        cause = self._client.scrubbed(f"{type(error).__name__}: {error}")
-        if faults.is_refusal(error):
+        cause = self._client.redact(f"{type(error).__name__}: {error}")
+        if client.is_access_denied(error):
             return NotAllowedError(f"access to {self} was refused ({cause})"), False
-        return StorageError(f"could not reach {self} ({cause})"), faults.may_pass(error)
+        return StorageError(f"could not reach {self} ({cause})"), client.is_transient(error)
 
     def read(self) -> bytes:
         if self.is_local:
@@ -171,29 +174,32 @@ class Location:
 
     def read_start(self, size: int) -> bytes:
         """The first `size` bytes. A server may send more."""
-        return self._covering(0, size)[1]
+        return self._fetch_range(0, size)[1]
 
     def read_range(self, start: int, size: int) -> bytes:
-        """Fewer bytes only where the file ends."""
-        first, data = self._covering(start, size)
+        """`size` bytes from `start` on, or fewer if the file ends before."""
+        first, data = self._fetch_range(start, size)
         return data[start - first : start - first + size]
 
-    def _covering(self, start: int, size: int) -> tuple[int, bytes]:
-        """A reply that covers a range, and where in the file it begins."""
+    def _fetch_range(self, start: int, size: int) -> tuple[int, bytes]:
+        """Fetch a range. Returns the reply's offset in the file, and its bytes.
 
-        def whole(fs: Any, address: str) -> tuple[int, bytes]:
-            """For a server that tells no size, as when it compresses what it was asked not to."""
+        A server that ignores ranges sends the whole file, which may be more than the range.
+        """
+
+        def fetch_whole(fs: Any, address: str) -> tuple[int, bytes]:
+            """Fetch the whole file from a server that gives no size, as when it compresses."""
             return 0, bytes(fs.cat_file(address))
 
         def fetch(fs: Any, address: str) -> tuple[int, bytes]:
             try:
                 data = bytes(fs.cat_file(address, start=start, end=start + size))
             except Exception as error:
-                if not re.search("range|content-encoding", str(error), re.IGNORECASE):
+                if not client.is_range_error(error):
                     raise
                 if (total := fs.size(address)) is None:
                     self._client.ignores_ranges = True
-                    return whole(fs, address)
+                    return fetch_whole(fs, address)
                 if start < total:
                     raise
                 return start, b""
@@ -204,7 +210,7 @@ class Location:
                 return 0, data
             if (total := fs.size(address)) is None:
                 self._client.ignores_ranges |= len(data) > size
-                return whole(fs, address)
+                return fetch_whole(fs, address)
             if len(data) == total:
                 self._client.ignores_ranges |= start > 0 or total > size
                 return 0, data
@@ -215,13 +221,18 @@ class Location:
         return self.attempt(fetch) if size else (start, b"")
 
     def open(self) -> IO[bytes]:
-        """For reading, with seeks."""
+        """Open the file for reading and seeking."""
         if self.is_local:
             return open(self.path, "rb")
         size = self.attempt(lambda fs, address: fs.size(address))
         if size is None:  # The server does not say.
             return io.BytesIO(self.read())
-        return io.BufferedReader(RemoteFile(repr(self), size, self._covering), 1 << 18)
+        from fsspec.spec import AbstractBufferedFile
+
+        source = _RangeSource(self, size)
+        file = AbstractBufferedFile(source, repr(self), size=size, cache_type="none")
+        file.name = repr(self)  # Libraries put it in their errors, and FFmpeg reads its suffix.
+        return io.BufferedReader(file, _BUFFER_BYTES)
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.path) if self.is_local else bool(self.names())
@@ -236,27 +247,44 @@ class Location:
         return True
 
     def names(self) -> list[str]:
-        """What a folder holds, listed afresh. A missing one, or a file, holds nothing."""
+        """The sorted names in a folder, listed afresh. A missing folder, or a file, has none."""
 
-        def listed(fs: Any, address: str) -> list[str]:
+        def list_names(fs: Any, address: str) -> list[str]:
             folder = f"{address}/" if self.is_web and not self._client.query else address
             if self.is_web and "html" not in fs.info(folder).get("mimetype", ""):
-                return []  # fsspec would download it, whatever it is, to look for links.
-            own = fs._strip_protocol(address).rstrip("/")
+                return []  # fsspec would download the whole file to look for links.
+            own_path = fs._strip_protocol(address).rstrip("/")
             paths = (path.rstrip("/") for path in fs.ls(folder, detail=False))
-            names = {posixpath.basename(path) for path in paths if path != own}
+            names = {posixpath.basename(path) for path in paths if path != own_path}
             return sorted(map(unquote, names) if self.is_web else names)
 
         if self.is_local and not self.is_folder():
             return []
         try:
-            return sorted(os.listdir(self.path)) if self.is_local else self.attempt(listed)
+            return sorted(os.listdir(self.path)) if self.is_local else self.attempt(list_names)
         except FileNotFoundError:
             return []
 
 
+class _RangeSource:
+    """The file system behind `Location.open`: fsspec's buffered file calls only `cat_file`.
+
+    It keeps the last reply, so that a server which ignores ranges sends the file only once.
+    """
+
+    def __init__(self, location: Location, size: int) -> None:
+        self._location, self._size = location, size
+        self._offset, self._reply = 0, b""
+
+    def cat_file(self, path: str, start: int, end: int) -> bytes:
+        end = min(end, self._size)
+        if start < self._offset or end > self._offset + len(self._reply):
+            self._offset, self._reply = self._location._fetch_range(start, end - start)
+        return self._reply[start - self._offset : end - self._offset]
+
+
 def _absolute(path: str) -> str:
-    """With forward slashes, which Windows takes too."""
+    """The absolute path with forward slashes, which Windows accepts too."""
     if os.sep == "\\":
         path = re.sub(r"^/(?=[a-zA-Z]:)", "", path)  # What is left of file:///C:/folder.
     return os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")

@@ -31,7 +31,7 @@ class MemoryStorage:
     def put(self, name: str, data: bytes) -> None:
         self._files[name] = data
 
-    create = replace = put  # It has one writer.
+    create = replace = put  # A buffer has only one writer, so nothing can race.
 
     def make_folder(self, folder: str) -> None:
         """A folder is only a part of its files' names."""

@@ -9,25 +9,25 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trajstore._storage.disk_cache import BLOCK_BYTES, DiskCache, Key, blocks_of
-from trajstore._storage.downloads import Downloads
+from trajstore._storage.disk_cache import BLOCK_BYTES, DiskCache, Downloads, Key, blocks_of
 from trajstore._storage.location import Location
 from trajstore._system import concurrently
 from trajstore.errors import NotAllowedError
 
 Range = tuple[str, int, int]
+"""A file's name, an offset and a size."""
 
 WRITABLE = ("s3", "s3a", "gs", "gcs")
-"""Where fsspec creates a file only if it is absent, in one step."""
+"""The protocols in which fsspec can atomically create a file only if it is absent."""
 
 _SLACK = 0.25  # The bytes between ranges that may be fetched too, as a share of those needed.
 _MAX_GAP = 1 << 20
-_LANDMARKS = ("log/latest", f"log/{0:020}.arrow")  # Every store has one of these, or both.
+_PROBE_FILES = ("log/latest", f"log/{0:020}.arrow")  # Every store has one of these, or both.
 
 
 @dataclass(frozen=True)
 class RemoteStorage:
-    place: Location
+    location: Location
     cache: DiskCache | None = None
     downloads: Downloads | None = field(default=None, compare=False)
     writes: bool = True
@@ -36,15 +36,15 @@ class RemoteStorage:
 
     @property
     def url(self) -> str:
-        return repr(self.place)
+        return repr(self.location)
 
     @property
     def rewrite_seconds(self) -> float:
-        """Google allows one write a second to a name. The rest is for requests that are slow."""
-        return 2 if self.place.service == "gcs" else 0
+        """Google allows one write a second to a name. Another second allows for slow requests."""
+        return 2 if self.location.service == "gcs" else 0
 
     def inside(self, folder: str) -> "RemoteStorage":
-        return RemoteStorage(self.place / folder, writes=self.writes)
+        return RemoteStorage(self.location / folder, writes=self.writes)
 
     def read(self, name: str) -> bytes:
         with self._reading(name) as file:
@@ -56,11 +56,14 @@ class RemoteStorage:
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Location]:
-        """A bucket that may not be listed refuses a missing file, so as not to tell what it has."""
+        """Yield a file's location, and raise `FileNotFoundError` for a refusal that means "absent".
+
+        A bucket that may not be listed answers 403 for a missing file, to hide what it holds.
+        """
         try:
-            yield self.place / name
+            yield self.location / name
         except NotAllowedError as refusal:
-            if self.writes or self.place.service == "hf" or self._may_list():
+            if self.writes or self.location.service == "hf" or self._may_list():
                 raise
             if not self._may_read():
                 raise NotAllowedError(
@@ -69,32 +72,34 @@ class RemoteStorage:
             raise FileNotFoundError(errno.ENOENT, "No such file", f"{self.url}/{name}") from None
 
     def _may_list(self) -> bool:
-        if self.place.is_web:  # It may stand in front of a bucket.
+        if self.location.is_web:  # A web server may be the front of such a bucket.
             return False
         try:
-            self.place.names()
+            self.location.names()
         except NotAllowedError:
             return False
         return True
 
     def _may_read(self) -> bool:
-        """Asked anew each time, since credentials expire."""
-        for name in _LANDMARKS:
+        """Whether the store's log can be read now. Never cached, since credentials expire."""
+        for name in _PROBE_FILES:
             with suppress(NotAllowedError, FileNotFoundError):
-                (self.place / name).read()
+                (self.location / name).read()
                 return True
         return False
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
-        return self._fetched(ranges) if self.cache is None else self._cached(self.cache, ranges)
+        if self.cache is None:
+            return self._fetch_ranges(ranges)
+        return self._read_through(self.cache, ranges)
 
-    def _fetched(self, ranges: Sequence[Range]) -> list[bytes]:
-        requests, owners = _merged(ranges, whole=self.place.ignores_ranges)
+    def _fetch_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        requests, request_indices = _merge_ranges(ranges, whole=self.location.ignores_ranges)
         replies = concurrently(self._fetch, requests)
         parts = []
-        for (_, offset, size), owner in zip(ranges, owners, strict=True):
-            start = offset - requests[owner][1]
-            parts.append(replies[owner][start : start + size])
+        for (_, offset, size), index in zip(ranges, request_indices, strict=True):
+            start = offset - requests[index][1]
+            parts.append(replies[index][start : start + size])
         return parts
 
     def _fetch(self, request: Range) -> bytes:
@@ -102,16 +107,16 @@ class RemoteStorage:
         with self._reading(name) as file:
             return file.read_range(offset, size)
 
-    def _cached(self, cache: DiskCache, ranges: Sequence[Range]) -> list[bytes]:
-        """Only segments are read by range, and they never change."""
-        root = f"{self.url}/"  # Stores share a cache, and one must not speak for another.
-        needs = [blocks_of(root + name, offset, size) for name, offset, size in ranges]
+    def _read_through(self, cache: DiskCache, ranges: Sequence[Range]) -> list[bytes]:
+        """Read ranges through the disk cache. Only segments are read so, and they never change."""
+        root = f"{self.url}/"  # Stores share a cache, so keys hold the whole URL.
+        keys_by_range = [blocks_of(root + name, offset, size) for name, offset, size in ranges]
         ends: dict[Key, int] = {}  # How much of each block is needed.
-        for need, (_, offset, size) in zip(needs, ranges, strict=True):
-            for key in need:
+        for keys, (_, offset, size) in zip(keys_by_range, ranges, strict=True):
+            for key in keys:
                 end = min(BLOCK_BYTES, offset + size - key[1] * BLOCK_BYTES)
                 ends[key] = max(end, ends.get(key, 0))
-        # A block of a file that was cut short is no hit, since its upload may have been repeated.
+        # A block that is too short is a miss: the truncated file may have been uploaded again.
         blocks = {key: block for key, block in cache.get(ends).items() if len(block) >= ends[key]}
         if self.downloads and (missing := [key for key in ends if key not in blocks]):
             urls = [url for url, _ in missing]
@@ -122,40 +127,40 @@ class RemoteStorage:
                 (url.removeprefix(root), number * BLOCK_BYTES, BLOCK_BYTES)
                 for url, number in missing
             ]
-            fetched = dict(zip(missing, self._fetched(requests), strict=True))
+            fetched = dict(zip(missing, self._fetch_ranges(requests), strict=True))
             cache.put(fetched)
             blocks |= fetched
         parts = []
-        for need, (_, offset, size) in zip(needs, ranges, strict=True):
+        for keys, (_, offset, size) in zip(keys_by_range, ranges, strict=True):
             start = offset % BLOCK_BYTES
-            parts.append(b"".join(blocks[key] for key in need)[start : start + size])
+            parts.append(b"".join(blocks[key] for key in keys)[start : start + size])
         return parts
 
     def put(self, name: str, data: bytes) -> None:
-        (self.place / name).attempt(lambda fs, address: fs.pipe_file(address, data))
+        (self.location / name).attempt(lambda fs, address: fs.pipe_file(address, data))
 
     def create(self, name: str, data: bytes) -> None:
         def create(fs: Any, address: str) -> None:
             try:
-                fs.pipe_file(address, data, mode="create", **self._uncached)
+                fs.pipe_file(address, data, mode="create", **self._no_cache_options)
             except Exception as error:
                 # Servers tell of a lost race in many ways, and trying again would not help.
-                if not isinstance(error, FileExistsError) and (self.place / name).exists():
+                if not isinstance(error, FileExistsError) and (self.location / name).exists():
                     raise FileExistsError(errno.EEXIST, "File exists") from None
                 raise
 
-        (self.place / name).attempt(create)
+        (self.location / name).attempt(create)
 
     def replace(self, name: str, data: bytes) -> None:
         def replace(fs: Any, address: str) -> None:
-            fs.pipe_file(address, data, **self._uncached)
+            fs.pipe_file(address, data, **self._no_cache_options)
 
-        (self.place / name).attempt(replace, attempts=1)
+        (self.location / name).attempt(replace, attempts=1)
 
     @property
-    def _uncached(self) -> dict[str, Any]:
-        """Or Google may serve a public file from its cache, long after it changed or went."""
-        is_google = self.place.service == "gcs"
+    def _no_cache_options(self) -> dict[str, Any]:
+        """Upload options that stop Google from serving a public file after it changed or went."""
+        is_google = self.location.service == "gcs"
         return {"fixed_key_metadata": {"cache_control": "no-store"}} if is_google else {}
 
     def make_folder(self, folder: str) -> None:
@@ -165,40 +170,45 @@ class RemoteStorage:
         """An object is durable once it can be seen."""
 
     def files(self, folder: str) -> list[str]:
-        """Reading needs no listing. So a web server's is not relied on, and one may be refused."""
+        """The names in a folder; none on a web server, or if a reader may not list the bucket."""
         try:
-            return [] if self.place.is_web else (self.place / folder).names()
+            return [] if self.location.is_web else (self.location / folder).names()
         except NotAllowedError:
             if self.writes or not self._may_read():
                 raise
             return []
 
     def modified(self, name: str) -> float:
-        moment = (self.place / name).attempt(lambda fs, address: fs.modified(address))
+        moment = (self.location / name).attempt(lambda fs, address: fs.modified(address))
         return float(moment.timestamp())
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            (self.place / name).attempt(lambda fs, address: fs.rm_file(address))
+            (self.location / name).attempt(lambda fs, address: fs.rm_file(address))
 
 
-def _merged(ranges: Sequence[Range], whole: bool) -> tuple[list[Range], list[int]]:
-    """Fewer requests that cover `ranges`, and which covers each. The smallest gaps close first."""
+def _merge_ranges(ranges: Sequence[Range], whole: bool) -> tuple[list[Range], list[int]]:
+    """Merge nearby ranges. Returns the requests, and for each range the index of its request.
+
+    The smallest gaps are closed first. With `whole`, all the ranges of a file become one request.
+    """
     order = sorted(range(len(ranges)), key=ranges.__getitem__)
-    gaps, ends = [], defaultdict[str, int](int)
+    gaps = []  # Before each range in `order`. The first of a file has an infinite one.
+    ends = defaultdict[str, int](int)
     for name, offset, size in map(ranges.__getitem__, order):
         gaps.append(max(0, offset - ends[name]) if name in ends else np.inf)
         ends[name] = max(ends[name], offset + size)
-    spare, closed = _SLACK * sum(size for _, _, size in ranges), set()
+    spare = _SLACK * sum(size for _, _, size in ranges)
+    closed = set()
     for position in np.argsort(gaps, kind="stable").tolist():
         spare -= gaps[position]
         if gaps[position] < np.inf and (whole or (spare >= 0 and gaps[position] <= _MAX_GAP)):
             closed.add(position)
     requests: list[Range] = []
-    owners = [0] * len(ranges)
+    request_indices = [0] * len(ranges)
     for position, index in enumerate(order):
         name, offset, size = ranges[index]
-        _, start, held = requests.pop() if position in closed else (name, offset, 0)
-        requests.append((name, start, max(held, offset + size - start)))
-        owners[index] = len(requests) - 1
-    return requests, owners
+        _, start, length = requests.pop() if position in closed else (name, offset, 0)
+        requests.append((name, start, max(length, offset + size - start)))
+        request_indices[index] = len(requests) - 1
+    return requests, request_indices
