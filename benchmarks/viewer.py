@@ -17,7 +17,7 @@ import numpy as np
 import trajstore
 from benchmarks.measure import milliseconds, size_on_disk, table
 from tests.app.viewer.browser import LAPTOP, chromium, chromium_path
-from trajstore._app.server import Server
+from trajstore._app.viewer_server import Server
 from trajstore._storage.local import LocalStorage
 
 EPISODES, STEPS = 100_000, 1_000_000

@@ -91,6 +91,14 @@ def test_wide_and_combining_characters_keep_a_table_aligned(run, store):
     ]
 
 
+def test_text_that_looks_like_a_number_is_printed_as_it_is(run, store):
+    texts = ["007", "1e5", "1.50", "1,000", " 2", "nan", "\x01"]
+    for text in texts:
+        store.append({"x": [1]}, attrs={"code": text})
+    header, *lines = run("episodes", store.path).splitlines()
+    assert [line[header.index("code") :] for line in lines] == [*texts[:-1], "\\x01"]
+
+
 def test_advice_names_options_in_a_shell_and_keywords_in_python(run, path):
     trajstore.open(path, "x", trusted=True).append({"thing": [{1}, {2}]})
     advice = run("export", path, "steps.parquet", code=3)
@@ -195,4 +203,4 @@ def test_the_command_starts_without_torch(path):
     command = [sys.executable, "-X", "importtime", "-m", "trajstore", "info", path]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "1 episodes" in result.stdout
-    assert not re.search(r"\| +(torch|zarr|matplotlib)$", result.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(torch|zarr|matplotlib|flask)$", result.stderr, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Arguments, errors and exit codes."""
+"""The `trajstore` command: its arguments, errors and exit codes."""
 
 import json
 import os
@@ -8,48 +8,49 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from trajstore._app import commands, edit_commands
+from trajstore._app import cli_commands, edit_commands
 from trajstore._app.report import Report
 from trajstore._convert.detect import FORMATS
 from trajstore._display import shell_advice, truncate
 from trajstore._format import compiled
 from trajstore.errors import ArgumentError, CorruptionError, Error
 
-DAMAGED, MISUSED, FAILED, INTERRUPTED = 1, 2, 3, 130
+DAMAGED, BAD_USAGE, FAILED, INTERRUPTED = 1, 2, 3, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    args = _build_parser().parse_args(arguments)
     try:
         with shell_advice():
             report: Report = args.run(args)
         text = report.json() if args.json else report.text()
         encoding = sys.stdout.encoding
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # As after `| head`.
+    except BrokenPipeError:  # The reader has gone, as after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
-        return _failed("interrupted", INTERRUPTED)
+        return _print_error("interrupted", INTERRUPTED)
     except CorruptionError as error:
-        return _failed(error, DAMAGED)
+        return _print_error(error, DAMAGED)
     except ArgumentError as error:
-        return _failed(error, MISUSED)
+        return _print_error(error, BAD_USAGE)
     except Exception as error:
-        return _failed(error if isinstance(error, Error) else repr(error), FAILED)
+        return _print_error(error if isinstance(error, Error) else repr(error), FAILED)
     return 0 if report.is_sound else DAMAGED
 
 
-def _failed(message: object, code: int) -> int:
+def _print_error(message: object, code: int) -> int:
+    """Print a one-line error, and return the exit code `code`."""
     print(f"trajstore: {truncate(message, 4000)}", file=sys.stderr)
     return code
 
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(_failed(f"{message}. See `{self.prog} --help`", MISUSED))
+        self.exit(_print_error(f"{message}. See `{self.prog} --help`", BAD_USAGE))
 
 
-def _parser() -> ArgumentParser:
+def _build_parser() -> ArgumentParser:
     parser = _Parser(
         "trajstore",
         description="Look into, convert, edit and maintain stores of episodes.",
@@ -61,6 +62,7 @@ def _parser() -> ArgumentParser:
     def command(
         run: Callable[[Namespace], Report], *paths: str, columns: bool = False, writes: bool = False
     ) -> Any:
+        """Add the subcommand that calls `run`, and return its `add_argument`."""
         name = run.__name__.rstrip("_").replace("_", "-")
         subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
         subparser.set_defaults(run=run, at=None)
@@ -71,7 +73,9 @@ def _parser() -> ArgumentParser:
                 "--columns", nargs="+", action="extend", metavar="COLUMN", help="only these"
             )
         subparser.add_argument("--json", action="store_true", help="print JSON")
-        subparser.add_argument("--storage-options", type=_options, metavar="JSON", help="for a URL")
+        subparser.add_argument(
+            "--storage-options", type=_parse_json, metavar="JSON", help="for a URL"
+        )
         if "store" in paths:
             subparser.add_argument(
                 "--trusted", action="store_true", help="allow pickles and any codec"
@@ -80,23 +84,23 @@ def _parser() -> ArgumentParser:
             subparser.add_argument("--at", metavar="VERSION", help="a tag, or a commit's number")
         return subparser.add_argument
 
-    command(commands.info, "store")
-    command(commands.episodes, "store")
-    command(commands.stats, "store", columns=True)
+    command(cli_commands.info, "store")
+    command(cli_commands.episodes, "store")
+    command(cli_commands.stats, "store", columns=True)
 
-    option = command(commands.show, "store", columns=True)
+    option = command(cli_commands.show, "store", columns=True)
     option("episode", type=int, nargs="?", metavar="EPISODE", help="an id")
     option("-o", "--output", metavar="FILE", help="a .png, .svg or .pdf; for an episode also .mp4")
     option("--fps", type=float, help="of a video: by default the episode's or store's `fps`, or 30")
 
-    option = command(commands.view, "store")
+    option = command(cli_commands.view, "store")
     option("--edit", action="store_true", help="let the page change the store")
     option("--host", default="127.0.0.1", help="the address to listen on; 127.0.0.1 by default")
     option("--port", type=int, default=0, help="by default, any that is free")
 
-    command(commands.verify, "store")
+    command(cli_commands.verify, "store")
 
-    option = command(commands.import_, "source", "dest", columns=True)
+    option = command(cli_commands.import_, "source", "dest", columns=True)
     option("--format", choices=FORMATS, metavar="FORMAT", help=f"one of {', '.join(FORMATS)}")
     option("--split", help="an RLDS or LeRobot split, or a robomimic mask")
     option("--max-episodes", type=int, metavar="N")
@@ -109,18 +113,20 @@ def _parser() -> ArgumentParser:
     option(
         "--ends",
         nargs="+",
-        type=lambda end: int(end) if end.isdecimal() else end,
+        type=_int_or_text,
         metavar="END",
         help="flags, lengths, split points or a step limit that end episodes; or `none`",
     )
     option(
         "--episode-by",
-        type=lambda by: int(by) if by.isdecimal() else by,
+        type=_int_or_text,
         metavar="BY",
         help="a column; the number of environments that alternate; axis0 or axis1; or group",
     )
     option("--exclude", nargs="+", action="extend", default=[], metavar="COLUMN", help="not these")
-    option("--rename", nargs="+", action="extend", default=[], type=_renaming, metavar="OLD=NEW")
+    option(
+        "--rename", nargs="+", action="extend", default=[], type=_parse_rename, metavar="OLD=NEW"
+    )
     option("--jpeg", nargs="+", default=[], metavar="COLUMN", help="store these as JPEG")
     option("--quality", type=int, help="for --jpeg; 90 by default")
     option("--png", nargs="+", default=[], metavar="COLUMN", help="store these as PNG")
@@ -130,11 +136,11 @@ def _parser() -> ArgumentParser:
     option("--keyframe-interval", type=int, metavar="N", help="for --video; 8 by default")
     option("--workers", type=int, default=1, metavar="N", help="processes")
 
-    option = command(commands.export, "store", "dest", columns=True)
-    option("--format", choices=commands.EXPORTS, help="by default, as DEST ends")
+    option = command(cli_commands.export, "store", "dest", columns=True)
+    option("--format", choices=cli_commands.EXPORTS, help="by default, as DEST ends")
     option("--fps", type=float, help="for lerobot; by default, the metadata's")
 
-    option = command(commands.copy, "store", "dest", columns=True)
+    option = command(cli_commands.copy, "store", "dest", columns=True)
     option("--skip-damaged", action="store_true", help="leave out the episodes that verify names")
 
     option = command(edit_commands.set_attrs, "store", "file", writes=True)
@@ -154,8 +160,8 @@ def _parser() -> ArgumentParser:
     option = command(edit_commands.restore, "store", writes=True)
     option("version", metavar="VERSION", help="a tag, or a commit's number")
 
-    command(commands.compact, "store", writes=True)
-    command(commands.vacuum, "store", writes=True)
+    command(cli_commands.compact, "store", writes=True)
+    command(cli_commands.vacuum, "store", writes=True)
     return parser
 
 
@@ -164,15 +170,19 @@ def _version() -> str:
     return f"{version('trajstore')} ({gather} gather)"
 
 
-def _renaming(text: str) -> tuple[str, str]:
+def _int_or_text(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def _parse_rename(text: str) -> tuple[str, str]:
     old, _, new = text.rpartition("=")
     if not old or not new:
         raise ArgumentTypeError(f"expected OLD=NEW, not {text!r}")
     return old, new
 
 
-def _options(text: str) -> Any:
-    """argparse would repeat the text, with its secrets, after any other error."""
+def _parse_json(text: str) -> Any:
+    """Parse JSON that may hold secrets. For a `ValueError`, argparse would print the text."""
     try:
         return json.loads(text)
     except ValueError as error:

@@ -7,7 +7,7 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
-from wcwidth import wcswidth
+from tabulate import tabulate  # type: ignore[import-untyped]
 
 from trajstore._display import truncate
 
@@ -16,44 +16,50 @@ _MAX_FIRST_CELL = 200
 
 
 class Report(NamedTuple):
+    """A command's result. `data` is printed with --json, and else what `text` returns."""
+
     data: Any
     text: Callable[[], str]
     is_sound: bool = True
+    """False if the command found damage, which sets the exit code."""
 
     def json(self) -> str:
-        return json.dumps(_strict(self.data), allow_nan=False)
+        return json.dumps(_to_json_types(self.data), allow_nan=False)
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+def _to_json_types(value: Any) -> Any:
+    """`value` with NumPy's types as Python's, and None for NaN and infinity, which JSON lacks."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _to_json_types(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_strict, value))
+        return list(map(_to_json_types, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]], right: Sequence[str] = ()) -> str:
-    """Numbers, and the columns named in `right`, are set flush right. The first is never cut."""
-    columns = []
-    for position, (label, *cells) in enumerate(zip(header, *rows, strict=True)):
-        most = _MAX_CELL if position else _MAX_FIRST_CELL
-        texts = [truncate(_cell(cell), most) for cell in (label, *cells)]
+    """A table for a terminal. Numbers, and the columns named in `right`, are aligned right."""
+    alignments = []
+    for label, *cells in zip(header, *rows, strict=True):
         is_right = label in right or all(isinstance(cell, Number | None) for cell in cells)
-        columns.append(_aligned(texts, is_right))
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+        alignments.append("right" if is_right else "left")
+    text: str = tabulate(
+        map(_format_row, [header, *rows]),  # As `headers=`, it would widen every column.
+        tablefmt="plain",
+        colalign=alignments,
+        disable_numparse=True,  # Text such as "007" or "1e5" must stay as it is.
+        preserve_whitespace=True,
+    )
+    return text
 
 
-def _aligned(texts: list[str], is_right: bool) -> list[str]:
-    """By cells of the terminal: a wide character takes two, and a combining one takes none."""
-    widths = list(map(wcswidth, texts))
-    widest = max(widths)
-    gaps = [" " * (widest - width) for width in widths]
-    return [gap + text if is_right else text + gap for text, gap in zip(texts, gaps, strict=True)]
+def _format_row(row: Sequence[Any]) -> list[str]:
+    """Each cell as one short line. The first may be longer, since it names the row."""
+    first, *others = map(_format_cell, row)
+    return [truncate(first, _MAX_FIRST_CELL), *(truncate(text, _MAX_CELL) for text in others)]
 
 
-def _cell(value: Any) -> str:
+def _format_cell(value: Any) -> str:
     if value is None:
         return ""
     return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,4 +1,4 @@
-"""Opens the store that a command names, and sums it up in a line."""
+"""Opens the store that a command names, and summarises it."""
 
 from argparse import Namespace
 from typing import Any, Literal
@@ -11,8 +11,9 @@ from trajstore.errors import ArgumentError
 
 
 def opened(args: Namespace, mode: Literal["r", "a"] = "r") -> Store:
+    """Open the existing store that the arguments name, at the version of --at if there is one."""
     options = {"trusted": args.trusted, "storage_options": args.storage_options}
-    store = trajstore.open(args.store, **options)  # First, since "a" would create one.
+    store = trajstore.open(args.store, **options)  # Fails where "a" would create a store.
     if mode == "a":
         return trajstore.open(args.store, mode, **options)
     if args.at is None:
@@ -21,7 +22,7 @@ def opened(args: Namespace, mode: Literal["r", "a"] = "r") -> Store:
 
 
 def version_named(store: Store, text: str) -> str | int:
-    """A shell cannot tell the tag "3" from the number 3."""
+    """The tag or commit number that `text` means. In a shell, the tag "3" looks like a number."""
     if not text.isdecimal():
         return text
     number, tagged = int(text), store.tags.get(text)
@@ -56,4 +57,5 @@ def summary_line(store: Store) -> str:
 
 
 def summed_up(store: Store, remark: str = "", **details: Any) -> Report:
+    """A report of the store's summary. `remark` is added to the text, and `details` to JSON."""
     return Report(summary(store) | details, lambda: summary_line(store) + remark)

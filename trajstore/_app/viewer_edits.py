@@ -1,4 +1,4 @@
-"""The edits that the page offers, and how to take each back."""
+"""The edits that the viewer offers, and how to undo each."""
 
 import json
 from collections import deque
@@ -29,52 +29,56 @@ class Edit(NamedTuple):
 
 
 class Editor:
-    """An undo changes only what its edit did, so others may write in between."""
+    """Applies edits and keeps a stack of undos.
+
+    An undo changes only what its edit did, so other programs may write in between.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._source = store._source
         self._source.options = replace(self._source.options, keeps_retired=True)
-        self._done: deque[Edit] = deque(maxlen=_MAX_UNDOS)
+        self._edits: deque[Edit] = deque(maxlen=_MAX_UNDOS)
 
     @property
-    def last(self) -> str | None:
-        """What an undo would take back."""
-        return self._done[-1].description if self._done else None
+    def last_description(self) -> str | None:
+        """The description of the edit that an undo would take back, if there is one."""
+        return self._edits[-1].description if self._edits else None
 
-    def apply(self, asked: dict[str, Any]) -> dict[str, Any]:
-        """Returns a message for the user, and the episode that it is about."""
+    def apply(self, change: dict[str, Any]) -> dict[str, Any]:
+        """Make the edit that `change["action"]` names. Returns a message and the episode's id."""
         actions = {"set": self._set, "trim": self._trim, "delete": self._delete, "tag": self._tag}
-        action = str(asked.get("action"))
+        action = str(change.get("action"))
         self._store.refresh()
         if action == "undo":
             return self._undo()
         if action not in actions:
             raise ArgumentError(f"there is no edit {action!r}")
-        edit = actions[action](asked)
-        self._done.append(edit)
+        edit = actions[action](change)
+        self._edits.append(edit)
         return {"message": edit.description, "episode": edit.episode}
 
     def _undo(self) -> dict[str, Any]:
-        if not self._done:
+        if not self._edits:
             raise ArgumentError("there is nothing to undo")
-        edit = self._done.pop()  # One that can never be undone must not bar those before it.
+        # An undo that can never succeed is dropped, so that earlier edits can still be undone.
+        edit = self._edits.pop()
         try:
             edit.undo()
         except StorageError:
-            self._done.append(edit)
+            self._edits.append(edit)
             raise
         return {"message": f"Undone: {edit.description}", "episode": edit.episode}
 
-    def _set(self, asked: dict[str, Any]) -> Edit:
-        """A value is JSON if it can be read so, and else text. An empty one removes the key."""
-        episode = integer("episode", asked.get("episode"))
-        key = str(asked.get("key", "")).strip()
+    def _set(self, change: dict[str, Any]) -> Edit:
+        """Set an attribute, parsed as JSON if possible and else as text. Empty text removes it."""
+        episode = integer("episode", change.get("episode"))
+        key = str(change.get("key", "")).strip()
         if not key:
             raise ArgumentError("an attribute needs a name")
-        text = str(asked.get("value", "")).strip()
+        text = str(change.get("value", "")).strip()
         if text:
-            new = {key: _parsed(text)}
+            new = {key: _parse_value(text)}
             description = f"Set {key} to {_json(new[key])} in episode {episode}"
         else:
             new = {}
@@ -84,7 +88,7 @@ class Editor:
         return Edit(description, episode, partial(self._change_attribute, episode, key, new, old))
 
     def _attribute(self, episode: int, key: str) -> dict[str, Any]:
-        """As a mapping, which is empty if the episode lacks it."""
+        """`{key: value}`, or an empty dict if the episode lacks the attribute."""
         attrs = self._store[episode].attrs
         return {key: attrs[key]} if key in attrs else {}
 
@@ -95,10 +99,10 @@ class Editor:
             raise ConflictError(f"another program has since changed {key} of episode {episode}")
         self._store.set_attrs({episode: new}, drop=() if new else key)
 
-    def _trim(self, asked: dict[str, Any]) -> Edit:
-        episode = integer("episode", asked.get("episode"))
+    def _trim(self, change: dict[str, Any]) -> Edit:
+        episode = integer("episode", change.get("episode"))
         before, whole = self._source.log.state, self._steps(episode)
-        self._store.trim({episode: (asked.get("start"), asked.get("stop"))})
+        self._store.trim({episode: (change.get("start"), change.get("stop"))})
         kept = self._steps(episode)
         if kept == whole:
             raise ArgumentError("there is nothing to cut off: move the cursor first")
@@ -114,25 +118,25 @@ class Editor:
         stored = self._store[episode]
         return range(stored.start, stored.start + stored.length)
 
-    def _delete(self, asked: dict[str, Any]) -> Edit:
-        """Without the upkeep of `Store.delete`, which could rewrite files that undoing needs."""
-        episode = integer("episode", asked.get("episode"), 0, MAX_NUMBER)
+    def _delete(self, change: dict[str, Any]) -> Edit:
+        """Delete an episode. `Store.delete` is avoided: it may rewrite files that an undo needs."""
+        episode = integer("episode", change.get("episode"), 0, MAX_NUMBER)
         ids, before = np.array([episode]), self._source.log.state
         check_present(before, ids)
-        # Its writer would drop the later steps, and no undo could bring those back.
+        # A writer that is recording it would drop the later steps, which no undo restores.
         check_not_recording(before, "delete", ids)
         upkeep.delete(self._source, ids, CommitToken())
         undo = partial(bring_back, self._source, before, episode)
         return Edit(f"Deleted episode {episode}", episode, undo)
 
-    def _tag(self, asked: dict[str, Any]) -> Edit:
-        name = str(asked.get("name", "")).strip()
+    def _tag(self, change: dict[str, Any]) -> Edit:
+        name = str(change.get("name", "")).strip()
         self._store.tag(name)
         return Edit(f"Tagged this version as {name}", None, partial(self._store.untag, name))
 
 
-def _parsed(text: str) -> Any:
-    if text.lower() in ("true", "false"):  # As Python and spreadsheets write them too.
+def _parse_value(text: str) -> Any:
+    if text.lower() in ("true", "false"):  # Also Python's True, and a spreadsheet's TRUE.
         return text.lower() == "true"
     with suppress(ValueError, RecursionError):
         return json.loads(text)

@@ -1,4 +1,4 @@
-"""Some steps of one episode, as a browser takes them: pictures, texts and curves."""
+"""The data of the viewer's episode page, ready for a browser: pictures, texts and curves."""
 
 import base64
 import io
@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 from PIL import Image
 
-from trajstore._app.picture_frames import as_rgb, cameras, values_at
+from trajstore._app.pictures import as_rgb, cameras, values_at
 from trajstore._arrays import Array, Ints
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column
@@ -32,25 +32,28 @@ _LOSSLESS_SIDE = 256  # Small frames are shown enlarged, where JPEG's blocks wou
 _RANGE_FRAMES = 5
 
 
-def plottable(view: View) -> list[str]:
+def plottable_columns(view: View) -> list[str]:
     return [name for name, column in view.schema.items() if holds_numbers(column)]
 
 
 def thumbnail(view: View, episode_id: int) -> tuple[str, bytes]:
-    """The middle frame of the first camera, in colour if there is one."""
+    """The MIME type and bytes of an episode's middle frame, from a uint8 camera if there is one."""
     episode, names = view[episode_id], cameras(view)
     if not names:
         raise ArgumentError("the store has no camera")
     name = min(names, key=lambda name: view.schema[name].dtype != "uint8")
     middle = np.array([episode.start + episode.length // 2])
     [frame] = _frames(view, episode_id, name, middle, _THUMBNAIL_SIDE)
-    return _file(frame, _THUMBNAIL_SIDE)
+    return _encode_frame(frame, _THUMBNAIL_SIDE)
 
 
-def shown(
+def read_steps(
     view: View, episode_id: int, wanted: list[int], plotted: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """All that the page shows of each step. A camera that cannot be read leaves the others."""
+    """The frames, texts and `plotted` values of each `wanted` step.
+
+    A column that cannot be read gives None and an entry in "problems". The others are still read.
+    """
     episode = view[episode_id]
     first, last = episode.start, episode.start + episode.length - 1
     if not 0 < len(wanted) <= _MAX_STEPS or min(wanted) < first or max(wanted) > last:
@@ -59,9 +62,9 @@ def shown(
     parts: list[tuple[str, Callable[..., list[Any]], list[str]]] = [
         ("frames", _pictures, cameras(view)[:MAX_CAMERAS]),
         ("texts", _texts, texts[:_MAX_TEXTS]),
-        ("values", _numbers, [name for name in plottable(view) if name in plotted]),
+        ("values", _numbers, [name for name in plottable_columns(view) if name in plotted]),
     ]
-    found: list[dict[str, Any]] = [
+    results: list[dict[str, Any]] = [
         {"step": step, "frames": [], "texts": [], "values": [], "problems": []} for step in wanted
     ]
     for part, read, names in parts:
@@ -70,22 +73,23 @@ def shown(
                 values = read(view, episode_id, name, np.array(wanted))
             except Error as error:
                 values = [None] * len(wanted)
-                for step in found:
+                for step in results:
                     step["problems"].append(truncate(error, 1000))
-            for step, value in zip(found, values, strict=True):
+            for step, value in zip(results, values, strict=True):
                 step[part].append([name, value])
-    return found
+    return results
 
 
 def _is_shown_as_text(column: Column) -> bool:
+    kind = kind_of(column)
     is_time = str(column.dtype).startswith(("datetime", "timedelta"))
-    return column.kind in ("text", "json") or (is_time and column.kind == "tensor")
+    return kind.is_text or column.kind == "json" or (is_time and kind.is_chunked)
 
 
 def _pictures(view: View, episode_id: int, name: str, steps: Ints) -> list[str]:
     frames = _frames(view, episode_id, name, steps, _FRAME_SIDE)
-    files = [_file(frame, _FRAME_SIDE) for frame in frames]
-    return [f"data:{kind};base64,{base64.b64encode(data).decode()}" for kind, data in files]
+    files = [_encode_frame(frame, _FRAME_SIDE) for frame in frames]
+    return [f"data:{mime};base64,{base64.b64encode(data).decode()}" for mime, data in files]
 
 
 def _texts(view: View, episode_id: int, name: str, steps: Ints) -> list[str]:
@@ -96,21 +100,21 @@ def _texts(view: View, episode_id: int, name: str, steps: Ints) -> list[str]:
 
 
 def _numbers(view: View, episode_id: int, name: str, steps: Ints) -> list[list[str]]:
-    """As text, since JSON has no NaN and a browser no 64-bit integers."""
+    """Each step's numbers as text, since JSON has no NaN and a browser no 64-bit integers."""
     rows = _first_elements(view, episode_id, name, steps).tolist()
     return [[f"{x:.4g}" if isinstance(x, float) else str(x) for x in row] for row in rows]
 
 
 def _first_elements(view: View, episode_id: int, name: str, steps: Ints) -> Array:
-    """`[steps, elements]`: those that a chart has lines for."""
+    """The elements that a chart has lines for, as `[steps, elements]`."""
     return values_at(view, episode_id, name, steps).reshape(len(steps), -1)[:, :MAX_LINES]
 
 
 def curves(
     view: View, episode_id: int, name: str, start: int | None, stop: int | None
 ) -> dict[str, Any]:
-    """Of a long stretch, only as many steps are read as a screen has pixels."""
-    if name not in plottable(view):
+    """A chart's lines from step `start` to `stop`, thinned to at most `MAX_POINTS` steps."""
+    if name not in plottable_columns(view):
         raise ArgumentError(f"{name!r} is no column of numbers")
     episode, shape = view[episode_id], view.schema[name].shape
     end = episode.start + episode.length
@@ -131,37 +135,38 @@ def curves(
 
 
 def _frames(view: View, episode_id: int, name: str, steps: Ints, side: int) -> Array:
-    """RGB frames. Those of an image column are scaled down as they are decoded."""
+    """RGB frames. Encoded images are scaled down to `side` pixels as they are decoded."""
     column = view.schema[name]
     if kind_of(column).has_files and (longest := max(column.shape[:2])) > side:
         height, width = (max(1, size * side // longest) for size in column.shape[:2])
         view = view.resized({name: (height, width)})
-    limits = (0, 255) if column.dtype == "uint8" else _limits(view, episode_id, name)
+    limits = (0, 255) if column.dtype == "uint8" else _episode_value_range(view, episode_id, name)
     return as_rgb(values_at(view, episode_id, name, steps), *limits)
 
 
-def _limits_key(view: View, episode_id: int, name: str) -> object:
+def _episode_range_key(view: View, episode_id: int, name: str) -> object:
     state = view._selection.state
     return state.store, episode_id, state.key_of(name), view.schema[name].shape
 
 
-@cached(LRUCache(1024), _limits_key, Lock())
-def _limits(view: View, episode_id: int, name: str) -> tuple[float, float]:
-    """What is black and white in a whole episode, so that depth does not flicker.
+@cached(LRUCache(1024), _episode_range_key, Lock())
+def _episode_value_range(view: View, episode_id: int, name: str) -> tuple[float, float]:
+    """The values to show as black and white throughout an episode, so that depth does not flicker.
 
     A sensor gives 0 or its largest number where it sees nothing, so those do not count.
     """
     episode = view[episode_id]
     steps = episode.start + np.arange(_RANGE_FRAMES) * episode.length // _RANGE_FRAMES
     values = values_at(view, episode_id, name, steps)
-    seen = values[np.isfinite(values) & (values != 0) & (values != 0xFFFF)].astype(np.float64)
-    low, high = np.quantile(seen, [0.005, 0.995]).tolist() if seen.size else (0, 1)
+    valid = values[np.isfinite(values) & (values != 0) & (values != 0xFFFF)].astype(np.float64)
+    low, high = np.quantile(valid, [0.005, 0.995]).tolist() if valid.size else (0, 1)
     if high == low:
         return min(0, low), max(low, 1)
     return low - (high - low) / 8, high  # The nearest things stay lighter than the holes.
 
 
-def _file(frame: Array, side: int) -> tuple[str, bytes]:
+def _encode_frame(frame: Array, side: int) -> tuple[str, bytes]:
+    """The MIME type and bytes of a frame, scaled down to at most `side` pixels a side."""
     picture, data = Image.fromarray(frame), io.BytesIO()
     picture.thumbnail((side, side))
     if max(picture.size) <= _LOSSLESS_SIDE:

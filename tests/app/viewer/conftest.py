@@ -5,14 +5,14 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.app.viewer.browser import LAPTOP, chromium, chromium_path
-from trajstore._app.server import Server
+from trajstore._app.viewer_server import Server
 
 expect.set_options(timeout=20_000)
 
 
 @pytest.fixture
 def serve():
-    """Gives the address of a viewer of a store. One that is open to append can be edited."""
+    """A function that starts a viewer of a store, and returns its address."""
     with ExitStack() as stack:
 
         def serve(store, version=None):
@@ -36,20 +36,20 @@ def browser():
 
 @pytest.fixture
 def page(browser, serve):
-    """Its test fails if a script fails, an alert opens, or a request goes anywhere else."""
+    """A browser page. The test fails if a script fails, an alert opens, or a request leaves."""
     page = browser.new_page(viewport=LAPTOP)
     faults = []
 
-    def note_request(request):
+    def check_request(request):
         if not request.url.startswith(("http://127.0.0.1:", "data:")):
             faults.append(request.url)
 
-    def note_message(message):
+    def check_message(message):
         if "Content Security Policy" in message.text:
             faults.append(message.text)
 
-    page.on("request", note_request)
-    page.on("console", note_message)
+    page.on("request", check_request)
+    page.on("console", check_message)
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: faults.append(dialog.message))
     yield page

@@ -12,7 +12,7 @@ WHOLE = [(0, 0, 20, True), (1, 0, 30, True), (2, 0, 40, True)]
 
 @pytest.fixture
 def other(path):
-    """The store, as another program has it."""
+    """The store, opened as another program would open it."""
     return filled(path, [20, 30, 40])
 
 

@@ -9,7 +9,7 @@ from tests.app.viewer.stores import expect_step
 from tests.columns.frames import drawn, number, read
 from tests.episodes import segment_files
 
-# Notes all that is on the screen, each time that the step's number is written.
+# Records what is on the screen whenever the step's number changes.
 RECORD = """() => {
   window.seen = [];
   const text = (selector) => document.querySelector(selector).textContent;
@@ -37,7 +37,7 @@ def address(path, serve):
     return serve(trajstore.open(path))
 
 
-def opened(page, address, step):
+def open_episode(page, address, step):
     page.goto(address)
     expect_step(page, step)
     expect(page.locator(".legend b")).to_have_text(re.compile(r"\d"))
@@ -45,7 +45,7 @@ def opened(page, address, step):
 
 
 def steps_seen(page, tag):
-    """Once it is checked that each had its own frames, text and value."""
+    """The steps that were shown, after checking that each had its own frames, text and value."""
     seen = page.evaluate("seen.splice(0)")
     for screen in seen:
         own = int(number(tag, screen["step"]))
@@ -55,7 +55,7 @@ def steps_seen(page, tag):
 
 
 def test_all_on_the_screen_is_of_the_cursors_step(page, address):
-    opened(page, f"{address}episode/1", 13)
+    open_episode(page, f"{address}episode/1", 13)
     moves = [("ArrowRight", 14), ("Shift+ArrowRight", 24), ("ArrowLeft", 23), ("End", 199)]
     for key, step in [*moves, ("Home", 13)]:
         page.keyboard.press(key)
@@ -75,7 +75,7 @@ def test_all_on_the_screen_is_of_the_cursors_step(page, address):
 
 
 def test_playing_shows_every_step_and_fewer_at_speed(page, address):
-    opened(page, f"{address}episode/2?step=170", 170)
+    open_episode(page, f"{address}episode/2?step=170", 170)
     page.keyboard.press("Space")
     expect_step(page, 199)
     expect(page.locator("#play")).to_contain_text("Play")
@@ -88,7 +88,7 @@ def test_playing_shows_every_step_and_fewer_at_speed(page, address):
 
 
 def test_the_address_names_the_episode_and_step(page, address):
-    opened(page, f"{address}episode/0?step=99", 99)
+    open_episode(page, f"{address}episode/0?step=99", 99)
     page.keyboard.press("ArrowRight")
     expect(page).to_have_url(f"{address}episode/0?step=100")
     page.reload()

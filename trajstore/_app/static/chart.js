@@ -1,6 +1,7 @@
-// One column's curves, with a cursor. Names go into the page as text, and never to the library.
+// One column's curves, with a cursor. Names are inserted as text and never passed to Plotly, which
+// would read them as HTML.
 
-import { ask, chartStyle, element, plotly } from "./page.js";
+import { chartStyle, element, fetchJson, plotly } from "./page.js";
 
 const COLOURS = ["#2f6fb5", "#e07b26", "#2f9461", "#cf3f4b", "#8659c2", "#8a6444", "#d65fae", "#6b7480", "#9a9a16", "#17a3b8"];
 const MARGIN = { l: 48, r: 10, t: 4, b: 20 };
@@ -26,15 +27,15 @@ export class Chart {
     frame.append(this.plot, this.cursor);
     this.node.append(title, frame, this.legend);
     frame.addEventListener("pointerdown", (down) => {
-      const released = (up) => {
+      const onRelease = (up) => {
         const isClick = Math.abs(up.clientX - down.clientX) < 4;
         if (isClick && this.range) page.seek(this.#stepAt(up.clientX));
       };
-      document.addEventListener("pointerup", released, { once: true });
+      document.addEventListener("pointerup", onRelease, { once: true });
     });
   }
 
-  // The library keeps a chart, and listens to the window for it, until it is told otherwise.
+  // Plotly keeps a chart and its window listeners alive until the chart is purged.
   close() {
     this.#isClosed = true;
     this.library?.purge(this.plot);
@@ -46,12 +47,12 @@ export class Chart {
     const span = { column: this.name, start: Math.floor(range[0]), stop: Math.ceil(range[1]) + 1 };
     try {
       const address = `episode/${this.episode}/curves?${new URLSearchParams(span)}`;
-      const [curves, library] = await Promise.all([ask(address), plotly()]);
+      const [curves, library] = await Promise.all([fetchJson(address), plotly()]);
       if (request !== this.#request || this.#isClosed) return;
       Object.assign(this, { curves, library, range });
-      this.#describe();
+      this.#drawLegend();
       await this.#plot();
-      this.point(this.#step, this.#values);
+      this.setCursor(this.#step, this.#values);
     } catch (error) {
       if (this.#isClosed) return;
       this.note.textContent = "cannot be read";
@@ -60,7 +61,7 @@ export class Chart {
   }
 
   // Puts the cursor at a step, and that step's values beside the names.
-  point(step, values) {
+  setCursor(step, values) {
     [this.#step, this.#values] = [step, values ?? []];
     if (!this.range || step === null) return;
     const share = (step - this.range[0]) / (this.range[1] - this.range[0]);
@@ -75,7 +76,7 @@ export class Chart {
     return Math.round(this.range[0] + share * (this.range[1] - this.range[0]));
   }
 
-  #describe() {
+  #drawLegend() {
     const { labels, stride, elements } = this.curves;
     const notes = [];
     if (stride > 1) notes.push(`one step in ${stride}; zoom in for all`);

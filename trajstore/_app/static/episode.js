@@ -1,7 +1,7 @@
 // The page of one episode.
 
 import { Chart } from "./chart.js";
-import { bind, byId, confirmed, edit, element, inTurn, root, say, Unreachable, update, watch, withoutStep } from "./page.js";
+import { bind, byId, edit, element, enqueue, root, showDialog, showMessage, tableQuery, Unreachable, update, watch } from "./page.js";
 import { Player } from "./player.js";
 
 const latestFacts = () => JSON.parse(byId("facts").dataset.facts);
@@ -11,12 +11,12 @@ const boxes = [...byId("plottable").querySelectorAll("input")];
 const charts = new Map();
 let player = new Player(facts, show, fail);
 let zoomed = null;
-let naming;
+let addressTimer;
 
 function show({ step, pictures, texts, values, problems }) {
   pictures.forEach((picture, camera) => {
     const canvas = canvases[camera];
-    canvas.width = picture?.width ?? canvas.width; // This also clears it.
+    canvas.width = picture?.width ?? canvas.width; // Setting the size also clears the canvas.
     canvas.height = picture?.height ?? canvas.height;
     canvas.classList.toggle("small", canvas.width < 200);
     if (picture) canvas.getContext("2d").drawImage(picture, 0, 0);
@@ -24,13 +24,14 @@ function show({ step, pictures, texts, values, problems }) {
   const entries = texts.flatMap(([name, text]) => [element("dt", name), element("dd", text ?? "")]);
   byId("texts").replaceChildren(...entries);
   const byColumn = new Map(values);
-  for (const [name, chart] of charts) chart.point(step, byColumn.get(name));
+  for (const [name, chart] of charts) chart.setCursor(step, byColumn.get(name));
   if (step === player.wanted) byId("cursor").value = step;
   byId("step").textContent = step;
   if (facts.fps) byId("time").textContent = `${((step - facts.start) / facts.fps).toFixed(2)} s ·`;
   if (problems.length) fail(new Error(problems[0]));
-  clearTimeout(naming);
-  naming = setTimeout(() => history.replaceState(null, "", addressOf(step)), 100); // Browsers limit this.
+  // Browsers limit how often the address may change.
+  clearTimeout(addressTimer);
+  addressTimer = setTimeout(() => history.replaceState(null, "", addressOf(step)), 100);
 }
 
 function addressOf(step) {
@@ -40,7 +41,7 @@ function addressOf(step) {
 }
 
 function fail(error) {
-  if (error instanceof Unreachable) return say(error.message, true);
+  if (error instanceof Unreachable) return showMessage(error.message, true);
   byId("problem").hidden = false;
   byId("problem").querySelector("p").textContent = error.message;
 }
@@ -64,7 +65,7 @@ function shownRange() {
   return zoomed ?? [facts.start, Math.max(facts.stop - 1, facts.start + 1)];
 }
 
-// The step comes first, since the chart library holds up the page while it loads.
+// Shows a chart for each ticked column. The step is shown first, since loading Plotly blocks the page.
 async function chooseCharts(step) {
   const names = boxes.filter((box) => box.checked).map((box) => box.value);
   for (const [name, chart] of charts) {
@@ -76,9 +77,9 @@ async function chooseCharts(step) {
   for (const name of added) charts.set(name, new Chart(facts.id, name, { seek, zoom, fail }));
   byId("charts").replaceChildren(...[...charts.values()].map((chart) => chart.node));
   player.setColumns(names);
-  const made = added.map((name) => charts.get(name));
+  const newCharts = added.map((name) => charts.get(name));
   await player.seek(step);
-  await Promise.all(made.map((chart) => chart.draw(shownRange())));
+  await Promise.all(newCharts.map((chart) => chart.draw(shownRange())));
 }
 
 function changeSpeed(by) {
@@ -100,7 +101,7 @@ bind(null, ["end"], () => seek(facts.stop - 1));
 bind(null, ["+", "="], () => changeSpeed(1));
 bind(null, ["-"], () => changeSpeed(-1));
 for (const side of ["previous", "next"]) {
-  bind(side, [side[0]], () => inTurn(() => facts[side] && update(facts[side])));
+  bind(side, [side[0]], () => enqueue(() => facts[side] && update(facts[side])));
 }
 byId("speed").onchange = () => changeSpeed(0);
 byId("cursor").oninput = ({ target }) => seek(Number(target.value));
@@ -111,14 +112,14 @@ byId("plottable").onchange = () => {
   sessionStorage.charts = JSON.stringify([...charts.keys()]);
 };
 
-// It goes to the episode that is shown when its turn comes, so a verdict may follow N at once.
-function setAttribute(key, valueThen) {
-  edit(() => ({ action: "set", episode: facts.id, key, value: valueThen() }));
+// Sets the attribute on the episode that is shown when the edit runs, so a verdict may follow N at once.
+function setAttribute(key, getValue) {
+  edit(() => ({ action: "set", episode: facts.id, key, value: getValue() }));
 }
 
-// `ends` gives what to keep, from the step that is on the screen.
+// Trims at the step on the screen. `ends(step)` gives the `start` or `stop` of what to keep.
 function trim(ends) {
-  if (player.shown === null) return say("No step is shown yet, so nothing was cut.", true);
+  if (player.shown === null) return showMessage("No step is shown yet, so nothing was cut.", true);
   seek(player.shown);
   const change = { action: "trim", episode: facts.id, ...ends(player.shown) };
   edit(() => change);
@@ -131,8 +132,8 @@ bind("begin", ["["], () => trim((step) => ({ start: step })));
 bind("end", ["]"], () => trim((step) => ({ stop: step + 1 })));
 bind("delete", ["x", "delete"], async () => {
   const episode = (byId("to-delete").textContent = facts.id);
-  if (!(await confirmed(byId("delete-dialog")))) return;
-  const neighbour = () => facts.next ?? facts.previous ?? root + withoutStep();
+  if (!(await showDialog(byId("delete-dialog")))) return;
+  const neighbour = () => facts.next ?? facts.previous ?? root + tableQuery();
   edit(() => ({ action: "delete", episode }), () => (facts.id === episode ? neighbour() : null));
 });
 
@@ -142,7 +143,7 @@ if (byId("attribute")) {
   byId("attribute").onsubmit = (event) => {
     event.preventDefault();
     sessionStorage.attribute = JSON.stringify([key.value, value.value]);
-    document.activeElement.blur(); // So that keys are commands again.
+    document.activeElement.blur(); // So that keys work as shortcuts again.
     const text = value.value;
     setAttribute(key.value, () => text);
   };
@@ -163,10 +164,10 @@ function showEnds() {
   byId("cursor").max = byId("last").textContent = facts.stop - 1;
 }
 
-// Nothing of the episode before stays on the screen, or arrives there later.
+// Switches to another episode. The old one's content is cleared, and its pending replies are dropped.
 function changeEpisode(latest) {
   player.close();
-  clearTimeout(naming);
+  clearTimeout(addressTimer);
   facts = latest;
   player = new Player(facts, show, fail);
   zoomed = null;
@@ -187,7 +188,7 @@ function changeEpisode(latest) {
 function followEpisode(latest) {
   const hasNewEnds = latest.start !== facts.start || latest.stop !== facts.stop;
   const hasShrunk = latest.start > facts.start || latest.stop < facts.stop;
-  // It keeps its neighbours, though a verdict may have moved it in the table, or out of it.
+  // Keep the old neighbours, even if a verdict has moved the episode in the table or out of it.
   const { previous = latest.previous, next = latest.next } = facts;
   Object.assign(facts, latest, { previous, next });
   if (!hasNewEnds) return;

@@ -1,4 +1,4 @@
-// What every page has: requests, messages, keys, and the edits of the whole store.
+// Shared by all pages: requests, messages, keyboard shortcuts, live updates, undo and tagging.
 
 export const root = document.body.dataset.root;
 export const byId = (id) => document.getElementById(id);
@@ -15,7 +15,8 @@ function request(address, options) {
   });
 }
 
-export async function ask(address, body) {
+// The JSON reply of a route. With a `body`, the request is a POST.
+export async function fetchJson(address, body) {
   const posted = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const reply = await request(root + address, body === undefined ? {} : posted);
   const answer = await reply.json().catch(() => ({ error: `The viewer answered with ${reply.status}.` }));
@@ -23,21 +24,21 @@ export async function ask(address, body) {
   return answer;
 }
 
-let hiding;
+let hideTimer;
 
-export function say(text, isError = false) {
+export function showMessage(text, isError = false) {
   const message = Object.assign(byId("message"), { textContent: text.charAt(0).toUpperCase() + text.slice(1), hidden: false });
   message.className = isError ? "error" : "";
-  clearTimeout(hiding);
-  hiding = setTimeout(() => (message.hidden = true), isError ? 12000 : 5000);
+  clearTimeout(hideTimer);
+  hideTimer = setTimeout(() => (message.hidden = true), isError ? 12000 : 5000);
 }
 
 let queue = Promise.resolve();
 let isLeaving = false;
 
-// Edits, updates and leaving the page take turns, so keys in quick succession act in their order.
-export function inTurn(work) {
-  queue = queue.then(() => isLeaving || work()).catch((error) => say(error.message, true));
+// Runs edits, updates and navigation one after another, so that quick key presses act in order.
+export function enqueue(work) {
+  queue = queue.then(() => isLeaving || work()).catch((error) => showMessage(error.message, true));
   return queue;
 }
 
@@ -51,15 +52,15 @@ function leave(address, message) {
 // The browser's back button can bring the page back as it was left.
 addEventListener("pageshow", () => (isLeaving = false));
 
-// Going back or forth between episodes changes only the address.
+// Between episodes, the back and forward buttons change only the address, so the page is reloaded.
 let shownPath = location.pathname;
 addEventListener("popstate", () => location.pathname !== shownPath && location.reload());
 
 const liveParts = (page) => [...page.querySelectorAll("[data-live]")];
 const liveIds = (page) => String(liveParts(page).map((part) => part.id));
 
-// The server makes the page anew, and the parts that can change take the place of the old ones.
-// Another episode comes in that way too, since a browser drops the keys that come while it loads.
+// Fetches the page again, or the one at `address`, and swaps in its `data-live` elements.
+// Moving to another episode works this way too, since a browser drops key presses during a page load.
 export async function update(address = null, message = "") {
   const reply = await request(address ?? location.href);
   const page = new DOMParser().parseFromString(await reply.text(), "text/html");
@@ -72,20 +73,20 @@ export async function update(address = null, message = "") {
   document.title = page.title;
   document.body.dataset.stamp = page.body.dataset.stamp;
   document.dispatchEvent(new CustomEvent("updated", { detail: page }));
-  if (message) say(message);
+  if (message) showMessage(message);
 }
 
-// Commits the edit that `change` gives when its turn has come. `elsewhere` may give, for its result,
-// another address to go to.
-export function edit(change, elsewhere = () => null) {
-  return inTurn(async () => {
-    const result = await ask("edit", change());
-    await update(elsewhere(result), result.message);
+// Queues an edit. `change()` builds it when its turn comes. `nextAddress(result)` may name a page to
+// go to afterwards.
+export function edit(change, nextAddress = () => null) {
+  return enqueue(async () => {
+    const result = await fetchJson("edit", change());
+    await update(nextAddress(result), result.message);
   });
 }
 
 // Resolves to the dialog's form if the user agrees, and else to null.
-export function confirmed(dialog) {
+export function showDialog(dialog) {
   dialog.returnValue = "";
   dialog.querySelector("form").reset();
   dialog.showModal();
@@ -97,7 +98,8 @@ export function confirmed(dialog) {
 const byKey = new Map();
 const byButton = new Map();
 
-// Runs `action` for the keys, and for a click on the button with that id. Without it, does neither.
+// Runs `action` for the `keys`, and for a click on the button `id`. Binds nothing if the page lacks
+// that button. With a null `id`, binds only the keys.
 export function bind(id, keys, action) {
   if (id && !byId(id)) return;
   byButton.set(id, action);
@@ -122,20 +124,20 @@ document.addEventListener("keydown", (event) => {
   if (!event.repeat || event.key.startsWith("Arrow")) action(event); // A held key edits once.
 });
 
-// Updates the page whenever the store has news, and then calls `updated` with the new document.
-// Asking starts the server's check of the episodes, so that waits until the page is `drawn`.
+// Polls the server, updates the page when the store has changed, and calls `updated` with the new
+// document. A poll starts the server's quality check, so polling waits for the promise `drawn`.
 export function watch(drawn, updated) {
   document.addEventListener("updated", (event) => updated(event.detail));
-  const look = async () => {
+  const poll = async () => {
     try {
-      const hasNews = !document.hidden && (await ask("status")).stamp !== document.body.dataset.stamp;
-      if (hasNews) await inTurn(() => update());
+      const hasChanged = !document.hidden && (await fetchJson("status")).stamp !== document.body.dataset.stamp;
+      if (hasChanged) await enqueue(() => update());
     } catch (error) {
-      say(error.message, true);
+      showMessage(error.message, true);
     }
-    setTimeout(look, 700);
+    setTimeout(poll, 700);
   };
-  drawn.finally(look);
+  drawn.finally(poll);
 }
 
 let library;
@@ -156,27 +158,27 @@ export const chartStyle = {
   hovermode: false,
 };
 
-// The search and the order of the table, which an episode's address carries along.
-export function withoutStep() {
+// The query string without `step`: the table's search and order, which an episode's address keeps.
+export function tableQuery() {
   const query = new URLSearchParams(location.search);
   query.delete("step");
   return query.size ? `?${query}` : "";
 }
 
-// An episode's page goes to the episode that an undo has changed.
+// The address of the episode that an undo has changed, if another episode is shown. Otherwise null.
 function addressOfUndone({ episode }) {
   const shown = location.pathname.match(/episode\/(\d+)$/)?.[1];
   const isElsewhere = shown !== undefined && episode !== null && Number(shown) !== episode;
-  return isElsewhere ? `${root}episode/${episode}${withoutStep()}` : null;
+  return isElsewhere ? `${root}episode/${episode}${tableQuery()}` : null;
 }
 
 bind("undo", ["z"], () => edit(() => ({ action: "undo" }), addressOfUndone));
 
 bind("tag", ["t"], async () => {
-  const form = await confirmed(byId("tag-dialog"));
+  const form = await showDialog(byId("tag-dialog"));
   const name = form?.elements.name.value;
   if (form) edit(() => ({ action: "tag", name }));
 });
 
-if (sessionStorage.message) say(sessionStorage.message);
+if (sessionStorage.message) showMessage(sessionStorage.message);
 delete sessionStorage.message;

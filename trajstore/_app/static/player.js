@@ -1,20 +1,20 @@
-// Moves through an episode. The cursor moves only once all of its step has come, so that the
-// frames, the texts and the numbers on the screen are always those of one step.
+// Plays and seeks in an episode. The cursor moves only once all the data of a step has arrived, so
+// the frames, texts and numbers on the screen always belong to one step.
 
-import { ask } from "./page.js";
+import { fetchJson } from "./page.js";
 
-const AT_ONCE = 8;
-const KEPT = 96;
-const USUAL_FPS = 30;
-const MOST_FRAMES_A_SECOND = 30;
+const STEPS_PER_REQUEST = 8;
+const CACHED_STEPS = 96;
+const DEFAULT_FPS = 30;
+const MAX_SHOWN_FPS = 30;
 
 export class Player {
   speed = 1;
   isPlaying = false;
   columns = [];
-  #steps = new Map(); // Promises, the oldest first.
+  #steps = new Map(); // A promise of each cached step's data, the oldest first.
   #isSeeking = false;
-  #run = 0;
+  #run = 0; // Rises at each play and pause, which ends the loop of an earlier `play`.
 
   constructor(facts, show, fail) {
     Object.assign(this, { facts, show, fail });
@@ -22,7 +22,7 @@ export class Player {
     this.shown = null;
   }
 
-  // While a step is on its way, only the latest wish is kept.
+  // Shows a step. Of the seeks made while a step is loading, only the last is carried out.
   async seek(step) {
     this.wanted = Math.min(Math.max(step, this.facts.start), this.facts.stop - 1);
     if (this.#isSeeking) return;
@@ -50,13 +50,13 @@ export class Player {
     this.#run += 1;
   }
 
-  // What is still on its way is dropped.
+  // Stops the player. Replies that arrive later are ignored.
   close() {
     this.pause();
     this.show = this.fail = () => {};
   }
 
-  // Resolves when it stops. It leaves out steps at high speeds, and waits if the server is slower.
+  // Plays until paused or at the end. Skips steps at high speeds, and waits for a slow server.
   async play() {
     const run = (this.#run += 1);
     this.isPlaying = true;
@@ -64,10 +64,10 @@ export class Player {
     let due = performance.now();
     try {
       while (run === this.#run) {
-        const rate = (this.facts.fps ?? USUAL_FPS) * this.speed;
-        const stride = Math.ceil(rate / MOST_FRAMES_A_SECOND - 0.01) || 1;
+        const rate = (this.facts.fps ?? DEFAULT_FPS) * this.speed;
+        const stride = Math.ceil(rate / MAX_SHOWN_FPS - 0.01) || 1;
         this.#fetchAhead(step, stride);
-        this.#fetch([step]); // Fetching ahead may have pushed it out.
+        this.#fetch([step]); // Fetching ahead may have evicted this step.
         const arrived = await this.#steps.get(step);
         await new Promise((resolve) => setTimeout(resolve, due - performance.now()));
         if (run !== this.#run) return;
@@ -89,18 +89,18 @@ export class Player {
   }
 
   #fetchAhead(step, stride) {
-    const ahead = Array.from({ length: 3 * AT_ONCE }, (_, k) => Math.min(step + k * stride, this.facts.stop - 1));
+    const ahead = Array.from({ length: 3 * STEPS_PER_REQUEST }, (_, k) => Math.min(step + k * stride, this.facts.stop - 1));
     const missing = [...new Set(ahead)].filter((coming) => !this.#steps.has(coming));
-    const isDue = missing.length >= AT_ONCE || ahead.slice(0, AT_ONCE).includes(missing[0]);
-    if (isDue) this.#fetch(missing.slice(0, AT_ONCE));
+    const isDue = missing.length >= STEPS_PER_REQUEST || ahead.slice(0, STEPS_PER_REQUEST).includes(missing[0]);
+    if (isDue) this.#fetch(missing.slice(0, STEPS_PER_REQUEST));
   }
 
   #fetch(steps) {
-    for (const old of [...this.#steps.keys()].slice(0, -KEPT)) this.#steps.delete(old);
+    for (const old of [...this.#steps.keys()].slice(0, -CACHED_STEPS)) this.#steps.delete(old);
     const missing = steps.filter((step) => !this.#steps.has(step));
     if (!missing.length) return;
     const pairs = [...missing.map((step) => ["step", step]), ...this.columns.map((name) => ["column", name])];
-    const reply = ask(`episode/${this.facts.id}/steps?${new URLSearchParams(pairs)}`);
+    const reply = fetchJson(`episode/${this.facts.id}/steps?${new URLSearchParams(pairs)}`);
     missing.forEach((step, position) => {
       const arriving = reply.then((answer) => withPictures(answer.steps[position]));
       arriving.catch(() => this.#steps.delete(step));
@@ -110,11 +110,11 @@ export class Player {
 }
 
 async function withPictures(step) {
-  const decoded = async ([, address]) => {
+  const decode = async ([, address]) => {
     if (address === null) return null;
     const picture = Object.assign(new Image(), { src: address });
     await picture.decode();
     return picture;
   };
-  return { ...step, pictures: await Promise.all(step.frames.map(decoded)) };
+  return { ...step, pictures: await Promise.all(step.frames.map(decode)) };
 }

@@ -1,10 +1,10 @@
 // The page of the whole store.
 
-import { ask, byId, chartStyle, inTurn, plotly, root, update, watch } from "./page.js";
+import { byId, chartStyle, enqueue, fetchJson, plotly, root, update, watch } from "./page.js";
 
 async function drawHistograms() {
   const histograms = JSON.parse(byId("episodes").dataset.histograms);
-  // Every card takes its place first, or the first chart would be drawn too wide.
+  // Lay out all the cards first, or the first chart would be drawn too wide.
   for (const [label, bins] of Object.entries(histograms)) byId(`histogram-${label}`).hidden = !bins.counts.length;
   for (const [label, bins] of Object.entries(histograms)) {
     const card = byId(`histogram-${label}`);
@@ -33,13 +33,13 @@ byId("columns").addEventListener("toggle", async ({ target }) => {
 });
 
 document.addEventListener("click", ({ target }) => {
-  if (target.id === "check") inTurn(() => ask("check", {}).then(() => update()));
+  if (target.id === "check") enqueue(() => fetchJson("check", {}).then(() => update()));
   const row = target.closest(".episodes tbody tr");
   const isSelecting = getSelection().toString() !== "";
   if (row && !target.closest("a") && !isSelecting) row.querySelector("a").click();
 });
 
-// A damaged episode has no thumbnail. Errors do not bubble, so they are caught on their way down.
+// A damaged episode has no thumbnail. Errors do not bubble, so this listens in the capture phase.
 document.addEventListener("error", ({ target }) => target.classList.add("lost"), true);
 
 watch(drawHistograms(), (page) => {

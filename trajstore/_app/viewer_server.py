@@ -1,21 +1,27 @@
-"""What each address gives."""
+"""The viewer's web server and its routes. Importing this module needs the `view` extra."""
 
+import ipaddress
 import json
+import logging
 import math
+import secrets
+import socket
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
 from typing import Any
+from urllib.parse import urlsplit
 
-from flask import Blueprint, Response, render_template, request, send_file, url_for
+from flask import Blueprint, Flask, Response, render_template, request, send_file, url_for
+from waitress.server import create_server
+from waitress.wasyncore import close_all
 
 from trajstore._app import viewer_steps
-from trajstore._app.checking import Checker
-from trajstore._app.filmstrip import telling_columns
-from trajstore._app.listing import FLAGS, Listing
-from trajstore._app.picture_frames import cameras
-from trajstore._app.searching import Query
+from trajstore._app.pictures import cameras, columns_to_plot
 from trajstore._app.viewer_edits import Editor
+from trajstore._app.viewer_table import FLAGS, Checker, Listing, Query
 from trajstore._display import format_bytes, truncate
 from trajstore._read.sizes import sizes
 from trajstore._system import Lock
@@ -27,23 +33,111 @@ from trajstore.errors import (
     Error,
     MissingEpisodeError,
     NotAllowedError,
+    storage_errors,
 )
 from trajstore.store import Store, View
 
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_ALL_INTERFACES = ("0.0.0.0", "::")
+_THREADS = 8
+_MAX_REQUEST_BYTES = 1 << 20
+_HEADERS = {
+    # The charts set styles on their own elements.
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; "
+    "style-src 'self' 'unsafe-inline'; base-uri 'none'; form-action 'self'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
 _PLOTLY = files("plotly") / "package_data/plotly.min.js"
 _STATUSES = {MissingEpisodeError: 404, NotAllowedError: 403, ConflictError: 409, OSError: 500}
-_LEAST_FPS, _MOST_FPS = 0.1, 10_000
+_MIN_FPS, _MAX_FPS = 0.1, 10_000
 _CELL_LENGTH = 70
-_DAY = 24 * 3600
+_DAY_SECONDS = 24 * 3600
+
+
+class Server:
+    """Serves a store only to requests that have the token and name this machine as their host.
+
+    A store that is open to append can be edited. `version` labels an earlier version on the page.
+    """
+
+    def __init__(self, store: Store, version: str | None, host: str, port: int) -> None:
+        token = secrets.token_urlsafe(18)
+        self._host = host
+        self._prefix = f"/{token}/".encode()
+        pages = Pages(store, version)
+        app = Flask(__name__, static_url_path=f"/{token}/static")
+        app.register_blueprint(pages.blueprint(), url_prefix=f"/{token}")
+        app.before_request(self._check_access)
+        app.after_request(_add_headers)
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # Thumbnails come in bursts.
+        with storage_errors(f"listen on {host}:{port}"):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, port), family=family)
+        self._sockets: dict[int, Any] = {}
+        self._server: Any = create_server(
+            app,
+            map=self._sockets,
+            sockets=[listener],
+            threads=_THREADS,
+            max_request_body_size=_MAX_REQUEST_BYTES,
+        )
+        url_host = f"[{host}]" if ":" in host else host
+        if host in _ALL_INTERFACES:
+            url_host = socket.gethostname()
+        self.address = f"http://{url_host}:{listener.getsockname()[1]}/{token}/"
+
+    def run(self) -> None:
+        """Serve until Ctrl-C, or until `stop` is called."""
+        self._server.run()
+
+    def stop(self) -> None:
+        """Stop from another thread. The sockets are closed by the thread that runs the server."""
+        self._server.task_dispatcher.shutdown()
+        self._server.trigger.pull_trigger(partial(close_all, self._sockets))
+
+    def _check_access(self) -> tuple[str, int, dict[str, str]] | None:
+        """A 403 reply for the current request, or None if it may be served."""
+        origin = request.headers.get("Origin", f"http://{request.host}")
+        path = f"{request.path}/".encode()[: len(self._prefix)]
+        if not self._is_own_host(request.host) or origin.partition("://")[2] != request.host:
+            reason = "This page is not served to other hosts or origins."
+        elif not secrets.compare_digest(path, self._prefix):
+            reason = "Open the whole address that `trajstore view` printed. It holds a token."
+        else:
+            return None
+        return reason, 403, {"Content-Type": "text/plain"}
+
+    def _is_own_host(self, host: str) -> bool:
+        """Whether a `Host` header names this machine, which guards against DNS rebinding.
+
+        The port is ignored, since it may have been forwarded.
+        """
+        with suppress(ValueError):
+            name = urlsplit(f"//{host}").hostname or ""
+            if name in (*_LOOPBACK, self._host.lower()):
+                return True
+            if self._host in _ALL_INTERFACES:
+                return name == socket.gethostname().lower() or bool(ipaddress.ip_address(name))
+        return False
+
+
+def _add_headers(response: Any) -> Any:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+    return response
 
 
 class Pages:
+    """The handler of each route."""
+
     def __init__(self, store: Store, version: str | None) -> None:
         self._store, self._version = store, version
         self._editor = Editor(store) if store._encodings is not None else None
         self._checker = Checker()
         self._listing = Listing(self._checker)
-        self._changing = Lock()
+        self._store_lock = Lock()
         """Held to edit or refresh, or a slow refresh could put an older state back."""
 
     def blueprint(self) -> Blueprint:
@@ -62,22 +156,22 @@ class Pages:
             blueprint.get(rule)(function)
         blueprint.post("/check")(self.check)
         blueprint.post("/edit")(self.edit)
-        blueprint.register_error_handler(Error, self._problem)
+        blueprint.register_error_handler(Error, self._error_reply)
         blueprint.add_app_template_filter(_as_text, "text")
         blueprint.add_app_template_filter(_as_cell, "cell")
         blueprint.add_app_template_filter(format_bytes, "units")
         return blueprint
 
     def _view(self) -> View:
-        """One state for the whole of a request."""
+        """A snapshot of the store, so that a whole request sees one state."""
         return View(self._store._selection)
 
-    def _newest(self) -> tuple[View, str]:
-        """Also a stamp that changes whenever a page would.
+    def _refresh(self) -> tuple[View, str]:
+        """A snapshot of the newest state, and a stamp that changes whenever a page would.
 
-        It is taken before the page is made, so news that comes meanwhile is not missed.
+        The stamp is taken before a page is rendered, so a change in between is not missed.
         """
-        with self._changing:
+        with self._store_lock:
             selection = self._store.refresh()._selection
         return View(selection), f"{selection.state.number}-{self._checker.revision}"
 
@@ -93,9 +187,9 @@ class Pages:
         )
 
     def store(self) -> str:
-        view, stamp = self._newest()
+        view, stamp = self._refresh()
         query = Query.parse(request.args)
-        # Before the flags, so that the page never calls an episode checked and lacks its flags.
+        # Read before the flags, so that an episode that counts as checked has its flags.
         progress = self._checker.progress(view._selection)
         return self._render(
             "store.html",
@@ -110,21 +204,21 @@ class Pages:
         )
 
     def columns(self) -> str:
-        """It reads a little of every file, so the page asks for it only when it is opened."""
+        """The columns' sizes. This reads a little of every file, so it is loaded on demand."""
         view = self._view()
         return render_template("columns.html", schema=view.schema, sizes=sizes(view._selection))
 
     def status(self) -> dict[str, Any]:
-        """Pages ask for it once they can be seen, so checking does not hold them up."""
-        view, stamp = self._newest()
-        self._checker.follow(view._selection)
+        """The current stamp, which pages poll once they are drawn. Polling starts the check."""
+        view, stamp = self._refresh()
+        self._checker.check(view._selection)
         return {"stamp": stamp}
 
     def plotly(self) -> Response:
-        return send_file(str(_PLOTLY), max_age=_DAY)
+        return send_file(str(_PLOTLY), max_age=_DAY_SECONDS)
 
     def episode(self, episode_id: int) -> str:
-        view, stamp = self._newest()
+        view, stamp = self._refresh()
         query = Query.parse(request.args)
         if episode_id not in view:
             raise MissingEpisodeError(f"The store has no episode {episode_id}.")
@@ -146,19 +240,21 @@ class Pages:
             query=query,
             cameras=cameras(view)[: viewer_steps.MAX_CAMERAS],
             flags=self._listing.flags_of(view._selection, episode_id),
-            plottable=viewer_steps.plottable(view),
-            plotted=telling_columns(view, cameras(view), are_named=False),
+            plottable=viewer_steps.plottable_columns(view),
+            plotted=columns_to_plot(view, are_named=False),
         )
 
     def thumbnail(self, episode_id: int) -> Response:
-        kind, data = viewer_steps.thumbnail(self._view(), episode_id)
+        mimetype, data = viewer_steps.thumbnail(self._view(), episode_id)
         # The page puts the episode's extent into the address, so that a trim gets a new one.
-        return Response(data, mimetype=kind, headers={"Cache-Control": f"private, max-age={_DAY}"})
+        return Response(
+            data, mimetype=mimetype, headers={"Cache-Control": f"private, max-age={_DAY_SECONDS}"}
+        )
 
     def steps(self, episode_id: int) -> dict[str, Any]:
         wanted = request.args.getlist("step", type=int)
         columns = request.args.getlist("column")
-        return {"steps": viewer_steps.shown(self._view(), episode_id, wanted, columns)}
+        return {"steps": viewer_steps.read_steps(self._view(), episode_id, wanted, columns)}
 
     def curves(self, episode_id: int) -> dict[str, Any]:
         column = request.args.get("column", "")
@@ -167,18 +263,20 @@ class Pages:
         return viewer_steps.curves(self._view(), episode_id, column, start, stop)
 
     def check(self) -> dict[str, Any]:
-        self._checker.follow(self._view()._selection, is_asked=True)
+        self._checker.check(self._view()._selection, is_requested=True)
         return {}
 
     def edit(self) -> dict[str, Any]:
         if self._editor is None:
             raise NotAllowedError("this page only reads: start it with --edit")
-        if not isinstance(asked := request.get_json(), dict):
+        change = request.get_json()
+        if not isinstance(change, dict):
             raise ArgumentError("an edit is a JSON object")
-        with self._changing:
-            return self._editor.apply(asked)
+        with self._store_lock:
+            return self._editor.apply(change)
 
-    def _problem(self, error: Error) -> tuple[Any, int]:
+    def _error_reply(self, error: Error) -> tuple[Any, int]:
+        """An error page for a request for a page, and JSON for any other."""
         status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400)
         message = truncate(error, 2000)
         if request.endpoint not in ("pages.store", "pages.episode"):
@@ -189,13 +287,13 @@ class Pages:
 
 def _fps(view: View, episode: Episode) -> float | None:
     for rate in (episode.attrs.get("fps"), view.metadata.get("fps")):
-        if isinstance(rate, int | float) and _LEAST_FPS <= rate <= _MOST_FPS:
+        if isinstance(rate, int | float) and _MIN_FPS <= rate <= _MAX_FPS:
             return rate
     return None
 
 
 def _as_cell(value: Any) -> str:
-    """Paths begin alike, so a long one keeps its end."""
+    """A value for a table's cell. A long path keeps its end, since paths often begin alike."""
     is_path = isinstance(value, str) and "/" in value and " " not in value
     if is_path and len(value) > _CELL_LENGTH:
         value = "…" + value[1 - _CELL_LENGTH :]

@@ -11,17 +11,16 @@ import numpy as np
 
 import trajstore
 from trajstore import Store, View
-from trajstore._app import filmstrip, movie, overview
+from trajstore._app import pictures
 from trajstore._app.report import Report, table
 from trajstore._app.stores import opened, summary, summary_line, summed_up
 from trajstore._display import format_bytes, truncate
 from trajstore._read.sizes import sizes
-from trajstore.errors import ArgumentError, CorruptionError, storage_errors
+from trajstore.errors import ArgumentError, CorruptionError, needs_extra, storage_errors
 
 EXPORTS = ("lerobot", "minari", "zarr", "parquet")
 
 _MAX_ELEMENTS = 32
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 def info(args: Namespace) -> Report:
@@ -29,7 +28,8 @@ def info(args: Namespace) -> Report:
     store = opened(args)
     rows, columns, total = [], {}, 0
     for name, size in sizes(store._selection).items():
-        column, (encodings, raw, stored) = store.schema[name], size
+        column = store.schema[name]
+        encodings, raw, stored = size
         final = "yes" if column.final else ""
         ratio = f"{raw / stored:,.1f}x" if raw and stored else ""
         amounts = format_bytes(raw), format_bytes(stored), ratio
@@ -45,18 +45,20 @@ def info(args: Namespace) -> Report:
     if rows:
         header = ["column", "holds", "final", "encoding", "raw", "stored", "ratio"]
         text += f"\n\n{table(header, rows, right=header[4:])}"
-    metadata, held = store.metadata, store._selection.state.tags.held_bytes
+    metadata = store.metadata
+    held = store._selection.state.tags.held_bytes
     data |= {"metadata": metadata, "tags": store.tags, "held_bytes": held}
     if metadata:
         text += f"\n\n{table(['metadata', 'value'], _metadata_rows(metadata))}"
     if store.tags:
         text += f"\n\n{table(['tag', 'commit'], list(store.tags.items()))}"
-        text += f"\nOnly tags hold a further {format_bytes(held)}." if held else ""
+        if held:
+            text += f"\nOnly tags hold a further {format_bytes(held)}."
     return Report(data, lambda: text)
 
 
 def _metadata_rows(metadata: dict[str, Any]) -> list[list[str]]:
-    """A mapping, such as `names`, gets a row for each of its keys."""
+    """A row for each entry. A mapping, such as `names`, gets a row for each of its keys."""
     values = []
     for key, value in metadata.items():
         if isinstance(value, dict) and value:
@@ -81,9 +83,10 @@ def episodes(args: Namespace) -> Report:
 
 def stats(args: Namespace) -> Report:
     """Mean, deviation, extremes and quantiles of each numeric element."""
-    found, rows = opened(args).stats(args.columns), []
+    statistics = opened(args).stats(args.columns)
+    rows = []
     keys = ["mean", "std", "min", "q01", "q50", "q99", "max", "nans"]
-    for name, values in found.items():
+    for name, values in statistics.items():
         elements = list(np.ndindex(np.shape(values["mean"])))
         shown = elements if args.columns or len(elements) <= _MAX_ELEMENTS else elements[:3]
         names = values.get("names") or [",".join(map(str, element)) for element in shown]
@@ -92,38 +95,42 @@ def stats(args: Namespace) -> Report:
             rows.append([label, *(values[key][element].item() for key in keys)])
         if len(shown) < len(elements):
             rows.append([f"{name}: name it for all {len(elements):,}", *[None] * len(keys)])
-    return Report(found, lambda: table(["column", *keys], rows))
+    return Report(statistics, lambda: table(["column", *keys], rows))
 
 
 def show(args: Namespace) -> Report:
     """Draw the store, or one episode; or make a video of one."""
-    store, is_whole = opened(args), args.episode is None
-    name = Path(store.path).stem + ("" if is_whole else f"-{args.episode}")
+    store = opened(args)
+    is_overview = args.episode is None
+    name = Path(store.path).stem + ("" if is_overview else f"-{args.episode}")
     file = Path(args.output or f"{name}.png")
-    known = [*_PICTURES, *(() if is_whole else movie.SUFFIXES)]
-    if file.suffix.lower() not in known:
-        raise ArgumentError(f"the output must end in one of {', '.join(known)}; {file} does not")
-    if is_whole and args.columns:
+    suffixes = pictures.PICTURE_SUFFIXES + (() if is_overview else pictures.VIDEO_SUFFIXES)
+    if file.suffix.lower() not in suffixes:
+        raise ArgumentError(f"the output must end in one of {', '.join(suffixes)}; {file} does not")
+    if is_overview and args.columns:
         raise ArgumentError("--columns is for the picture of an episode")
     with storage_errors(f"write {file}"):
-        if is_whole:
-            overview.draw(store, file)
-        elif file.suffix.lower() in movie.SUFFIXES:
-            movie.write(_narrowed(store, args), args.episode, file, args.fps)
+        if is_overview:
+            pictures.draw_overview(store, file)
+        elif file.suffix.lower() in pictures.VIDEO_SUFFIXES:
+            pictures.write_video(_select_columns(store, args), args.episode, file, args.fps)
         else:
-            filmstrip.draw(_narrowed(store, args), args.episode, file, bool(args.columns))
-    return _written(file)
+            view = _select_columns(store, args)
+            pictures.draw_filmstrip(view, args.episode, file, are_named=bool(args.columns))
+    return _file_report(file)
 
 
 def view(args: Namespace) -> Report:
     """Look through the episodes in a browser and, with --edit, curate them."""
-    from trajstore._app.server import Server
-
     if args.edit and args.at is not None:
         raise ArgumentError("a version can only be read: leave out --edit or --at")
     if not 0 <= args.port < 1 << 16:
         raise ArgumentError(f"a port is from 0 to 65535, not {args.port}")
-    server = Server(opened(args, "a" if args.edit else "r"), args.at, args.host, args.port)
+    store = opened(args, "a" if args.edit else "r")
+    with needs_extra("view"):
+        from trajstore._app.viewer_server import Server
+
+    server = Server(store, args.at, args.host, args.port)
     line = f"Open {server.address} in a browser. Ctrl-C stops it."
     print(json.dumps({"address": server.address}) if args.json else line, flush=True)
     server.run()
@@ -143,11 +150,11 @@ def verify(args: Namespace) -> Report:
         return Report(data, lambda: truncate(text, 1000), is_sound=False)
     problems = store.verify()
     lost = sorted({episode for problem in problems for episode in problem.episodes})
-    lines = [truncate(problem, 1000) for problem in problems] or [
-        f"{summary_line(store)}, all sound"
-    ]
+    lines = [truncate(problem, 1000) for problem in problems]
     if problems:
         lines.append(f"Affected episodes: {' '.join(map(str, lost)) or 'none'}")
+    else:
+        lines.append(f"{summary_line(store)}, all sound")
     if lost:
         lines.append("To save the others: trajstore copy STORE DEST --skip-damaged")
     data = {"problems": list(map(asdict, problems)), "episodes": lost}
@@ -179,7 +186,7 @@ def import_(args: Namespace) -> Report:
 
 def export(args: Namespace) -> Report:
     """Write a LeRobot or Minari dataset, a Zarr group for diffusion_policy, or a Parquet file."""
-    view = _narrowed(opened(args), args)
+    view = _select_columns(opened(args), args)
     format = args.format or Path(args.dest).suffix[1:]
     if format not in EXPORTS:
         raise ArgumentError(f"{args.dest} ends in neither .zarr nor .parquet: give --format")
@@ -190,13 +197,13 @@ def export(args: Namespace) -> Report:
     else:
         writers = {"minari": view.to_minari, "zarr": view.to_zarr, "parquet": view.to_parquet}
         writers[format](args.dest)
-    return _written(args.dest)
+    return _file_report(args.dest)
 
 
 def copy(args: Namespace) -> Report:
     """Copy a store, also while it is written; or some of it."""
     store = opened(args)
-    view = _narrowed(store, args)
+    view = _select_columns(store, args)
     problems = store.verify() if args.skip_damaged else []
     if problems:
         lost = [episode for problem in problems for episode in problem.episodes]
@@ -220,9 +227,9 @@ def vacuum(args: Namespace) -> Report:
     return summed_up(store)
 
 
-def _narrowed(store: Store, args: Namespace) -> View:
+def _select_columns(store: Store, args: Namespace) -> View:
     return store.select(*args.columns) if args.columns else store
 
 
-def _written(file: str | Path) -> Report:
+def _file_report(file: str | Path) -> Report:
     return Report({"path": str(file)}, lambda: f"Wrote {file}")
