@@ -20,7 +20,7 @@ from benchmarks.measure import (
     milliseconds,
     table,
 )
-from trajstore._train import prefetch
+from trajstore._train import loader as loader_module
 from trajstore.torch import SliceDataset, SliceLoader
 
 
@@ -66,7 +66,7 @@ def run(folder: Path) -> None:
 
 
 def on_threads(loader: SliceLoader, threads: int) -> Iterator[Any]:
-    with mock.patch.object(prefetch, "THREADS", threads):
+    with mock.patch.object(loader_module, "THREADS", threads):
         yield from loader
 
 

@@ -1,11 +1,10 @@
 """The batches of `trajstore.torch` as NumPy arrays, for JAX and others. It imports no torch."""
 
-from trajstore._train.dataset import SliceDataset
-from trajstore._train.episode_dataset import EpisodeDataset
+from trajstore._train.datasets import EpisodeDataset, SliceDataset
 from trajstore._train.loader import SliceLoader
 from trajstore._train.mixture import Mixture
 from trajstore._train.normalize import Normalize
-from trajstore._train.prioritized import PrioritizedSampler
+from trajstore._train.priorities import PrioritizedSampler
 from trajstore._train.replay import ReplayBuffer
 from trajstore._train.sampler import SliceSampler
 from trajstore._train.slice_stream import SliceStream

@@ -14,7 +14,7 @@ import torch
 
 from trajstore._arrays import Array, as_array, integers
 from trajstore._columns.schema import flatten, is_under, nest
-from trajstore._train.limits import check_fits
+from trajstore._train.batch import check_fits
 from trajstore._write.writer import Writer
 from trajstore.errors import ArgumentError, ArgumentTypeError, NotAllowedError, needs_extra
 from trajstore.store import Store, View
@@ -189,7 +189,7 @@ def _narrowest(view: View) -> str:
 def _tensordict(dataset: SliceDataset, rows: Array) -> Any:
     """Some steps in TorchRL's layout, with the shape of `rows`."""
     count = rows.size
-    batch = flatten(dataset._numbered(integers("the index", rows.ravel())))
+    batch = flatten(dataset._batch_at(integers("the index", rows.ravel())))
     leaves = {
         name: x[:, 0] if isinstance(x, torch.Tensor) else NonTensorStack(*(row[0] for row in x))
         for name, x in batch.items()

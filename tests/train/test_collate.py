@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tests.episodes import assert_same, filled
-from trajstore.torch import SliceDataset, _collate
+from trajstore.torch import SliceDataset, _dataloader
 
 
 def test_torch_offers_its_registry_and_asks_it_before_treating_a_sample_as_a_dict(monkeypatch):
@@ -25,7 +25,7 @@ def test_a_plain_dataloader_gets_the_gathered_batch_without_stacking_it(path):
     dataset = SliceDataset(filled(path, [9]), 2)
     wanted = dataset.read([0] * 8, range(8))
     made = mock.patch.object(
-        _collate.Samples, "_sample", autospec=True, side_effect=_collate.Samples._sample
+        _dataloader.Samples, "_sample", autospec=True, side_effect=_dataloader.Samples._sample
     )
     with made as samples, mock.patch("torch.stack", side_effect=AssertionError):
         [batch] = DataLoader(dataset, 8)

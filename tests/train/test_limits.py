@@ -12,7 +12,6 @@ from torchrl.data import SamplerWithoutReplacement
 import trajstore
 from tests.convert.importing import sources
 from tests.episodes import assert_same, filled
-from trajstore._train import limits
 from trajstore.torch import (
     Mixture,
     PrioritizedSampler,
@@ -131,7 +130,7 @@ def test_a_huge_batch_is_refused_or_is_the_whole_epoch(two, size):
 
 
 def test_what_cannot_fit_in_memory_is_refused_before_it_is_allocated(store, monkeypatch):
-    monkeypatch.setattr(limits, "memory_limit", lambda: 100 << 20)
+    monkeypatch.setattr("trajstore._train.batch.memory_limit", lambda: 100 << 20)
     store.append({"frame": np.zeros((3, 1000, 1000), np.uint8)})
     dataset = SliceDataset(store, 2)
     assert len(SliceLoader(dataset, 40).sample()["frame"]) == 40

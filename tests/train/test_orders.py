@@ -17,16 +17,16 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import trajstore
 from tests.episodes import episode, filled
 from trajstore._format.table import Table
-from trajstore._train import orders, prefetch
-from trajstore._train.slices import Slices, Window
+from trajstore._train.sampler import epoch_numbers, generator_for, permute
+from trajstore._train.slices import Population, Slices, Window
 from trajstore.torch import SliceDataset, SliceLoader, SliceSampler
 
-ORDERS = orders.ENDLESS + orders.FINITE
+ORDERS = ("random", "random_episode", "shuffled", "sequential")
 
 
 @pytest.fixture(autouse=True)
 def _always_on_threads(monkeypatch):
-    monkeypatch.setattr(prefetch, "CHEAP_SECONDS", -1)
+    monkeypatch.setattr("trajstore._train.loader._MIN_PREFETCH_SECONDS", -1)
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_an_epoch_gives_each_slice_once(dataset):
 
 @pytest.mark.parametrize("count", [4097, 8192, 8193, 50_001])
 def test_a_computed_permutation_is_one_and_looks_random(count):
-    result = orders.permuted(np.arange(count), count, orders.generator_for(0))
+    result = permute(np.arange(count), count, generator_for(0))
     assert (np.sort(result) == np.arange(count)).all()
     assert abs(np.corrcoef(result, np.arange(count))[0, 1]) < 0.05
     assert abs(np.corrcoef(result[1:], result[:-1])[0, 1]) < 0.05
@@ -73,9 +73,9 @@ def test_an_epoch_over_ten_billion_slices_takes_no_memory():
         id=np.arange(10), start=zeros, stop=zeros + 10**9, complete=zeros == 0, is_cut=zeros > 0
     )
     tracemalloc.start()
-    population = orders.Population((Slices.of(Window(1, 0, 0, 1), episodes),))
-    numbers = orders.epoch_numbers(population.count, range(10**6, 10**6 + 1), 256, 1, 2)
-    picks = population.numbered(orders.permuted(numbers, population.count, orders.generator_for(0)))
+    population = Population((Slices.of(Window(1, 0, 0, 1), episodes),))
+    numbers = epoch_numbers(population.count, range(10**6, 10**6 + 1), 256, 1, 2)
+    picks = population.pick(permute(numbers, population.count, generator_for(0)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100_000
@@ -93,7 +93,7 @@ def test_random_episode_draws_an_episode_first(path):
 def test_batches_do_not_depend_on_threads_or_workers(dataset, order, monkeypatch):
     options = {"order": order, "seed": 3, "num_batches": 7}
     expected = firsts(SliceLoader(dataset, 3, **options))
-    monkeypatch.setattr(prefetch, "CHEAP_SECONDS", 99)
+    monkeypatch.setattr("trajstore._train.loader._MIN_PREFETCH_SECONDS", 99)
     assert firsts(SliceLoader(dataset, 3, **options)) == expected
     sampler = SliceSampler(dataset, 3, **options)
     workers = {"num_workers": 2, "multiprocessing_context": "fork"}

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import trajstore
 from tests.episodes import episode, filled, stream
-from trajstore._train.sumtree import SumTree
+from trajstore._train.priorities import SumTree
 from trajstore.torch import PrioritizedSampler, SliceDataset, SliceLoader
 
 

@@ -15,7 +15,7 @@ import trajstore
 from tests.columns.frames import drawn, read
 from tests.episodes import assert_same, code, columns, wait_until
 from tests.train.test_transfer import pretend  # noqa: F401
-from trajstore._train import tail
+from trajstore._train import replay
 from trajstore.torch import ReplayBuffer, SliceDataset
 
 
@@ -63,7 +63,7 @@ moves = st.one_of(
 def test_it_draws_the_slices_that_a_dataset_has_after_a_flush(
     tmp_path, no_sync, monkeypatch, script, length, pad, stride, plain
 ):
-    monkeypatch.setattr(tail, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(replay, "_MIN_LANE_BYTES", 0)
     options = {"next": ["obs"], "offsets": {"obs/image": [-5, -1, 0]}, "stride": stride}
     options["pad"] = tuple(min(side, length - 1) for side in pad)
     store, envs = trajstore.open(tmp_path / uuid4().hex, "x"), Envs(3, plain)
@@ -196,7 +196,7 @@ def test_batches_go_through_pinned_memory_and_stay_whole(store, no_sync, options
                 buffer.flush()
             held.append(buffer.sample(4))
     cuda = buffer._transfer._cuda
-    buffer._transfer.settle()
+    buffer._transfer.wait()
     assert len(cuda.copies) == (40 if "device" in options else 0)
     for batch in held:
         assert "device" in options or batch["action"].data_ptr() in cuda.buffers

@@ -16,9 +16,8 @@ from torch.utils.data import DataLoader
 
 from tests.episodes import assert_same, filled
 from trajstore._columns.schema import flatten
-from trajstore._train import prefetch
-from trajstore.torch import SliceDataset, SliceLoader, _transfer
-from trajstore.torch._containers import map_tensors
+from trajstore.torch import SliceDataset, SliceLoader, _tensors
+from trajstore.torch._tensors import map_tensors
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -96,8 +95,8 @@ class SlowCuda:
 def pretend(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(_transfer, "Cuda", SlowCuda)
-    monkeypatch.setattr(prefetch, "CHEAP_SECONDS", -1)
+    monkeypatch.setattr(_tensors, "Cuda", SlowCuda)
+    monkeypatch.setattr("trajstore._train.loader._MIN_PREFETCH_SECONDS", -1)
 
 
 @pytest.fixture(
@@ -116,7 +115,7 @@ def test_no_buffer_is_let_go_before_its_copy_ends(dataset, pretend):
     cuda = loader._transfer._cuda
     for batch in islice(loader, 30):
         held.append(batch)
-        assert sum(not copy.query() for copy in list(cuda.copies)) <= _transfer.MAX_IN_FLIGHT + 1
+        assert sum(not copy.query() for copy in list(cuda.copies)) <= _tensors.MAX_IN_FLIGHT + 1
     assert all(copy.query() for copy in cuda.copies)
     assert sum(hasattr(copy, "is_handed_over") for copy in cuda.copies) == 30
     assert_same(held, expected(dataset))
@@ -194,7 +193,7 @@ def test_a_rank_makes_no_context_on_another_gpu(monkeypatch, device):
     for name, imitation in imitations.items():
         monkeypatch.setattr(torch.cuda, name, imitation)
     monkeypatch.setattr(torch, "empty", gpus.pin)
-    cuda = _transfer.Cuda(device)
+    cuda = _tensors.Cuda(device)
     gpus.exchange(1)  # The model moves to this rank's GPU after the loader is made.
     with ThreadPoolExecutor(1) as prefetcher:
         prefetcher.submit(cuda.pinned_bytes, 8).result()
@@ -262,7 +261,7 @@ def test_float64_is_not_rounded_for_an_apple_gpu(store, monkeypatch):
 @needs_cuda
 @pytest.mark.parametrize("pin_memory", [None, False])
 def test_batches_reach_a_busy_gpu_unchanged(dataset, pin_memory, monkeypatch):
-    monkeypatch.setattr(prefetch, "CHEAP_SECONDS", -1)
+    monkeypatch.setattr("trajstore._train.loader._MIN_PREFETCH_SECONDS", -1)
     busy, held = torch.rand(4096, 4096, device="cuda"), []
     with torch.cuda.stream(torch.cuda.Stream()):
         for batch in SliceLoader(dataset, 4, num_batches=30, device="cuda", pin_memory=pin_memory):

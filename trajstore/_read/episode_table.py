@@ -1,10 +1,10 @@
-"""The table with a row for each episode, and episodes' attributes as typed columns."""
+"""The table with a row for each episode, and the rule that gives attributes their dtypes."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from trajstore._arrays import Array, Floats, Ints, find
 from trajstore._format.attributes import Attributes, parse_attrs
@@ -13,28 +13,82 @@ from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._read.source import Source, summed_rewards
 
-# What a value is, as bits, so that a whole column's are found in one step.
-_ABSENT, _NULL, _BOOL, _INT, _FLOAT, _OTHER, _NEGATIVE, _PAST_FLOAT, _PAST_INT64 = (
+if TYPE_CHECKING:
+    import pandas as pd  # It is slow to import, so only the functions that need it do so.
+
+# The *traits* of a value are bits that say which dtypes can hold it. A column's are their union.
+_ABSENT, _NULL, _BOOL, _INT, _FLOAT, _OTHER, _NEGATIVE, _INEXACT_AS_FLOAT, _ABOVE_INT64 = (
     1 << bit for bit in range(9)
 )
 _TYPES = {type(None): _NULL, bool: _BOOL, float: _FLOAT}
-_GAP = _ABSENT | _NULL
+_MISSING = _ABSENT | _NULL
 
 
-class _Cells(NamedTuple):
+def _traits_of(value: Any) -> int:
+    if type(value) is not int or not -(2**63) <= value < 2**64:
+        return _TYPES.get(type(value), _OTHER)
+    traits = _INT | _NEGATIVE if value < 0 else _INT
+    if abs(value) > 2**53:
+        traits |= _INEXACT_AS_FLOAT
+    if value >= 2**63:
+        traits |= _ABOVE_INT64
+    return traits
+
+
+def traits_of_all(values: Iterable[Any]) -> int:
+    """The traits of a column of attribute values. Those of two parts are joined with `|`."""
+    traits = 0
+    for value in values:
+        traits |= _traits_of(value)
+    return traits
+
+
+def narrowest_dtype(traits: int) -> str:
+    """The first of bool, int64, uint64, float64 and object that changes no value of a column."""
+    types = traits & (_BOOL | _INT | _FLOAT | _OTHER | _MISSING)
+    if types == _BOOL:
+        return "bool"
+    if types == _INT and not traits & _ABOVE_INT64:
+        return "int64"
+    if types == _INT and not traits & _NEGATIVE:
+        return "uint64"
+    if types in (_FLOAT, _FLOAT | _INT) and not traits & _INEXACT_AS_FLOAT:
+        return "float64"
+    return "object"
+
+
+class _AttributeValues(NamedTuple):
+    """One key's parsed value in each episode, and the traits of each value."""
+
     values: Array
     traits: Array
 
     @classmethod
-    def absent(cls, count: int) -> "_Cells":
+    def absent(cls, count: int) -> "_AttributeValues":
         return cls(np.full(count, None), np.full(count, _ABSENT, np.uint16))
+
+    def to_pandas(self) -> Any:
+        """A typed column. Left to itself, pandas would round large integers beside a gap."""
+        import pandas as pd
+
+        traits = int(np.bitwise_or.reduce(self.traits))
+        dtype = narrowest_dtype(traits & ~_MISSING)
+        if dtype in ("float64", "object") or not traits & _MISSING:
+            return self.values.astype(dtype, copy=False)
+        is_missing = self.traits & _MISSING != 0
+        nullable = pd.arrays.BooleanArray if dtype == "bool" else pd.arrays.IntegerArray
+        return nullable(np.where(is_missing, 0, self.values).astype(dtype), is_missing)
 
 
 class AttributeColumns:
-    """Remembers the episodes that it was last asked for. Thread-safe, and pickles empty."""
+    """Turns episodes' attributes into the columns of a DataFrame.
+
+    It caches the episodes of the last call, so that the next call parses only new ones. It is
+    thread-safe, and a pickle leaves the cache out.
+    """
 
     def __init__(self) -> None:
-        self._known: tuple[int, Ints, dict[str, _Cells]] = -1, np.empty(0, np.int64), {}
+        self._known: tuple[int, Ints, dict[str, _AttributeValues]] = -1, np.empty(0, np.int64), {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AttributeColumns, ()
@@ -46,60 +100,35 @@ class AttributeColumns:
             known_ids, known = known_ids[:0], {}
         at, is_known = find(known_ids, ids)
         old_rows, kept_rows = _as_slice(at[is_known]), _as_slice(np.flatnonzero(is_known))
-        cells: dict[str, _Cells] = defaultdict(lambda: _Cells.absent(len(ids)))
+        columns: dict[str, _AttributeValues] = defaultdict(
+            lambda: _AttributeValues.absent(len(ids))
+        )
         for key, old in known.items():
             traits = old.traits[old_rows]
             if (traits != _ABSENT).any():
-                cells[key].values[kept_rows] = old.values[old_rows]
-                cells[key].traits[kept_rows] = traits
+                columns[key].values[kept_rows] = old.values[old_rows]
+                columns[key].traits[kept_rows] = traits
         new_rows = np.flatnonzero(~is_known)
         for row, text in zip(new_rows.tolist(), attrs.texts(ids[new_rows]), strict=True):
             for key, value in parse_attrs(ids[row], text).items() if text else ():
-                values, traits = cells[key]
+                values, traits = columns[key]
                 values[row], traits[row] = value, _traits_of(value)
-        self._known = attrs.revision, ids, cells
-        return {key: _column(column) for key, column in cells.items()}
+        self._known = attrs.revision, ids, columns
+        return {key: column.to_pandas() for key, column in columns.items()}
 
 
 def _as_slice(rows: Ints) -> Ints | slice:
-    """Objects are copied far faster by a slice. `rows` rise."""
+    """The rising `rows` as a slice if they have no gaps, since that copies objects far faster."""
     is_run = len(rows) and rows[-1] - rows[0] == len(rows) - 1
     return slice(rows[0], rows[-1] + 1) if is_run else rows
 
 
-def _traits_of(value: Any) -> int:
-    if type(value) is not int or not -(2**63) <= value < 2**64:
-        return _TYPES.get(type(value), _OTHER)
-    traits = _INT | _NEGATIVE if value < 0 else _INT
-    if abs(value) > 2**53:
-        traits |= _PAST_FLOAT if value < 2**63 else _PAST_FLOAT | _PAST_INT64
-    return traits
-
-
-def _column(cells: _Cells) -> Any:
-    """A column that changes no value. Left alone, pandas would round a seed beside a gap."""
-    import pandas as pd
-
-    traits = int(np.bitwise_or.reduce(cells.traits))
-    types = traits & (_BOOL | _INT | _FLOAT | _OTHER)
-    is_unsigned = traits & _PAST_INT64
-    if types == _BOOL:
-        dtype, nullable = "bool", pd.arrays.BooleanArray
-    elif types == _INT and not (is_unsigned and traits & _NEGATIVE):
-        dtype, nullable = "uint64" if is_unsigned else "int64", pd.arrays.IntegerArray
-    elif types in (_FLOAT, _FLOAT | _INT) and not traits & _PAST_FLOAT:
-        return cells.values.astype(np.float64)
-    else:
-        return cells.values
-    if not traits & _GAP:
-        return cells.values.astype(dtype)
-    is_gap = cells.traits & _GAP != 0
-    return nullable(np.where(is_gap, 0, cells.values).astype(dtype), is_gap)
-
-
 def episode_table(
     source: Source, state: State, episodes: Table, attributes: AttributeColumns
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
+    """The DataFrame of `episodes`. An attribute whose name is taken gets the prefix "attrs."."""
+    import pandas as pd
+
     columns: dict[str, Any] = {
         "length": episodes.stop - episodes.start,
         "complete": episodes.complete,
@@ -116,9 +145,12 @@ def episode_table(
 
 
 def _total_rewards(source: Source, state: State, episodes: Table) -> Floats:
-    """The log has each piece's sum, unless its first steps were evicted or the column is new."""
+    """Each episode's sum of rewards.
+
+    The log has the sums, except where an episode's first steps were evicted or the column is new.
+    """
     totals = episodes.reward.copy()
     if (is_unknown := episodes.is_cut | np.isnan(totals)).any():
-        some = episodes.rows(is_unknown)
-        totals[is_unknown] = summed_rewards(source, state, some.id, some.start, some.stop)
+        unknown = episodes.rows(is_unknown)
+        totals[is_unknown] = summed_rewards(source, state, unknown.id, unknown.start, unknown.stop)
     return totals

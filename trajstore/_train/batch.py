@@ -1,101 +1,57 @@
-"""The one function that turns slices' addresses into a batch."""
+"""The layout of a batch: how a draw is read into one, and how batches are padded and joined.
 
-from collections.abc import Callable, Mapping
+A *leaf* is one array or list of a batch, named by its path, as in "next/observation". The leaves
+that hold steps have one of three shapes:
+
+    slices            [B, length, ...]     `_mask` is False where a slice sticks out of its episode
+    padded episodes   [B, longest, ...]    the last step repeats, and there `_mask` is False
+    packed episodes   [total steps, ...]   episode i has the rows `_offsets[i]` to `_offsets[i + 1]`
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, Self
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from trajstore._arrays import Array, Bools, Floats, Ints, find
+from trajstore._arrays import Array, Ints, memory_limit, ranges
 from trajstore._columns import values
 from trajstore._columns.kinds import kind_of
-from trajstore._columns.schema import Column, Schema, ancestors, expand, nest
-from trajstore._format.state import State
-from trajstore._read.selection import Selection
+from trajstore._columns.schema import Column, Schema, ancestors, expand, flatten, nest
 from trajstore._read.source import Allocate, Options, allocate
 from trajstore._train.framework import Framework
-from trajstore._train.limits import check_fits
-from trajstore.errors import ArgumentError
+from trajstore._train.slices import Draw, StoreColumns, Whole, Window
+from trajstore.errors import ArgumentError, TooLargeError
 
-_CELL_BYTES = 100
-# What drawing and locating take at their peak. For narrow columns that outweighs the batch.
+Leaves = dict[str, Any]
+
+_CELL_BYTES = 100  # A guess at one value of a column that is not a tensor.
+# The peak memory of drawing a slice and locating a step. It can exceed that of the columns.
 _DRAW_BYTES = 170
 _ADDRESS_BYTES = 50
+_ALWAYS_FITS = 64 << 20  # Asking for the memory limit would take longer than a small gather.
+_EPISODE_ADVICE = "Lower batch_size or max_length, use batch_steps, or select fewer columns"
 
 
-class Columns(NamedTuple):
-    """These fields of a `State`."""
-
-    schema: Schema
-    keys: Mapping[str, str]
-
-    @classmethod
-    def of(cls, state: State) -> Self:
-        return cls(state.schema, state.keys)
-
-
-@dataclass(frozen=True, eq=False)
-class Draw:
-    """The slices of one batch, with all that another process needs to read them. Each is `[B]`."""
-
-    episodes: Ints
-    starts: Ints
-    firsts: Ints
-    stops: Ints
-    """With `firsts`, the steps that each episode had when the slices were drawn."""
-    store: str
-    position: int
-    """With `store`, the entry of the log as of which they were drawn."""
-    state: State | None
-    columns: Columns | None
-    """Those of that entry, if they may not be those of every other."""
-    weights: Floats | None
-    spare_seed: int | None
-    """If given, slices that are evicted before they are read are drawn again with this seed."""
-    attrs: Mapping[str, Array] | None = None
-    """The episodes' attributes as of that entry, by their paths in the batch."""
-    is_grouped: bool = False
-    """Whether these are whole episodes that were put together for their lengths."""
-
-    @classmethod
-    def of(
-        cls,
-        selection: Selection,
-        positions: Ints,
-        starts: Ints,
-        weights: Floats | None = None,
-        spare_seed: int | None = None,
-        attrs: Mapping[str, Array] | None = None,
-    ) -> Self:
-        episodes, state = selection.episodes, selection.state
-        slices = episodes.id[positions], starts, episodes.start[positions], episodes.stop[positions]
-        columns = Columns.of(state) if state.edited >= 0 else None
-        return cls(*slices, state.store, state.number, state, columns, weights, spare_seed, attrs)
-
-    def rows(self, which: Ints) -> Self:
-        fields = vars(self).items()
-        arrays: dict[str, Any] = {
-            name: field[which] for name, field in fields if isinstance(field, np.ndarray)
-        }
-        attrs = self.attrs and {path: column[which] for path, column in self.attrs.items()}
-        return replace(self, **arrays, attrs=attrs)
-
-    def are_whole_in(self, state: State) -> Bools:
-        """Whether each episode still has all the steps that it had."""
-        positions, is_whole = find(state.index.episodes.id, self.episodes)
-        now = state.index.episodes.rows(positions[is_whole])
-        has_beginning = now.start == self.firsts[is_whole]
-        is_whole[is_whole] = has_beginning & (now.stop >= self.stops[is_whole])
-        return is_whole
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Draw, tuple(vars(replace(self, state=None)).values())
+def check_fits(
+    slices: int,
+    slice_bytes: int,
+    advice: str = "Lower batch_size or length, or select fewer columns",
+) -> None:
+    """Raise `TooLargeError` if that many slices would not fit in memory."""
+    size = slices * slice_bytes
+    if size > _ALWAYS_FITS and size > memory_limit():
+        raise TooLargeError(
+            f"{slices:,} slices of about {slice_bytes:,} bytes each do not fit in this machine's "
+            f"{memory_limit() / 1e9:,.1f} GB of memory. {advice}"
+        )
 
 
 class Gatherer(Protocol):
-    """A `Source`, or what stands in for one."""
+    """The part of `Source` that a layout uses. A replay buffer's tail has it too."""
 
     @property
     def options(self) -> Options: ...
@@ -105,150 +61,183 @@ class Gatherer(Protocol):
 
 
 class _Timing(NamedTuple):
-    """Columns with the same timing are read at the same steps, so these are located once."""
+    """Which steps of a column are read. Columns with the same timing share one gather."""
 
     offsets: tuple[int, ...] | None
     has_final: bool
     has_next: bool
 
 
-class Layout:
-    """Which steps of which columns a slice holds."""
+class BatchLayout:
+    """Knows which steps of which columns a batch holds, and reads them.
+
+    Args:
+        store_columns: The store's columns. When they change, the dataset makes a new layout.
+        schema: The columns to read.
+        window: The shape of a slice, or `Whole` for whole episodes.
+        next, offsets: As for `SliceDataset`.
+        framework: The library whose arrays the batches hold.
+    """
 
     def __init__(
         self,
-        made_for: Columns,
+        store_columns: StoreColumns,
         schema: Schema,
-        length: int,
+        window: Window,
         next: tuple[str, ...],
         offsets: Mapping[str, tuple[int, ...]],
         framework: Framework,
     ) -> None:
-        self.schema, self._framework = schema, framework
-        self.made_for, self._length = made_for, length
+        self.store_columns, self.schema = store_columns, schema
+        self._framework = framework
+        self._episode_window = window if isinstance(window, Whole) else None
+        self._length = 1 if self._episode_window else window.length
         self._next = expand(next, schema) if schema else []
+        self._check_next()
         self._offsets: dict[str, tuple[int, ...]] = {}
         for path in sorted(offsets, key=len) if schema else ():  # The most specific path wins.
             self._offsets |= dict.fromkeys(expand(path, schema), offsets[path])
+        bfloat16 = [name for name, x in schema.items() if x.dtype == "bfloat16" and x._is_array]
+        self._bfloat16 = [*bfloat16, *(f"next/{name}" for name in bfloat16 if name in self._next)]
+        self._timings_inside = self._group_by_timing(sticks_out=False)
+        self._timings_sticking_out = self._group_by_timing(sticks_out=True)
+
+    def _check_next(self) -> None:
+        schema = self.schema
         taken = {*schema, *(group for name in schema for group in ancestors(name))}
         for name in self._next:
             if not schema[name].final:
+                offsets = f"{{{name!r}: range({self._length + 1})}}"
+                advice = f"Read it one step longer instead, with offsets={offsets}"
+                if self._episode_window:
+                    advice = "Shift it by one step in a transform instead"
                 raise ArgumentError(
                     f"next= needs the value that follows each episode's last step, but {name!r} "
-                    f"was stored without final=. {self._instead_of_next(name)}"
+                    f"was stored without final=. {advice}"
                 )
             path = f"next/{name}"
             if path in taken or any(group in schema for group in ancestors(path)):
                 raise ArgumentError(f"next= would hide the store's own column {path!r}: drop that")
-        halves = [
-            name
-            for name, column in schema.items()
-            if column.dtype == "bfloat16" and column._is_array
-        ]
-        self._bfloat16 = [*halves, *(f"next/{name}" for name in halves if name in self._next)]
-        self._padded = self._grouped(is_padded=True)
-        self._inside = self._grouped(is_padded=False)
 
-    def _instead_of_next(self, name: str) -> str:
-        offsets = f"{{{name!r}: range({self._length + 1})}}"
-        return f"Read it one step longer instead, with offsets={offsets}"
-
-    def _grouped(self, is_padded: bool) -> dict[_Timing, dict[str, Column]]:
+    def _group_by_timing(self, sticks_out: bool) -> dict[_Timing, dict[str, Column]]:
         groups: dict[_Timing, dict[str, Column]] = {}
         for name, column in self.schema.items():
             offsets, has_next = self._offsets.get(name), name in self._next
             # A slice that lies inside its episode never reaches the final value by itself.
-            has_final = column.final and (is_padded or has_next or offsets is not None)
+            has_final = column.final and (sticks_out or has_next or offsets is not None)
             groups.setdefault(_Timing(offsets, has_final, has_next), {})[name] = column
         return groups
 
     @cached_property
     def slice_bytes(self) -> int:
+        """The size of one slice in a batch. For whole episodes, the size of one step."""
         return sum(
             (column._row_bytes if column._is_array else _CELL_BYTES)
             * (len(timing.offsets) if timing.offsets else self._length)
             * (1 + timing.has_next)
-            for timing, columns in self._inside.items()
+            for timing, columns in self._timings_inside.items()
             for column in columns.values()
         )
 
     @cached_property
     def peak_bytes(self) -> int:
-        """The memory that it takes to draw and read one slice."""
+        """The memory that it takes to draw and read one slice, or one step of whole episodes."""
         steps = max([self._length, *map(len, self._offsets.values())])
         return self.slice_bytes + _DRAW_BYTES + _ADDRESS_BYTES * steps
 
     @cached_property
-    def _steps(self) -> Ints:
+    def _slice_steps(self) -> Ints:
         return np.arange(self._length)
 
-    def read(self, source: Gatherer, draw: Draw, empty: Allocate, threads: int) -> dict[str, Any]:
-        """The leaves of a batch by path, as arrays and lists."""
+    def read(self, source: Gatherer, draw: Draw, empty: Allocate, threads: int) -> Leaves:
+        """The leaves of the batch that `draw` addresses, as NumPy arrays and lists."""
+        window = self._episode_window
+        if window is None:
+            return self._read_slices(source, draw, empty, threads)
+        read = self._read_packed if window.is_packed else self._read_padded
+        return read(source, draw, window.lengths(draw.starts, draw.stops), empty, threads)
+
+    def _read_slices(self, source: Gatherer, draw: Draw, empty: Allocate, threads: int) -> Leaves:
         check_fits(len(draw.starts), self.peak_bytes)
         starts, first, stop = draw.starts[:, None], draw.firsts[:, None], draw.stops[:, None]
-        window = starts + self._steps
+        steps = starts + self._slice_steps
         is_inside = bool(((starts >= first) & (starts + self._length <= stop)).all())
-        leaves = self._columns(source, draw, window, is_inside, empty, threads)
-        mask = np.ones(window.shape, bool) if is_inside else (window >= first) & (window < stop)
-        self._described(leaves, draw)["_mask"] = mask
+        leaves = self._gather(source, draw, steps, is_inside, empty, threads)
+        _add_origins(leaves, draw)
+        mask = np.ones(steps.shape, bool) if is_inside else (steps >= first) & (steps < stop)
+        leaves["_mask"] = mask
         return leaves
 
-    def _columns(
+    def _read_padded(
+        self, source: Gatherer, draw: Draw, lengths: Ints, empty: Allocate, threads: int
+    ) -> Leaves:
+        longest = int(lengths.max(initial=1))
+        check_fits(len(lengths), longest * self.peak_bytes, _EPISODE_ADVICE)
+        counter, lengths = np.arange(longest), lengths[:, None]
+        steps = draw.starts[:, None] + np.minimum(counter, lengths - 1)
+        leaves = self._gather(source, draw, steps, True, empty, threads)
+        _add_origins(leaves, draw)
+        leaves["_mask"] = counter < lengths
+        return leaves
+
+    def _read_packed(
+        self, source: Gatherer, draw: Draw, lengths: Ints, empty: Allocate, threads: int
+    ) -> Leaves:
+        """Read each step as a slice of length 1, and then drop that axis."""
+        offsets = _offsets_of(lengths)
+        episode_bytes = int(offsets[-1]) * self.peak_bytes // (len(lengths) or 1)
+        check_fits(len(lengths), episode_bytes, _EPISODE_ADVICE)
+        steps = ranges(draw.starts, lengths)[:, None]
+        by_step = replace(draw, episodes=draw.episodes.repeat(lengths))
+        leaves = {
+            path: [cell for [cell] in leaf] if isinstance(leaf, list) else leaf[:, 0]
+            for path, leaf in self._gather(source, by_step, steps, True, empty, threads).items()
+        }
+        _add_origins(leaves, draw)
+        leaves["_offsets"] = offsets
+        return leaves
+
+    def _gather(
         self,
         source: Gatherer,
         draw: Draw,
-        window: Ints,
+        steps: Ints,
         is_inside: bool,
         empty: Allocate,
         threads: int,
-    ) -> dict[str, Any]:
-        """The leaves that hold the steps `window`, `[B, T]`, or those at a column's offsets."""
-        leaves: dict[str, Any] = dict.fromkeys(self.schema)
-        for timing, columns in (self._inside if is_inside else self._padded).items():
-            times = window if timing.offsets is None else window[:, :1] + np.array(timing.offsets)
-            steps = [times, times + 1] if timing.has_next else [times]
+    ) -> Leaves:
+        """Read each column at `steps`, `[B, T]`, or at its own offsets from the first of them.
+
+        `is_inside` says that all of `steps` lie inside their episodes, so none needs clipping.
+        """
+        leaves: Leaves = dict.fromkeys(self.schema)
+        timings = self._timings_inside if is_inside else self._timings_sticking_out
+        for timing, columns in timings.items():
+            wanted = steps if timing.offsets is None else steps[:, :1] + np.array(timing.offsets)
+            reads = [wanted, wanted + 1] if timing.has_next else [wanted]
             if timing.offsets is not None or not is_inside:
                 first, stop = draw.firsts[:, None], draw.stops[:, None]
                 last = stop if timing.has_final else stop - 1
-                steps = [np.minimum(np.maximum(wanted, first), last) for wanted in steps]
-            outs = [allocate(columns, times.shape, empty) for _ in steps]
-            keys = self.made_for.keys
+                reads = [np.minimum(np.maximum(read, first), last) for read in reads]
+            outs = [allocate(columns, wanted.shape, empty) for _ in reads]
+            keys = self.store_columns.keys
             source.gather(
-                draw.state, draw.episodes, steps, outs, keys=keys, cache=True, threads=threads
+                draw.state, draw.episodes, reads, outs, keys=keys, cache=True, threads=threads
             )
             for prefix, out in zip(("", "next/"), outs, strict=False):
                 for name, stored in out.items():
-                    leaves[prefix + name] = self._leaf(source, name, stored)
+                    leaves[prefix + name] = self._load(source, name, stored)
             for name in columns if timing.offsets is not None else ():
-                leaves[f"_masks/{name}"] = steps[0] == times
+                leaves[f"_masks/{name}"] = reads[0] == wanted
         return leaves
 
-    def _described(self, leaves: dict[str, Any], draw: Draw) -> dict[str, Any]:
-        """`leaves`, with those added that have one value a slice."""
-        leaves["_episode"], leaves["_start"] = draw.episodes.copy(), draw.starts.copy()
-        leaves["_length"] = draw.stops.copy()
-        if draw.weights is not None:
-            leaves["_weight"] = draw.weights.astype(np.float32)
-        for path, column in draw.attrs.items() if draw.attrs else ():
-            is_list = column.dtype == object
-            leaves[path] = list(map(deepcopy, column)) if is_list else column.copy()
-        return leaves
-
-    def batch(self, leaves: dict[str, Any], rows: slice = slice(None)) -> dict[str, Any]:
-        """Some slices of what was read, nested, and as the framework's arrays."""
-        from_numpy, batch = self._framework.from_numpy, {}
-        for name, leaf in leaves.items():
-            batch[name] = leaf[rows] if type(leaf) is list else from_numpy(leaf[rows])
-        for name in self._bfloat16:
-            batch[name] = self._framework.as_bfloat16(batch[name])
-        return nest(batch)
-
-    def _leaf(self, source: Gatherer, name: str, stored: Array) -> Any:
+    def _load(self, source: Gatherer, name: str, stored: Array) -> Any:
+        """A column's leaf, from its stored form: an array for tensors, and else nested lists."""
         column = self.schema[name]
         if column._is_array:
             return stored
         is_bfloat16 = column.dtype == "bfloat16" and kind_of(column).holds_arrays
-        if is_bfloat16:  # As bits, since a store would give torch's tensors.
+        if is_bfloat16:  # Load the bits, since bfloat16 itself would load as torch's tensors.
             column = replace(column, dtype="uint16")
         cells = values.load(name, column, stored, trusted=source.options.trusted)
         if kind_of(column).holds_arrays:
@@ -256,3 +245,129 @@ class Layout:
         if is_bfloat16:
             cells = [list(map(self._framework.as_bfloat16, row)) for row in cells]
         return cells
+
+    def to_batch(self, leaves: Leaves, rows: slice = slice(None)) -> dict[str, Any]:
+        """Some `rows` of what `read` gave, as a nested dict of the framework's arrays."""
+        from_numpy, batch = self._framework.from_numpy, {}
+        for path, leaf in leaves.items():
+            batch[path] = leaf[rows] if type(leaf) is list else from_numpy(leaf[rows])
+        for path in self._bfloat16:
+            batch[path] = self._framework.as_bfloat16(batch[path])
+        return nest(batch)
+
+
+def _add_origins(leaves: Leaves, draw: Draw) -> None:
+    """Add the leaves that have one value for each slice: its address, weight and attributes."""
+    leaves["_episode"] = draw.episodes.copy()
+    leaves["_start"] = draw.starts.copy()
+    leaves["_length"] = draw.stops.copy()
+    if draw.weights is not None:
+        leaves["_weight"] = draw.weights.astype(np.float32)
+    for path, column in draw.attrs.items() if draw.attrs else ():
+        is_list = column.dtype == object
+        leaves[path] = list(map(deepcopy, column)) if is_list else column.copy()
+
+
+def _offsets_of(lengths: Ints) -> Ints:
+    """The `_offsets` of packed episodes that have these `lengths`."""
+    return np.append(0, lengths.cumsum())
+
+
+def has_steps(path: str, leaf: Any, shape: tuple[int, ...] = ()) -> bool:
+    """Whether a leaf has a value for each step, in a batch whose steps have that `shape`.
+
+    A transform may return anything, so the leaf's own leading axes must tell.
+    """
+    if path.startswith("_") and path != "_mask":
+        return False
+    if not isinstance(leaf, list):
+        leading = tuple(getattr(leaf, "shape", ()))
+    elif leaf and isinstance(leaf[0], list):
+        leading = len(leaf), len(leaf[0])
+    else:
+        leading = (len(leaf),)
+    return leading[: len(shape)] == shape
+
+
+def has_packed_steps(path: str, parts: Sequence[Leaves]) -> bool:
+    """Whether the leaf `path` has a row for each step in all of the packed batches `parts`."""
+    return all(has_steps(path, part[path], (int(part["_offsets"][-1]),)) for part in parts)
+
+
+def pad(batch: dict[str, Any], length: int, framework: Framework) -> dict[str, Any]:
+    """An untransformed batch of padded episodes, padded further to `length` steps."""
+    if batch["_mask"].shape[1] == length:
+        return batch
+    leaves = flatten(batch)
+    for path, leaf in leaves.items():
+        if has_steps(path, leaf):
+            leaves[path] = _pad_leaf(path, leaf, length, framework)
+    return nest(leaves)
+
+
+def _pad_leaf(path: str, leaf: Any, length: int, framework: Framework) -> Any:
+    """`leaf`, `[B, T, ...]`, with its last step repeated up to `length`. A mask gets False."""
+    if isinstance(leaf, list):
+        return [row + row[-1:] * (length - len(row)) for row in leaf]
+    old_length = leaf.shape[1]
+    padded = leaf[:, framework.from_numpy(np.minimum(np.arange(length), old_length - 1))]
+    if path == "_mask":
+        padded[:, old_length:] = False
+    return padded
+
+
+def join(
+    parts: Sequence[Leaves],
+    framework: Framework,
+    order: Ints | None = None,
+    *,
+    is_packed: bool = False,
+) -> dict[str, Any]:
+    """One batch of the slices or episodes of the batches `parts`: in turn, or in `order`."""
+    step_order, leaves = order, {}
+    if is_packed:
+        lengths = np.concatenate([np.diff(np.asarray(part["_offsets"])) for part in parts])
+        if order is not None:
+            step_order = ranges(_offsets_of(lengths)[order], lengths[order])
+            lengths = lengths[order]
+    for path in parts[0]:
+        if is_packed and path == "_offsets":
+            leaves[path] = framework.from_numpy(_offsets_of(lengths))
+        else:
+            rows = step_order if is_packed and has_packed_steps(path, parts) else order
+            leaves[path] = _join_leaf([part[path] for part in parts], framework, rows)
+    return nest(leaves)
+
+
+def _join_leaf(pieces: list[Any], framework: Framework, order: Ints | None = None) -> Any:
+    if any(isinstance(piece, list) for piece in pieces):
+        # In a stream, an attribute may be numbers in one buffer and a list in the next.
+        rows = list(chain(*(x if isinstance(x, list) else x.tolist() for x in pieces)))
+        return rows if order is None else [rows[row] for row in order]
+    array = pieces[0] if len(pieces) == 1 else framework.concatenate(pieces)
+    return array if order is None else array[framework.from_numpy(order)]
+
+
+def take_episode(leaves: Leaves, lengths: Ints, index: int, is_packed: bool) -> Leaves:
+    """The steps of episode `index`, without padding, from each leaf that has steps.
+
+    `lengths`, `[B]`, are the numbers of steps of the batch's episodes.
+    """
+    first, length = int(lengths[:index].sum()), int(lengths[index])
+    shape = (int(lengths.sum()),) if is_packed else (len(lengths), int(lengths.max()))
+    return {
+        path: leaf[first : first + length] if is_packed else leaf[index][:length]
+        for path, leaf in leaves.items()
+        if has_steps(path, leaf, shape)
+    }
+
+
+def join_episodes(path: str, episodes: list[Any], is_packed: bool, framework: Framework) -> Leaves:
+    """Undo `take_episode` for the leaf `path`. For a packed batch, `_offsets` comes with it."""
+    lengths = np.array([len(steps) for steps in episodes], np.int64)
+    if is_packed:
+        offsets = framework.from_numpy(_offsets_of(lengths))
+        return {path: _join_leaf(episodes, framework), "_offsets": offsets}
+    rows = [[steps] if isinstance(steps, list) else steps[None] for steps in episodes]
+    padded = [_pad_leaf(path, row, int(lengths.max()), framework) for row in rows]
+    return {path: _join_leaf(padded, framework)}

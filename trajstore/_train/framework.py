@@ -1,26 +1,45 @@
-"""All that batching asks of an array library."""
+"""What batches need of an array library. These classes serve NumPy, and torch subclasses them."""
 
-from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Array, Ints
-from trajstore._columns.schema import nest
-from trajstore.errors import needs_extra
+from trajstore._arrays import Array, Floats
+from trajstore.errors import ArgumentTypeError, needs_extra
+
+
+class Transfer:
+    """Takes batches from the gather to the user's device. This class leaves them on the CPU."""
+
+    pins_memory = False
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Allocate an array to gather into."""
+        return np.empty(shape, dtype)
+
+    def send(self, batch: Any) -> Any:
+        """Begin the transfer, on any thread. Pass the result to `receive`."""
+        return batch
+
+    def receive(self, sent: Any) -> Any:
+        """The batch that was sent, safe to use on the calling thread."""
+        return sent
+
+    def wait(self) -> None:
+        """Wait for the transfers that are under way."""
 
 
 class Framework:
-    """NumPy's answers. Another library gives its own in a subclass."""
+    """The operations that differ from one array library to another."""
 
     array_type: type[Any] = np.ndarray
 
     def from_numpy(self, array: Array) -> Any:
-        """An array of the library's type, which shares the memory."""
+        """`array` as the library's type, without a copy."""
         return array
 
     def as_bfloat16(self, bits: Any) -> Any:
+        """A bfloat16 view of a uint16 array."""
         with needs_extra("bfloat16"):
             import ml_dtypes
         return bits.view(ml_dtypes.bfloat16)
@@ -28,26 +47,33 @@ class Framework:
     def concatenate(self, arrays: list[Any]) -> Any:
         return np.concatenate(arrays)
 
+    def cast(self, values: Any, dtype: Any) -> Any:
+        return values.astype(dtype, copy=False)
+
+    def operand_for(self, values: Any, operand: Floats) -> Any:
+        """`operand` on the device of `values`, in a float dtype as wide as theirs and float32."""
+        return np.asarray(operand, np.promote_types(values.dtype, np.float32))
+
     def worker(self) -> tuple[int, int] | None:
-        """In a loader's worker process: its number, and how many there are."""
+        """In a loader's worker process: the worker's index, and the number of workers."""
         return None
 
-    def group(self) -> tuple[int, int] | None:
+    def process_group(self) -> tuple[int, int] | None:
         """In distributed training: this process's rank, and the world size."""
         return None
 
-    def joined(
-        self, parts: Sequence[Mapping[str, Any]], order: Ints | None = None
-    ) -> dict[str, Any]:
-        """One batch of the rows of `parts`, each flattened: end to end, or else in `order`."""
-        return nest(
-            {name: self.joined_leaf([part[name] for part in parts], order) for name in parts[0]}
-        )
+    def transfer(self, device: Any, pin_memory: bool | None) -> Transfer:
+        """The transfer that a loader's `device` and `pin_memory` ask for."""
+        if device is not None or pin_memory is not None:
+            raise ArgumentTypeError(
+                "device and pin_memory are for tensors: take the classes from trajstore.torch"
+            )
+        return Transfer()
 
-    def joined_leaf(self, pieces: list[Any], order: Ints | None = None) -> Any:
-        if any(isinstance(piece, list) for piece in pieces):
-            # In a stream, an attribute may be numbers in one buffer and a list in the next.
-            rows = list(chain(*(x if isinstance(x, list) else x.tolist() for x in pieces)))
-            return rows if order is None else [rows[row] for row in order]
-        array = pieces[0] if len(pieces) == 1 else self.concatenate(pieces)
-        return array if order is None else array[self.from_numpy(order)]
+
+NUMPY = Framework()
+
+
+def dtype_name(values: Any) -> str:
+    """The dtype of an array or a tensor, as in "float32": without the name of its library."""
+    return str(values.dtype).rpartition(".")[2]

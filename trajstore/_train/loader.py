@@ -1,38 +1,27 @@
-"""Batches from threads of this process."""
+"""`SliceLoader`, which gathers batches ahead on threads of this process."""
 
-from collections.abc import Generator, Iterator, Mapping
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from trajstore._arrays import Array, integer
+from trajstore._arrays import integer
 from trajstore._system import THREADS
-from trajstore._train.base import BatchDataset, Request
-from trajstore._train.prefetch import prefetched
+from trajstore._train.datasets import BatchDataset
+from trajstore._train.framework import NUMPY
 from trajstore._train.sampler import SliceSampler
+from trajstore._train.slices import Request
 from trajstore.errors import ArgumentError, ArgumentTypeError
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
-class Transfer:
-    """The way from the gather to the user. This one leaves a batch where it is."""
-
-    pins = False
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Memory to gather into."""
-        return np.empty(shape, dtype)
-
-    def send(self, batch: Any) -> Any:
-        """Begin the transfer, on any thread."""
-        return batch
-
-    def receive(self, sent: Any) -> Any:
-        """The batch, safe to use on the calling thread."""
-        return sent
-
-    def settle(self) -> None:
-        """Wait for the transfers that are under way."""
+_MIN_PREFETCH_SECONDS = 0.001
+"""Shorter work is mostly Python, so a thread would only compete for the GIL."""
 
 
 class SliceLoader:
@@ -45,10 +34,14 @@ class SliceLoader:
         dataset: A `SliceDataset`, an `EpisodeDataset` or a `Mixture`.
         batch_size, order, seed, num_batches, follow: As for `SliceSampler`.
         rank, world_size, batch_steps, group_by_length: As for `SliceSampler`.
-        sampler: In place of those, a `SliceSampler` or `PrioritizedSampler` of the same dataset.
+        sampler: In their place, a `SliceSampler` or `PrioritizedSampler` of the same dataset.
+        device: Where the tensors should be, by default the CPU. They keep their dtype, so frames
+            travel as uint8, and "mps" refuses float64. In `trajstore.torch` only.
+        pin_memory: Whether to gather into pinned memory. By default, yes if the device is a CUDA
+            one. Without CUDA it does nothing. In `trajstore.torch` only.
     """
 
-    _transfer = Transfer()
+    _framework = NUMPY
 
     def __init__(
         self,
@@ -64,6 +57,8 @@ class SliceLoader:
         batch_steps: int | None = None,
         group_by_length: bool | None = None,
         sampler: SliceSampler | None = None,
+        device: Any = None,
+        pin_memory: bool | None = None,
     ) -> None:
         options: dict[str, Any] = {
             "batch_size": batch_size,
@@ -87,22 +82,28 @@ class SliceLoader:
             raise ArgumentError("the sampler must be a trajstore sampler of this very dataset")
         elif given:
             raise ArgumentError(f"give {', '.join(given)} to the sampler, not to the loader too")
+        if self._framework not in (NUMPY, dataset._framework):
+            raise ArgumentTypeError(
+                "this dataset is from trajstore.numpy, so it gives no tensors: take the dataset "
+                "and the loader from the same module"
+            )
         self._dataset, self._sampler = dataset, sampler
+        self._transfer = self._framework.transfer(device, pin_memory)
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __bool__(self) -> bool:
-        return True  # Or `if loader:` would ask for a length that it may not have.
+        return True  # Otherwise `if loader:` would call `len`, which may raise.
 
     def __iter__(self) -> Iterator[Any]:
-        sampler, most = self._sampler, 1
-        if sampler._can_draw_ahead and not sampler._follow and not self._transfer.pins:
-            most = self._dataset._most_at_once(sampler._batch_size)
-        return sampler._pass(self._batches, most)
+        sampler, per_request = self._sampler, 1
+        if sampler._can_prefetch and not sampler._follow and not self._transfer.pins_memory:
+            per_request = self._dataset._batches_per_gather(sampler._batch_size)
+        return sampler._run_epoch(self._batches, per_request)
 
     def sample(self, batch_size: int | None = None) -> Any:
-        """One random batch of any size, now. It does not move an epoch along.
+        """Draw and read one random batch of any size. The epoch does not advance.
 
         Args:
             batch_size: By default, the loader's.
@@ -114,7 +115,7 @@ class SliceLoader:
         return self._finish(request, *self._prepare(request, THREADS))
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. If it is the one just resumed, it goes on from there.
+        """Set the epoch of the next pass. An epoch that was just resumed keeps its position.
 
         Args:
             epoch: Counted from 0.
@@ -122,7 +123,7 @@ class SliceLoader:
         self._sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader stands: it counts batches delivered, not those prefetched."""
+        """The loader's progress. It counts the batches delivered, not those prefetched."""
         return self._sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -130,8 +131,8 @@ class SliceLoader:
         self._sampler.load_state_dict(state)
 
     def _batches(self, requests: Iterator[Request]) -> Generator[Any]:
-        if self._sampler._can_draw_ahead:
-            prepared = prefetched(self._prepare, requests)
+        if self._sampler._can_prefetch:
+            prepared = _prefetch(self._prepare, requests)
         else:
             prepared = ((request, self._prepare(request, THREADS)) for request in requests)
         try:
@@ -140,16 +141,55 @@ class SliceLoader:
                     for batch in batches:
                         yield self._finish(request, batch)
         finally:
-            self._transfer.settle()
+            self._transfer.wait()
 
     def _prepare(self, request: Request, threads: int) -> list[Any]:
-        """All that can be done ahead: up to the device, unless user code comes between."""
+        """Gather the batches of `request` on any thread, and send those that need no transform."""
         dataset, transfer = self._dataset, self._transfer
-        if dataset._is_final:
-            return list(map(transfer.send, dataset._gather_each(request, transfer.empty, threads)))
-        return dataset._gather_each(request, np.empty, threads)
+        if dataset._gathers_final_batch:
+            return list(
+                map(transfer.send, dataset._gather_batches(request, transfer.empty, threads))
+            )
+        return dataset._gather_batches(request, np.empty, threads)
 
     def _finish(self, request: Request, prepared: Any) -> Any:
-        if not self._dataset._is_final:
+        """Complete a batch from `_prepare` on the caller's thread."""
+        if not self._dataset._gathers_final_batch:
             prepared = self._transfer.send(self._dataset._finish(request, prepared))
         return self._transfer.receive(prepared)
+
+
+def _prefetch(
+    prepare: Callable[[Item, int], Result], items: Iterator[Item]
+) -> Generator[tuple[Item, Result]]:
+    """Yield each item with `prepare(item, threads)`, in order, working ahead on threads.
+
+    `threads` is how many threads `prepare` may use itself. An error is raised when its item's turn
+    comes. No thread outlives the iterator.
+    """
+    recent_seconds: deque[float] = deque([0.0], maxlen=4)
+    ahead: deque[tuple[Item, Future[Result]]] = deque()
+
+    def prepare_and_time(item: Item, threads: int) -> Result:
+        began = time.perf_counter()
+        result = prepare(item, threads)
+        recent_seconds.append(time.perf_counter() - began)
+        return result
+
+    def drain(keep: int) -> Iterator[tuple[Item, Result]]:
+        while len(ahead) > keep:
+            item, future = ahead.popleft()
+            yield item, future.result()
+
+    pool = ThreadPoolExecutor(THREADS, "trajstore-loader")
+    try:
+        for item in items:
+            if min(tuple(recent_seconds)) < _MIN_PREFETCH_SECONDS:
+                yield from drain(0)
+                yield item, prepare_and_time(item, THREADS)
+            else:
+                ahead.append((item, pool.submit(prepare_and_time, item, 1)))
+                yield from drain(THREADS + 1)
+        yield from drain(0)
+    finally:
+        pool.shutdown(cancel_futures=True)

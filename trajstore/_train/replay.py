@@ -1,53 +1,198 @@
-"""A writer and a sampler in one, for a learner that takes its own steps.
+"""`ReplayBuffer`: a writer and a sampler in one, for a learner that steps its own environments.
 
-Batches are gathered several at a time, from the slices that there are at that moment. When one is
-handed out, each of its slices gives way to one that has come since, with the chance that those
-have among all. So every batch is uniform over all slices, and few need any work of their own.
+Committed steps are read from the store, and the others from the `Tail` in memory.
+
+Batches are gathered several at a time, into a pool. When one is handed out, each of its slices is
+replaced by a slice that is newer than the pool, with the chance that the newer slices have among
+all. So every batch is uniform over all slices, and few batches need a read of their own.
 """
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from trajstore._arrays import Array, Ints, integer
+from trajstore._arrays import Array, Bools, Ints, find, integer
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema
 from trajstore._format.state import State
-from trajstore._read.source import Options
+from trajstore._format.table import Table
+from trajstore._read.source import Options, retry
 from trajstore._system import THREADS, Lock
-from trajstore._train.batch import Columns, Draw, Layout
-from trajstore._train.dataset import SliceDataset, transformed
-from trajstore._train.limits import check_fits
-from trajstore._train.loader import Transfer
-from trajstore._train.orders import generator_for
-from trajstore._train.tail import Tail
+from trajstore._train.batch import BatchLayout, Leaves, check_fits
+from trajstore._train.datasets import SliceDataset, apply_transform
+from trajstore._train.sampler import generator_for
+from trajstore._train.slices import Draw, StoreColumns, Window
 from trajstore._write.flusher import WriterSnapshot
-from trajstore.errors import ArgumentError, ArgumentTypeError, MissingEpisodeError, SchemaError
+from trajstore.errors import ArgumentError, ArgumentTypeError, SchemaError
 from trajstore.store import Store
 
-Leaves = dict[str, Any]
+_Arrays = dict[str, Array]
 
+_NONE = np.empty(0, np.int64)
+_MIN_LANE_BYTES = 1 << 20  # For all lanes together, so that they are seldom reallocated.
 _COMMITS_AT_CAPACITY = 16  # Only a commit evicts, so this bounds how far the capacity is exceeded.
-_GATHER_COST = 8  # That of beginning a gather, over half that of fetching one newer slice.
+_GATHER_COST = 8  # The fixed cost of a gather, in units of half the cost of replacing one slice.
+
+
+@dataclass(frozen=True, eq=False)
+class Tail:
+    """The steps that a replay buffer has not yet committed, and the slices that end among them.
+
+    Each environment has a *lane*: an array in which its steps follow one another, with one more
+    place after each episode for the final values. A *position* counts places since the lane began.
+    Lanes keep some committed steps too, so a slice that spans a commit is read from here alone.
+
+    A tail never changes. Each method that adds to it returns a new one, which shares the lanes and
+    writes only beyond the old one's steps.
+    """
+
+    window: Window
+    reach: int
+    """How many steps before its last step a slice may read."""
+    lanes: _Arrays = field(default_factory=dict)
+    """Each column's lanes, `[envs, width, ...]`."""
+    base: Ints = field(default_factory=lambda: _NONE)
+    """For each lane, the position of the oldest place that it still holds."""
+    cursor: Ints = field(default_factory=lambda: _NONE)
+    """For each lane, the position of its next step."""
+    origin: Ints = field(default_factory=lambda: _NONE)
+    """For each lane, the position of step 0 of its running episode."""
+    slices: Table = field(
+        default_factory=lambda: Table(lane=_NONE, origin=_NONE, start=_NONE, episode=_NONE)
+    )
+    """The uncommitted slices, oldest first. `episode` is the writer's number, not an id."""
+    ended: Table = field(default_factory=lambda: Table(episode=_NONE, stop=_NONE))
+    """The episodes whose end is not yet committed, and the step at which each stops."""
+    committed_slices: int = 0
+    """How many rows commits have removed from the front of `slices`."""
+    committed_ends: int = 0
+    """How many rows commits have removed from the front of `ended`."""
+
+    @property
+    def count(self) -> int:
+        """The number of slices that were ever added, committed or not."""
+        return self.committed_slices + len(self.slices)
+
+    def with_steps(self, steps: _Arrays, following: _Arrays, done: Bools, episode: Ints) -> Self:
+        """The tail with a block of steps, `[envs, T, ...]`. A negative `episode` marks no step."""
+        tail, is_step = self._with_room(steps, 2 * done.shape[1] + 1), episode >= 0
+        ends = tail.cursor[:, None] + (is_step.astype(np.int64) + done).cumsum(axis=1)
+        places = ends - is_step - done
+        origins = np.concatenate([tail.origin[:, None], ends * done], axis=1)
+        origins = np.maximum.accumulate(origins, axis=1)
+
+        # A step's `following` values go in the next place, unless the next step fills that.
+        is_last = done | (is_step & (ends == ends[:, -1:]))
+        for mask, columns, later in ((is_last, following, 1), (is_step, steps, 0)):
+            lane = mask.nonzero()[0]
+            at = places[mask] - tail.base[lane] + later
+            for name, rows in columns.items():
+                tail.lanes[name][lane, at] = rows[mask]
+
+        origin = origins[:, :-1][is_step]
+        added = Table(lane=lane, origin=origin, episode=episode[is_step])
+        stops, is_done = places[is_step] - origin + 1, done[is_step]
+        return replace(
+            tail,
+            cursor=ends[:, -1],
+            origin=origins[:, -1],
+            slices=tail.slices.extended(self._new_slices(added, stops, is_done)),
+            ended=tail.ended.extended(Table(episode=added.episode[is_done], stop=stops[is_done])),
+        )
+
+    def _new_slices(self, steps: Table, stops: Ints, is_done: Bools) -> Table:
+        """The slices that end at each of `steps`, and those that stick out of an episode."""
+        window, starts = self.window, stops - self.window.length
+        if window.after and is_done.any():
+            rows = np.flatnonzero(is_done).repeat(window.after)
+            beyond = starts[rows] + 1 + np.arange(len(rows)) % window.after
+            steps, starts = steps.extended(steps.rows(rows)), np.concatenate([starts, beyond])
+        counted = starts + window.before
+        return steps.replace(start=starts).where((counted >= 0) & (counted % window.stride == 0))
+
+    def with_reset(self, envs: Ints, episode: Ints) -> Self:
+        """The tail after the environments `envs` have left their episodes, numbered `episode`."""
+        if not self.lanes:
+            return self
+        stops = (self.cursor - self.origin)[envs]
+        cursor, origin = self.cursor.copy(), self.origin.copy()
+        origin[envs] = cursor[envs] = cursor[envs] + (stops > 0)
+        ended = self.ended.extended(Table(episode=episode, stop=stops))
+        return replace(self, cursor=cursor, origin=origin, ended=ended)
+
+    def without(self, committed: Self) -> Self:
+        """The tail without the slices and ends of the older tail `committed`."""
+        ends = committed.committed_ends + len(committed.ended)
+        return replace(
+            self,
+            slices=self.slices.window(committed.count - self.committed_slices),
+            ended=self.ended.window(ends - self.committed_ends),
+            committed_slices=committed.count,
+            committed_ends=ends,
+        )
+
+    def _with_room(self, steps: _Arrays, places: int) -> Self:
+        """The tail with room for `places` more in each lane. New lanes drop what no slice needs."""
+        tail, envs = self, len(next(iter(steps.values())))
+        if not self.lanes:
+            zeros = np.zeros(envs, np.int64)
+            tail = replace(self, base=zeros, cursor=zeros, origin=zeros)
+        elif (self.cursor - self.base).max() + places <= next(iter(self.lanes.values())).shape[1]:
+            return self
+        oldest, slices = tail.cursor.copy(), tail.slices
+        np.minimum.at(oldest, slices.lane, slices.origin + slices.start + self.window.length - 1)
+        base = np.maximum(oldest - self.reach, tail.base)
+        kept = int((tail.cursor - base).max()) + 1
+        step_bytes = sum(rows[:, 0].nbytes for rows in steps.values())
+        width = max((kept + places) * 3 // 2, _MIN_LANE_BYTES // max(step_bytes, 1))
+        lanes = {n: np.empty((envs, width, *x.shape[2:]), x.dtype) for n, x in steps.items()}
+        for name, old in self.lanes.items():
+            for shift in np.unique(base - tail.base).tolist():
+                moved, which = old[:, shift : shift + kept], base - tail.base == shift
+                lanes[name][which, : moved.shape[1]] = moved if which.all() else moved[which]
+        return replace(tail, lanes=lanes, base=base)
+
+    def locate(self, slices: Table) -> tuple[Ints, Ints]:
+        """For some rows of `self.slices`: the index of the episode's step 0, and its stop.
+
+        The index is for `rows`, and counts the places of all lanes end to end.
+        """
+        width = next(iter(self.lanes.values())).shape[1]
+        stops = (self.cursor - self.origin)[slices.lane]
+        if len(self.ended):
+            at, has_ended = find(self._ended_in_order.episode, slices.episode)
+            stops[has_ended] = self._ended_in_order.stop[at[has_ended]]
+        return slices.lane * width + slices.origin - self.base[slices.lane], stops
+
+    @cached_property
+    def _ended_in_order(self) -> Table:
+        return self.ended.rows(self.ended.episode.argsort())
+
+    def rows(self, name: str, places: Ints) -> Array:
+        lanes = self.lanes[name]
+        return lanes.reshape(lanes.shape[0] * lanes.shape[1], *lanes.shape[2:]).take(places, axis=0)
 
 
 @dataclass(slots=True)
-class _Pool:
+class _BatchPool:
     """Batches that were gathered ahead."""
 
     state: State
-    layout: Layout
+    layout: BatchLayout
     leaves: Leaves
     batch_size: int
     size: int
-    """Of all its batches together."""
+    """The number of slices in all its batches together."""
     population: int
+    """The number of slices that the pool was drawn from."""
     tail_count: int
-    """How many slices it was drawn from, and `Tail.count` at the time."""
+    """`Tail.count` when the pool was drawn."""
     used: int = 0
+    """How many of its slices have been handed out."""
 
 
 class ReplayBuffer:
@@ -60,11 +205,11 @@ class ReplayBuffer:
         store: Open to append. Its capacity is the buffer's.
         length, next, offsets, pad, stride, transform: As for `SliceDataset`.
         num_envs, flush_seconds: As for `Store.writer`.
-        seed: For the draws. They also depend on when commits happen.
+        seed: Seeds the draws. They also depend on when commits happen.
+        device, pin_memory: As for `SliceLoader`. In `trajstore.torch` only.
     """
 
     _dataset_type = SliceDataset
-    _transfer = Transfer()
 
     def __init__(
         self,
@@ -79,28 +224,31 @@ class ReplayBuffer:
         num_envs: int | Sequence[int] | None = None,
         flush_seconds: float | None = 5,
         seed: int = 0,
+        device: Any = None,
+        pin_memory: bool | None = None,
     ) -> None:
+        self._transfer = self._dataset_type._framework.transfer(device, pin_memory)
         if not isinstance(store, Store):
             raise ArgumentTypeError(
                 f"expected a store from trajstore.open(path, 'a'), not {store!r}"
             )
-        # It begins with no episode, since those that are there may all be too short for a slice.
+        # Begin with an empty view: a dataset refuses a store whose episodes are all too short.
         options: dict[str, Any] = {"next": next, "offsets": offsets, "pad": pad, "stride": stride}
-        nothing = store.refresh().filter(ids=[])
+        no_episodes = store.refresh().filter(ids=[])
         self._dataset = dataset = self._dataset_type(
-            nothing, length, transform=transform, **options
+            no_episodes, length, transform=transform, **options
         )
-        dataset._move_to(store._selection, None)
+        dataset._set_selection(store._selection, None)
         earliest = min([0, *(min(steps) for steps in dataset._offsets.values())])
         tail = Tail(dataset._window, reach=dataset._window.length - earliest)
         most_rows = max(1, (store.capacity or math.inf) / _COMMITS_AT_CAPACITY)
         self._writer = store._writer(num_envs, flush_seconds, tail, most_rows)
-        self._most_slices = self._writer._envs * (1 + dataset._window.after)
-        """That one step of each environment can bring."""
+        self._max_slices_per_add = self._writer._envs * (1 + dataset._window.after)
+        """The most slices that one call of `add` can create."""
         # A buffer that is opened again does not repeat the draws of its first run.
         self._generator = generator_for(integer("seed", seed) % 2**128, store.num_steps)
-        self._pool: _Pool | None = None
-        self._sampling = Lock()
+        self._pool: _BatchPool | None = None
+        self._sample_lock = Lock()
 
     def add(
         self,
@@ -157,12 +305,13 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """The number of slices."""
-        # Loops ask at every step. Where each step is a slice, the latest need only be counted.
+        # Loops ask at every step. If each step is one slice, the steps that have not reached the
+        # tail yet can simply be counted.
         window = self._dataset._window
-        with self._sampling:
+        with self._sample_lock:
             progress = self._writer._flusher.progress(whole=max(window.length, window.stride) > 1)
-            latest = progress.waiting * self._most_slices
-            return self._committed(progress.state) + len(progress.follower.slices) + latest
+            latest = progress.waiting * self._max_slices_per_add
+            return self._count_committed(progress.state) + len(progress.follower.slices) + latest
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer: {len(self):,} slices of length {self._dataset._window.length}>"
@@ -173,7 +322,7 @@ class ReplayBuffer:
         )
 
     def __bool__(self) -> bool:
-        return True  # Or `if buffer:` would take an empty one for none.
+        return True  # Otherwise `if buffer:` would be false for an empty buffer.
 
     def sample(self, batch_size: int) -> Any:
         """A batch of slices, each drawn uniformly from all.
@@ -183,24 +332,25 @@ class ReplayBuffer:
         """
         size = batch_size if type(batch_size) is int and batch_size > 0 else None
         size = size or integer("batch_size", batch_size, least=1)
-        with self._sampling:
+        with self._sample_lock:
             pool = self._pool
-            if pool is None or not self._is_of_use(pool, size):
+            if pool is None or not self._prepare_next_batch(pool, size):
                 pool = self._pool = self._new_pool(size)
             rows, pool.used = slice(pool.used, pool.used + size), pool.used + size
-        batch = transformed(self._dataset._transform, pool.layout.batch(pool.leaves, rows))
+        batch = apply_transform(self._dataset._transform, pool.layout.to_batch(pool.leaves, rows))
         return self._transfer.receive(self._transfer.send(batch))
 
-    def _is_of_use(self, pool: _Pool, size: int) -> bool:
-        """Whether it has a next batch of that size. If so, newer slices get their share of that."""
+    def _prepare_next_batch(self, pool: _BatchPool, size: int) -> bool:
+        """Mix newer slices into the pool's next batch. Returns False if a new pool is needed."""
         flusher, generator = self._writer._flusher, self._generator
         progress = flusher.progress(whole=False)
         if pool.batch_size != size or pool.used == pool.size or progress.state is not pool.state:
             return False
-        # Counting the very latest slices costs more than a batch. So draw with a bound on their
-        # number, and count only if a draw falls among them. One that falls beyond is made again.
+        # Counting the slices of the steps that have not reached the tail costs more than a batch.
+        # So draw with an upper bound on their number, and count them only if a draw falls among
+        # them. A draw that falls beyond their true number is made again.
         newer = progress.follower.count - pool.tail_count
-        bound = newer + progress.waiting * self._most_slices
+        bound = newer + progress.waiting * self._max_slices_per_add
         if not (hits := generator.binomial(size, bound / (pool.population + bound))):
             return True
         numbers = generator.integers(bound, size=hits)
@@ -214,72 +364,79 @@ class ReplayBuffer:
                 numbers = numbers[numbers >= 0]
         if len(numbers):
             rows = pool.used + generator.permutation(size)[: len(numbers)]
-            others = self._from_tail(progress, pool.layout, pool.tail_count + numbers)
-            _put(pool.leaves, rows, others)
+            others = self._read_tail(progress, pool.layout, pool.tail_count + numbers)
+            _replace_rows(pool.leaves, rows, others)
         return True
 
-    def _new_pool(self, batch_size: int) -> _Pool:
-        while True:
-            progress = self._writer._flusher.progress(whole=True)
-            try:
-                return self._gathered(progress, batch_size)
-            except MissingEpisodeError:  # Another handle has deleted steps, and their files too.
-                if self._writer._flusher.progress(whole=False).state is progress.state:
-                    raise
+    def _new_pool(self, batch_size: int) -> _BatchPool:
+        """Gather a pool, again if another handle has meanwhile deleted steps and their files."""
+        flusher = self._writer._flusher
 
-    def _gathered(self, progress: WriterSnapshot, batch_size: int) -> _Pool:
+        def newer(failed: WriterSnapshot) -> WriterSnapshot | None:
+            progress = flusher.progress(whole=True)
+            return None if progress.state is failed.state else progress
+
+        first = flusher.progress(whole=True)
+        return retry(lambda progress: self._gather_pool(progress, batch_size), first, newer)
+
+    def _gather_pool(self, progress: WriterSnapshot, batch_size: int) -> _BatchPool:
         dataset = self._dataset
-        committed, waiting = self._committed(progress.state), len(progress.follower.slices)
+        committed, waiting = self._count_committed(progress.state), len(progress.follower.slices)
         if not committed + waiting:
             raise ArgumentError(
                 f"there is no slice of length {dataset._window.length} yet: add more steps, until "
                 "len(buffer) is above 0"
             )
-        columns = Columns.of(progress.state)
+        columns = StoreColumns.of(progress.state)
         layout = dataset._layout_for(columns._replace(schema=columns.schema or self._schema))
         check_fits(batch_size, layout.peak_bytes)
 
-        # Gathering ahead is lost at each commit, so it grows only while it is used up.
+        # Each commit discards the pool, so a pool is larger than the last only if that was used up.
         last = self._pool
         is_used_up = last and last.batch_size == batch_size and last.used == last.size
-        most = 1 if self._transfer.pins else dataset._at_once(layout, batch_size)
-        # The longer a pool lasts, the more of its slices give way, and each of those is costly.
-        most = min(most, 1 + math.isqrt(_GATHER_COST * (committed + waiting) // batch_size))
-        size = min(2 * last.size, most * batch_size) if last and is_used_up else batch_size
+        max_batches = (
+            1 if self._transfer.pins_memory else dataset._batches_per_gather_of(layout, batch_size)
+        )
+        # The longer a pool lasts, the more of its slices are replaced, which is costly.
+        max_batches = min(
+            max_batches, 1 + math.isqrt(_GATHER_COST * (committed + waiting) // batch_size)
+        )
+        size = min(2 * last.size, max_batches * batch_size) if last and is_used_up else batch_size
 
-        empty = self._transfer.empty if dataset._is_final else np.empty
+        empty = self._transfer.empty if dataset._gathers_final_batch else np.empty
         numbers = self._generator.integers(committed + waiting, size=size)
         rows = np.flatnonzero(numbers >= committed)
         in_tail = numbers[rows] - committed + progress.follower.committed_slices
         if len(rows) == size:
-            leaves = self._from_tail(progress, layout, in_tail, empty)
+            leaves = self._read_tail(progress, layout, in_tail, empty)
         else:
-            numbers[rows] = numbers[numbers.argmin()]  # One slice stands in, and is read once.
+            # Fill the tail's rows with one committed slice for now, which is read only once.
+            numbers[rows] = numbers[numbers.argmin()]
             snapshot = dataset._snapshot
-            draw = snapshot.request(snapshot.population.numbered(numbers)).draws[0]
+            draw = snapshot.request(snapshot.population.pick(numbers)).draws[0]
             leaves = layout.read(dataset._source, draw, empty, THREADS)
             if len(rows):
-                _put(leaves, rows, self._from_tail(progress, layout, in_tail))
+                _replace_rows(leaves, rows, self._read_tail(progress, layout, in_tail))
         population, tail_count = committed + waiting, progress.follower.count
-        return _Pool(progress.state, layout, leaves, batch_size, size, population, tail_count)
+        return _BatchPool(progress.state, layout, leaves, batch_size, size, population, tail_count)
 
     @property
     def _schema(self) -> Schema:
         return self._writer._validator.schema
 
-    def _committed(self, state: State) -> int:
-        """Move the dataset to `state`, and count its slices."""
+    def _count_committed(self, state: State) -> int:
+        """Bring the dataset up to `state`, and count its slices."""
         snapshot = self._dataset._snapshot
         [selection], [slices] = snapshot.selections, snapshot.population.members
         if selection.state is not state:
-            self._dataset._move_to(selection.at(state), slices)
+            self._dataset._set_selection(selection.at(state), slices)
         return len(self._dataset)
 
-    def _from_tail(
-        self, progress: WriterSnapshot, layout: Layout, numbers: Ints, empty: Any = np.empty
+    def _read_tail(
+        self, progress: WriterSnapshot, layout: BatchLayout, numbers: Ints, empty: Any = np.empty
     ) -> Leaves:
-        """Some slices that are not committed, numbered as `Tail.count` counts."""
-        if layout.made_for.schema != self._schema:
+        """Read the uncommitted slices `numbers`, which count as `Tail.count` does."""
+        if layout.store_columns.schema != self._schema:
             raise SchemaError(
                 "the store's columns were changed while the buffer had steps to commit: close a "
                 "buffer before such an edit, and make a new one after it"
@@ -287,9 +444,7 @@ class ReplayBuffer:
         tail: Tail = progress.follower
         slices = tail.slices.rows(numbers - tail.committed_slices)
         origins, stops = tail.locate(slices)
-        draw = Draw(
-            origins, slices.start, np.zeros_like(stops), stops, "", 0, None, None, None, None
-        )
+        draw = Draw(origins, slices.start, np.zeros_like(stops), stops)
         source = _TailSource(tail, self._schema, self._dataset._source.options)
         leaves = layout.read(source, draw, empty, THREADS)
         ids = [progress.ids.get(number, -1) for number in slices.episode.tolist()]
@@ -298,7 +453,7 @@ class ReplayBuffer:
 
 @dataclass(frozen=True)
 class _TailSource:
-    """Stands in for a `Source`. An episode's id is the place of its step 0."""
+    """Lets a layout gather from a tail. An episode's id here is the index of its step 0."""
 
     tail: Tail
     schema: Schema
@@ -314,7 +469,7 @@ class _TailSource:
                 slices[...] = kind.load_unread(rows) if kind.has_files else rows
 
 
-def _put(leaves: Leaves, rows: Ints, others: Leaves) -> None:
+def _replace_rows(leaves: Leaves, rows: Ints, others: Leaves) -> None:
     for name, leaf in leaves.items():
         if isinstance(leaf, list):
             for row, other in zip(rows.tolist(), others[name], strict=True):

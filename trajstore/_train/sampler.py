@@ -1,38 +1,177 @@
-"""Draws the slices of each batch, and knows how far an epoch has come."""
+"""`SliceSampler`, which picks the slices of each batch, and the arithmetic of its orders.
 
+A batch follows from its position alone, so resuming replays nothing, and an epoch of slices needs
+no table. Only batches of window episodes that are grouped by length are planned an epoch at a time.
+"""
+
+import heapq
 import itertools
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.random import PCG64
 
-from trajstore._arrays import Floats, integer
+from trajstore._arrays import Floats, Ints, hash64, integer
 from trajstore._display import format_names
 from trajstore._read.selection import digest_of
-from trajstore._train import orders
-from trajstore._train.base import BatchDataset, Request, Snapshot
+from trajstore._train.batch import check_fits
+from trajstore._train.datasets import BatchDataset
 from trajstore._train.framework import Framework
-from trajstore._train.grouping import Grouping, Plan
-from trajstore._train.limits import MAX_WORLD_SIZE, check_fits
-from trajstore._train.orders import Picks
-from trajstore._train.slices import Whole
+from trajstore._train.slices import UNIFORMS_PER_SLICE, DatasetSnapshot, Picks, Request, Whole
 from trajstore.errors import ArgumentError, ArgumentTypeError
 
 Batch = TypeVar("Batch")
 
-_ORDERS = orders.ENDLESS + orders.FINITE
-_PLAN_BYTES = 200  # For each episode of an epoch, at the peak.
+ENDLESS_ORDERS = ("random", "random_episode")
+FINITE_ORDERS = ("shuffled", "sequential")
+_ORDERS = ENDLESS_ORDERS + FINITE_ORDERS
 
-# The first counter of a random stream says what it is for.
+# The first counter of a random generator says what it is for.
 _BATCH, _SHUFFLE, _SAMPLE = range(3)
+
+_MAX_WORLD_SIZE = 1 << 31
+_FEISTEL_ROUNDS = 4
+_MAX_SHUFFLED_TABLE = 4096  # Up to this size, shuffling a table is faster than a Feistel network.
+_PLAN_BYTES = 200  # The peak memory of planning an epoch, for each episode.
+_SIMILAR_LENGTHS = 1.04
+"""Lengths within this ratio count as equal, so that grouped batches differ from epoch to epoch."""
+_MAX_PADDING = 0.05
+"""The share of `batch_steps` that a grouped batch may spend on padding. It ends early instead."""
+
+
+def generator_for(seed: int, *counters: int, skipped: int = 0) -> np.random.Generator:
+    """An independent generator for `seed` and `counters`, advanced past `skipped` slices."""
+    bits = PCG64(np.random.SeedSequence(seed, spawn_key=counters))
+    return np.random.Generator(bits.advance(skipped * UNIFORMS_PER_SLICE) if skipped else bits)
+
+
+def batches_in_epoch(count: int, batch_size: int, world_size: int) -> int:
+    return -(-count // (batch_size * world_size))
+
+
+def epoch_numbers(count: int, batches: range, batch_size: int, rank: int, world_size: int) -> Ints:
+    """The positions within an epoch that make up some `batches` of a rank. Ranks take turns.
+
+    A rank that would have nothing for its last batch repeats a position from the beginning.
+    """
+    first = batches.start * batch_size * world_size + rank
+    stop = min(batches.stop * batch_size * world_size, count)
+    return np.arange(first, stop, world_size) if first < count else np.array([first % count])
+
+
+def permute(numbers: Ints, count: int, generator: np.random.Generator) -> Ints:
+    """Where a random permutation of `range(count)` sends `numbers`, without computing the rest.
+
+    A Feistel network permutes all numbers of a given bit width. Applying it again to each result
+    that is too large, until it fits, permutes the numbers below `count`.
+    """
+    if count <= _MAX_SHUFFLED_TABLE:
+        return generator.permutation(count)[numbers]
+    bits = (count - 1).bit_length()
+    keys = generator.integers(2**62, size=_FEISTEL_ROUNDS).tolist()
+
+    def feistel(values: Ints) -> Ints:
+        low, high = bits // 2, bits - bits // 2
+        for key in keys:
+            right = values & ((1 << low) - 1)
+            left = (values >> low) ^ (hash64(right + key) >> (64 - high)).view(np.int64)
+            values, low, high = (right << high) | left, high, low
+        return values
+
+    result = feistel(numbers)
+    while len(outside := np.flatnonzero(result >= count)):
+        result[outside] = feistel(result[outside])
+    return result
+
+
+class EpochPlan(NamedTuple):
+    """One rank's batches of whole episodes, for one epoch."""
+
+    numbers: Ints
+    """The numbers of all episodes, in the epoch's order."""
+    bounds: Ints
+    """`[batches, 2]`: where each batch begins and ends in `numbers`."""
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """How to cut an epoch of whole episodes into batches. Every rank computes the same cuts.
+
+    The repr is part of a sampler's saved state.
+    """
+
+    most_episodes: int | None
+    most_steps: int | None
+    by_length: bool
+    is_packed: bool
+    """Whether batches are packed. If they are not, padding counts towards `most_steps`."""
+
+    def plan(
+        self, lengths: Ints, shuffler: np.random.Generator | None, rank: int, world_size: int
+    ) -> EpochPlan:
+        """Plan an epoch of episodes that have these `lengths`, none above `most_steps`."""
+        count = len(lengths)
+        numbers = np.arange(count) if shuffler is None else shuffler.permutation(count)
+        if self.by_length:
+            lengths = lengths if shuffler is None else _round_up_lengths(lengths)
+            numbers = numbers[lengths[numbers].argsort(kind="stable")]
+        bounds = _split_for_ranks(self._cuts(lengths[numbers]), world_size)
+        # Ranks take batches in turn, so at each step their lengths are similar and none waits long.
+        turns = np.arange(-(-len(bounds) // world_size))
+        if shuffler is not None and self.by_length:
+            shuffler.shuffle(turns)
+        return EpochPlan(numbers, bounds[(turns * world_size + rank) % len(bounds)])
+
+    def _cuts(self, lengths: Ints) -> list[int]:
+        """Where each batch begins, and the last one ends. A batch takes episodes while they fit."""
+        most_episodes = self.most_episodes or len(lengths)
+        if self.most_steps is None:
+            return [*range(0, len(lengths), most_episodes), len(lengths)]
+        most_padding = self.most_steps * (_MAX_PADDING if self.by_length else 1)
+        cuts, total, longest = [0], 0, 0
+        for at, length in enumerate(lengths.tolist()):
+            size, total, longest = at + 1 - cuts[-1], total + length, max(longest, length)
+            steps = total if self.is_packed else size * longest
+            if size > most_episodes or steps > self.most_steps or steps - total > most_padding:
+                cuts.append(at)
+                total = longest = length
+        return [*cuts, len(lengths)]
+
+
+def _round_up_lengths(lengths: Ints) -> Ints:
+    """Each length, rounded up to the longest of the lengths that are similar to it.
+
+    Once sorted, the results are the same in every epoch, and so is the number of batches.
+    """
+    classes = (np.log(lengths) / np.log(_SIMILAR_LENGTHS)).astype(np.int64)
+    longest = np.zeros(classes.max() + 1, np.int64)
+    np.maximum.at(longest, classes, lengths)
+    rounded: Ints = longest[classes]
+    return rounded
+
+
+def _split_for_ranks(cuts: list[int], world_size: int) -> Ints:
+    """The bounds of the batches, after halving the largest until all ranks get equally many.
+
+    The halving stops early if every batch has only one episode.
+    """
+    largest_first = [(begin - end, begin, end) for begin, end in pairwise(cuts)]
+    heapq.heapify(largest_first)
+    while len(largest_first) % world_size and len(largest_first) < cuts[-1]:
+        _, begin, end = heapq.heappop(largest_first)
+        middle = (begin + end) // 2
+        heapq.heappush(largest_first, (begin - middle, begin, middle))
+        heapq.heappush(largest_first, (middle - end, middle, end))
+    return np.array(sorted((begin, end) for _, begin, end in largest_first))
 
 
 class SliceSampler:
-    """Draws whole batches: `DataLoader(dataset, sampler=sampler, batch_size=None)`.
+    """Draws window batches: `DataLoader(dataset, sampler=sampler, batch_size=None)`.
 
     A batch depends on the seed, the epoch, its position and the rank, and on nothing else. Each
     pass is a new epoch, unless `set_epoch` or `load_state_dict` has just said where to begin.
@@ -47,13 +186,15 @@ class SliceSampler:
         follow: Refresh the dataset before each draw or, if the order is finite, each epoch.
         rank: By default, that of `torch.distributed`, or 0.
         world_size: By default, that of `torch.distributed`, or 1.
-        batch_steps: Fill each batch with whole episodes up to this many steps, padding included.
+        batch_steps: Fill each batch with window episodes up to this many steps, padding included.
             `batch_size` is then a second limit, and may be left out. The order must be finite.
-        group_by_length: Put whole episodes of like length in a batch. The order must be finite.
+        group_by_length: Put window episodes of similar length in a batch. The order must be finite.
     """
 
-    _can_draw_ahead = True
-    _kind = "SliceSampler"
+    _can_prefetch = True
+    """Whether a loader may draw batches before the earlier ones have been used."""
+    _name = "SliceSampler"
+    """Names the sampler in its saved state, also in a user's subclass."""
 
     def __init__(
         self,
@@ -78,33 +219,33 @@ class SliceSampler:
             raise ArgumentError(f"the order must be one of {format_names(_ORDERS)}, not {order!r}")
         self._dataset, self._order, self._follow = dataset, order, bool(follow)
         if batch_size is None and batch_steps is None:
-            raise ArgumentTypeError("give a batch_size or, for whole episodes, batch_steps")
+            raise ArgumentTypeError("give a batch_size or, for window episodes, batch_steps")
         size = None if batch_size is None else integer("batch_size", batch_size, least=1)
         self._batch_size = size or 0
-        """0 if only steps limit a batch."""
-        self._grouping = _grouping(dataset, order, size, batch_steps, bool(group_by_length))
-        self._last_plan: tuple[tuple[Snapshot, int, int, int], Plan] | None = None
+        """It is 0 if only `batch_steps` limits a batch."""
+        self._grouping = _grouping_for(dataset, order, size, batch_steps, bool(group_by_length))
+        self._last_plan: tuple[tuple[DatasetSnapshot, int, int, int], EpochPlan] | None = None
         self._seed = integer("seed", seed) % 2**128
         self._num_batches = None if num_batches is None else integer("num_batches", num_batches, 0)
-        self._rank, self._world_size = ranks(rank, world_size, dataset._framework)
+        self._rank, self._world_size = rank_and_world_size(rank, world_size, dataset._framework)
         self._epoch = self._position = self._samples = 0
         self._is_resumed = False
         self._check_fits(dataset._snapshot)
 
     def __len__(self) -> int:
-        length = self._length(self._dataset._snapshot, self._epoch)
+        length = self._epoch_length(self._dataset._snapshot, self._epoch)
         if length is None:
             raise ArgumentTypeError("random draws have no end: pass num_batches for a length")
         return integer("for a length, num_batches", length, most=sys.maxsize)
 
     def __bool__(self) -> bool:
-        return True  # Or `if sampler:` would ask for a length that it may not have.
+        return True  # Otherwise `if sampler:` would call `len`, which may raise.
 
     def __iter__(self) -> Iterator[Request]:
-        return self._pass(lambda requests: requests)
+        return self._run_epoch(lambda requests: requests)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. If it is the one just resumed, it goes on from there.
+        """Set the epoch of the next pass. An epoch that was just resumed keeps its position.
 
         Args:
             epoch: Counted from 0.
@@ -114,9 +255,9 @@ class SliceSampler:
             self._epoch, self._position = epoch, 0
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the draws stand. It is the same on every rank."""
+        """The sampler's progress, for `load_state_dict`. It is the same on every rank."""
         progress = {"epoch": self._epoch, "position": self._position, "samples": self._samples}
-        return {**progress, "seed": self._seed, **self._identity(), "contents": self._contents()}
+        return {**progress, "seed": self._seed, **self._identity(), "contents": self._digests()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`."""
@@ -125,10 +266,11 @@ class SliceSampler:
                 raise ArgumentError("that is not the state of a trajstore sampler or loader")
             if state[key] != mine:
                 raise ArgumentError(f"the state is from another {key}: {state[key]}, not {mine}")
-        for (then, digest), (now, mine) in zip(state["contents"], self._contents(), strict=True):
-            # Random draws go on as well from a store that has changed. An epoch cannot.
-            is_free = self._order in orders.ENDLESS or self._follow or not state["position"]
-            if digest != mine and not (is_free and then != now):
+        pairs = zip(state["contents"], self._digests(), strict=True)
+        for (saved_commit, digest), (commit, own_digest) in pairs:
+            # Random draws can go on from a store that has changed. A half-done epoch cannot.
+            may_differ = self._order in ENDLESS_ORDERS or self._follow or not state["position"]
+            if digest != own_digest and not (may_differ and saved_commit != commit):
                 raise ArgumentError(
                     "the state is from another dataset: it had other episodes than this one has"
                 )
@@ -136,34 +278,41 @@ class SliceSampler:
         self._epoch, self._position, self._is_resumed = state["epoch"], state["position"], True
 
     def _identity(self) -> dict[str, Any]:
+        """The settings that a saved state must share with this sampler."""
         snapshot = self._dataset._snapshot
         members = zip(snapshot.selections, snapshot.population.members, strict=True)
-        dataset = [f"store {chosen.state.store} in {slices.window}" for chosen, slices in members]
+        dataset = [
+            f"store {selection.state.store} in {slices.window}" for selection, slices in members
+        ]
         return {
-            "sampler": type(self)._kind,
+            "sampler": type(self)._name,
             "dataset": f"{', '.join(dataset)}, weights {snapshot.population.weights}",
             "order": self._order if self._grouping is None else f"{self._order}, {self._grouping}",
             "batch_size": self._batch_size,
             "world_size": self._world_size,
         }
 
-    def _contents(self) -> list[list[int]]:
-        """For each member, its position in the log and a digest of its episodes."""
+    def _digests(self) -> list[list[int]]:
+        """For each member, the number of its commit and a digest of its episodes."""
         selections = self._dataset._snapshot.selections
-        return [[chosen.state.number, digest_of(chosen.episodes)] for chosen in selections]
+        return [[selection.state.number, digest_of(selection.episodes)] for selection in selections]
 
-    def _pass(
-        self, load: Callable[[Generator[Request]], Generator[Batch]], most: int = 1
+    def _run_epoch(
+        self, load: Callable[[Generator[Request]], Generator[Batch]], per_request: int = 1
     ) -> Generator[Batch]:
-        """One epoch of what `load` makes of the requests. Reading ahead does not count."""
+        """Yield one epoch of the batches that `load` makes of the requests, and count them.
+
+        `load` may read ahead, since only the batches that are yielded advance the position. A
+        request covers up to `per_request` batches.
+        """
         if self._position and not self._is_resumed:
             self._epoch, self._position = self._epoch + 1, 0
         epoch, first = self._epoch, self._position
 
-        def counted() -> Generator[Batch]:
+        def count_batches() -> Generator[Batch]:
             self._is_resumed = False
             if self._grouping is None:
-                requests = self._requests(epoch, first, most)
+                requests = self._requests(epoch, first, per_request)
             else:
                 requests = self._grouped_requests(self._grouping, epoch, first)
             with closing(load(requests)) as batches:
@@ -173,131 +322,140 @@ class SliceSampler:
             if self._epoch == epoch:
                 self._epoch, self._position = epoch + 1, 0
 
-        return counted()
+        return count_batches()
 
-    def _requests(self, epoch: int, position: int, most: int) -> Generator[Request]:
-        """Each is for up to `most` batches. They begin with one, so that the first comes soon."""
-        snapshot, size, count = self._newest(), self._batch_size, 1
-        length, is_endless = self._length(snapshot, epoch), self._order in orders.ENDLESS
+    def _requests(self, epoch: int, position: int, per_request: int) -> Generator[Request]:
+        """The requests of an epoch, from batch `position` on.
+
+        The first covers one batch, so that it arrives soon. Later ones double, up to `per_request`.
+        """
+        snapshot, size, count = self._fresh_snapshot(), self._batch_size, 1
+        length, is_endless = self._epoch_length(snapshot, epoch), self._order in ENDLESS_ORDERS
         self._check_fits(snapshot)
-        generator = orders.generator_for(
-            self._seed, _BATCH, self._rank, epoch, skipped=position * size
-        )
+        generator = generator_for(self._seed, _BATCH, self._rank, epoch, skipped=position * size)
         bits = cast(PCG64, generator.bit_generator)
         while length is None or position < length:
             count = count if length is None else min(count, length - position)
             if is_endless:
-                uniforms = generator.random((count * size, orders.UNIFORMS))
-                picks = self._random(snapshot, uniforms)
+                uniforms = generator.random((count * size, UNIFORMS_PER_SLICE))
+                picks = self._pick_random(snapshot, uniforms)
             else:
-                # Only the first slice's uniforms are used, and `size` may be far above the epoch's.
-                uniforms = generator.random((1, orders.UNIFORMS))
-                bits.advance((count * size - 1) * orders.UNIFORMS)
-                picks = self._in_order(snapshot, epoch, position, count)
+                # Only the first slice's uniforms are used. Skip the rest, since `size` may be huge.
+                uniforms = generator.random((1, UNIFORMS_PER_SLICE))
+                bits.advance((count * size - 1) * UNIFORMS_PER_SLICE)
+                picks = self._pick_in_order(snapshot, epoch, position, count)
             request = self._request(snapshot, picks, uniforms)
             yield request._replace(batch_size=size) if count > 1 else request
             position += -(-len(picks.start) // size)
-            count = min(2 * count, most)
+            count = min(2 * count, per_request)
             if is_endless and position != length:
-                snapshot = self._newest()
+                snapshot = self._fresh_snapshot()
 
     def _grouped_requests(self, grouping: Grouping, epoch: int, first: int) -> Generator[Request]:
-        """Batches whose sizes vary, so that an epoch is planned as a whole."""
-        snapshot = self._newest()
+        """The requests of an epoch whose batches vary in size, from batch `first` on."""
+        snapshot = self._fresh_snapshot()
         self._check_fits(snapshot)
-        generator = orders.generator_for(self._seed, _BATCH, self._rank, epoch, skipped=first)
+        generator = generator_for(self._seed, _BATCH, self._rank, epoch, skipped=first)
         plans = (self._plan(grouping, snapshot, epoch, lap) for lap in itertools.count())
         batches = (plan.numbers[begin:end] for plan in plans for begin, end in plan.bounds)
-        positions = range(first, cast(int, self._length(snapshot, epoch)))
+        positions = range(first, cast(int, self._epoch_length(snapshot, epoch)))
         for _, numbers in zip(positions, itertools.islice(batches, first, None), strict=False):
-            picks = snapshot.population.numbered(numbers)
-            request = self._request(snapshot, picks, generator.random((1, orders.UNIFORMS)))
+            picks = snapshot.population.pick(numbers)
+            request = self._request(snapshot, picks, generator.random((1, UNIFORMS_PER_SLICE)))
             draws = {index: replace(x, is_grouped=True) for index, x in request.draws.items()}
             yield request._replace(draws=draws)
 
-    def _plan(self, grouping: Grouping, snapshot: Snapshot, epoch: int, lap: int) -> Plan:
+    def _plan(
+        self, grouping: Grouping, snapshot: DatasetSnapshot, epoch: int, lap: int
+    ) -> EpochPlan:
+        """The plan of one lap over the episodes. With `num_batches`, an epoch may take several."""
         key, last = (snapshot, self._seed, epoch, lap), self._last_plan
         if last is None or last[0] != key:
             lengths = snapshot.population.lengths(np.arange(snapshot.population.count))
             is_shuffled = self._order == "shuffled"
-            shuffler = (
-                orders.generator_for(self._seed, _SHUFFLE, epoch, lap) if is_shuffled else None
-            )
+            shuffler = generator_for(self._seed, _SHUFFLE, epoch, lap) if is_shuffled else None
             plan = grouping.plan(lengths, shuffler, self._rank, self._world_size)
             last = self._last_plan = key, plan
         return last[1]
 
     def _sample(self, size: int) -> Request:
-        """A batch apart from the epochs. A finite order draws it as "random" does."""
-        generator = orders.generator_for(self._seed, _SAMPLE, self._rank, self._samples)
-        snapshot = self._newest()
+        """A request for one random batch, outside the epochs, whatever the sampler's order."""
+        generator = generator_for(self._seed, _SAMPLE, self._rank, self._samples)
+        snapshot = self._fresh_snapshot()
         check_fits(size, self._dataset._peak_bytes)
-        uniforms = generator.random((size, orders.UNIFORMS))
-        request = self._request(snapshot, self._random(snapshot, uniforms), uniforms)
+        uniforms = generator.random((size, UNIFORMS_PER_SLICE))
+        request = self._request(snapshot, self._pick_random(snapshot, uniforms), uniforms)
         self._samples += 1
         return request
 
-    def _check_fits(self, snapshot: Snapshot) -> None:
+    def _check_fits(self, snapshot: DatasetSnapshot) -> None:
         size = self._batch_size
-        if self._order in orders.FINITE:  # A batch holds at most the rank's share of an epoch.
+        if self._order in FINITE_ORDERS:  # A batch holds at most the rank's share of an epoch.
             size = min(size, -(-snapshot.population.count // self._world_size))
         check_fits(size, self._dataset._peak_bytes)
         if self._grouping is not None:
             check_fits(snapshot.population.count, _PLAN_BYTES, "Make the weights less unequal")
-            _check_none_is_longer(snapshot, self._grouping.most_steps)
+            _check_episodes_fit(snapshot, self._grouping.most_steps)
 
-    def _newest(self) -> Snapshot:
+    def _fresh_snapshot(self) -> DatasetSnapshot:
         snapshot = (self._dataset.refresh() if self._follow else self._dataset)._snapshot
         snapshot.check_not_empty()
         return snapshot
 
-    def _request(self, snapshot: Snapshot, picks: Picks, uniforms: Floats) -> Request:
+    def _request(self, snapshot: DatasetSnapshot, picks: Picks, uniforms: Floats) -> Request:
         return snapshot.request(picks, int(uniforms[0, 1] * 2**53) if self._follow else None)
 
-    def _random(self, snapshot: Snapshot, uniforms: Floats) -> Picks:
-        return snapshot.population.random(uniforms, episode_first=self._order == "random_episode")
+    def _pick_random(self, snapshot: DatasetSnapshot, uniforms: Floats) -> Picks:
+        return snapshot.population.pick_random(
+            uniforms, episode_first=self._order == "random_episode"
+        )
 
-    def _in_order(self, snapshot: Snapshot, epoch: int, position: int, most: int) -> Picks:
-        """Up to `most` batches. A lap's last may be smaller, so it comes alone."""
+    def _pick_in_order(
+        self, snapshot: DatasetSnapshot, epoch: int, position: int, most: int
+    ) -> Picks:
+        """Up to `most` batches of a finite order, from batch `position` on.
+
+        The last batch of a lap over the slices may be smaller, so it is picked alone.
+        """
         total, size = snapshot.population.count, self._batch_size
-        batches = orders.batches_in_epoch(total, size, self._world_size)
+        batches = batches_in_epoch(total, size, self._world_size)
         lap, batch = divmod(position, batches)
-        chosen = range(batch, max(batch + 1, min(batch + most, batches - 1)))
-        numbers = orders.epoch_numbers(total, chosen, size, self._rank, self._world_size)
+        wanted = range(batch, max(batch + 1, min(batch + most, batches - 1)))
+        numbers = epoch_numbers(total, wanted, size, self._rank, self._world_size)
         if self._order == "shuffled":
-            generator = orders.generator_for(self._seed, _SHUFFLE, epoch, lap)
-            numbers = orders.permuted(numbers, total, generator)
-        return snapshot.population.numbered(numbers)
+            generator = generator_for(self._seed, _SHUFFLE, epoch, lap)
+            numbers = permute(numbers, total, generator)
+        return snapshot.population.pick(numbers)
 
-    def _length(self, snapshot: Snapshot, epoch: int) -> int | None:
-        if self._num_batches is not None or self._order in orders.ENDLESS:
+    def _epoch_length(self, snapshot: DatasetSnapshot, epoch: int) -> int | None:
+        """The number of batches in `epoch`, or None if it has no end."""
+        if self._num_batches is not None or self._order in ENDLESS_ORDERS:
             return self._num_batches
         if self._grouping is not None and snapshot.population.count:
             return len(self._plan(self._grouping, snapshot, epoch, 0).bounds)
-        return orders.batches_in_epoch(
-            snapshot.population.count, self._batch_size or 1, self._world_size
-        )
+        return batches_in_epoch(snapshot.population.count, self._batch_size or 1, self._world_size)
 
 
-def _grouping(
+def _grouping_for(
     dataset: BatchDataset, order: str, size: int | None, steps: int | None, by_length: bool
 ) -> Grouping | None:
+    """The grouping that `batch_steps` and `group_by_length` ask for, if any."""
     if steps is None and not by_length:
         return None
     keyword = "group_by_length" if steps is None else "batch_steps"
-    whole = dataset._snapshot.population.whole
-    if whole is None:
+    window = dataset._snapshot.population.episode_window
+    if window is None:
         raise ArgumentError(f"{keyword} is for an EpisodeDataset: slices all have one length")
-    if order not in orders.FINITE:
+    if order not in FINITE_ORDERS:
         raise ArgumentError(
             f"{keyword} arranges the episodes of an epoch, so it needs order='shuffled' or "
             "'sequential'. With num_batches, those go round as often as you like"
         )
     steps = None if steps is None else integer("batch_steps", steps, least=1)
-    return Grouping(size, steps, by_length, whole.is_packed)
+    return Grouping(size, steps, by_length, window.is_packed)
 
 
-def _check_none_is_longer(snapshot: Snapshot, most_steps: int | None) -> None:
+def _check_episodes_fit(snapshot: DatasetSnapshot, most_steps: int | None) -> None:
     for slices in snapshot.population.members:
         episodes = slices.episodes
         lengths = cast(Whole, slices.window).lengths(episodes.start, episodes.stop)
@@ -308,11 +466,14 @@ def _check_none_is_longer(snapshot: Snapshot, most_steps: int | None) -> None:
             )
 
 
-def ranks(rank: int | None, world_size: int | None, framework: Framework) -> tuple[int, int]:
-    group = framework.group()
+def rank_and_world_size(
+    rank: int | None, world_size: int | None, framework: Framework
+) -> tuple[int, int]:
+    """Check the two arguments. The framework's process group supplies the defaults."""
+    group = framework.process_group()
     own_rank, group_size = group or (0, 1)
     world_size = group_size if world_size is None else world_size
-    world_size = integer("world_size", world_size, least=1, most=MAX_WORLD_SIZE)
+    world_size = integer("world_size", world_size, least=1, most=_MAX_WORLD_SIZE)
     if rank is None and world_size > 1 and group is None:
         raise ArgumentError("without torch.distributed, world_size= needs rank= too")
     if rank is None:

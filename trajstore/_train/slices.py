@@ -1,20 +1,38 @@
-"""Numbers the slices of a table of episodes, with memory for each episode and none for a slice."""
+"""Which slices a dataset has, and the addresses of those that are drawn for a batch.
 
-from dataclasses import dataclass
+`Slices` numbers the slices of one view, with memory for each episode and none for each slice. A
+`Population` joins those of a mixture's members, and turns numbers into `Picks`. A
+`DatasetSnapshot` turns picks into a `Request`, which any process can read.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from trajstore._arrays import Ints
+from trajstore._arrays import Array, Bools, Floats, Ints, find
+from trajstore._columns.schema import Schema, ancestors
+from trajstore._display import format_names
+from trajstore._format.attributes import Attributes, parse_attrs
+from trajstore._format.state import State
 from trajstore._format.table import Table
+from trajstore._read.episode_table import narrowest_dtype, traits_of_all
+from trajstore._read.selection import Selection
+from trajstore.errors import ArgumentError, ArgumentTypeError, MissingColumnError
 
-LONGEST_STRIDE = 1 << 62  # No episode is as long, so any longer one gives the same slices.
+MAX_STRIDE = 1 << 62  # No episode is this long, so every longer stride gives the same slices.
+UNIFORMS_PER_SLICE = 3
+"""The random numbers that one slice consumes, in every order: for its member, episode and start."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """The shape of a slice, and how far it may stick out of its episode."""
+    """The length and spacing of slices, and how far they may stick out of an episode.
+
+    The repr of this class and of `Whole` is part of a sampler's saved state.
+    """
 
     length: int
     before: int
@@ -23,23 +41,23 @@ class Window:
 
     def starts(self, episodes: Table) -> tuple[Ints, Ints]:
         """The first start in each episode, and the number of starts."""
-        # Where the first steps were evicted there is no beginning to pad, so go on to the next
-        # start of the same series: the slices that are left keep their addresses.
-        following = -(-(episodes.start + self.before) // self.stride) * self.stride
-        first = np.where(episodes.is_cut, following, episodes.start) - self.before
+        # An episode whose first steps were evicted has no beginning to pad. Its first start is
+        # rounded up to the stride, so that the remaining slices keep their addresses.
+        rounded_up = -(-(episodes.start + self.before) // self.stride) * self.stride
+        first = np.where(episodes.is_cut, rounded_up, episodes.start) - self.before
         last = episodes.stop - self.length + self.after * episodes.complete
         return first, np.maximum((last - first) // self.stride + 1, 0)
 
 
 @dataclass(frozen=True)
 class Whole(Window):
-    """One slice for each episode: all its steps, or the first `length`."""
+    """The window of whole episodes: one slice of each, with all its steps or the first `length`."""
 
     before: int = 0
     after: int = 0
-    stride: int = LONGEST_STRIDE
+    stride: int = MAX_STRIDE
     is_packed: bool = False
-    """Whether a batch has its episodes end to end."""
+    """Whether a batch lays its episodes end to end, in place of padding them."""
 
     def starts(self, episodes: Table) -> tuple[Ints, Ints]:
         return episodes.start, np.ones(len(episodes), np.int64)
@@ -58,12 +76,12 @@ class Slices:
     spans: Table
     """For each episode: its `first` start, and the `begin` and `end` of its slices' numbers.
 
-    These count from an arbitrary origin, so that evicting the oldest episodes renumbers nothing.
+    The numbers have an arbitrary origin, so that evicting the oldest episodes renumbers nothing.
     """
 
     @classmethod
     def of(cls, window: Window, episodes: Table, older: Self | None = None) -> Self:
-        """Given the `older` slices of the same view, the cost is that of the episodes added."""
+        """Number the slices. Given `older` slices of the same view, only new episodes cost time."""
         start, stop = episodes.overlap(older.episodes) if older else (0, 0)
         first, count = window.starts(episodes.window(stop - start))
         end = count.cumsum() + (older.spans.end[stop - 1] if older and stop else 0)
@@ -85,6 +103,367 @@ class Slices:
         """The position of the episode, and the start, of the slices with these `numbers`."""
         spans = self.spans
         numbers = numbers + spans.begin[0]
-        order, at = numbers.argsort(), np.empty_like(numbers)  # Searching in order is much faster.
+        order = numbers.argsort()  # Searching for sorted numbers is much faster.
+        at = np.empty_like(numbers)
         at[order] = spans.end.searchsorted(numbers[order], "right")
         return at, spans.first[at] + (numbers - spans.begin[at]) * self.window.stride
+
+
+class Picks(NamedTuple):
+    """The slices of one batch, each `[B]`."""
+
+    source: Ints
+    """The index of the mixture's member. It is 0 for a single dataset."""
+    episode: Ints
+    """The episode's position in the member's table of episodes."""
+    start: Ints
+    weight: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Population:
+    """The slices of one dataset or several, with the share of the draws that each should get."""
+
+    members: tuple[Slices, ...]
+    weights: tuple[float, ...] | None = None
+    """The members' shares, which sum to 1. None gives every slice the same chance."""
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The number of slices that each member contributes to an epoch.
+
+        With weights, an epoch is just long enough for every slice to be in it, and the members
+        that are small for their weight repeat.
+        """
+        counts = [member.count for member in self.members]
+        if self.weights is None:
+            return counts
+        pairs = list(zip(counts, self.weights, strict=True))
+        total = min(2.0**62, max(count / weight for count, weight in pairs if weight))
+        return [round(total * weight) if count else 0 for count, weight in pairs]
+
+    @property
+    def count(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def episode_window(self) -> Whole | None:
+        """The first member's window if the slices are whole episodes, and else None.
+
+        Either all members are packed, or none is.
+        """
+        window = self.members[0].window
+        return window if isinstance(window, Whole) else None
+
+    def lengths(self, numbers: Ints) -> Ints:
+        """How many steps are read of each of the whole episodes that have these `numbers`."""
+        picks, lengths = self.pick(numbers), np.empty_like(numbers)
+        for index, rows in rows_by_source(picks.source):
+            member = self.members[index]
+            stops = member.episodes.stop[picks.episode[rows]]
+            lengths[rows] = cast(Whole, member.window).lengths(picks.start[rows], stops)
+        return lengths
+
+    def pick(self, numbers: Ints) -> Picks:
+        """The slices with these numbers, from 0 to `count`."""
+        if len(self.members) == 1:
+            return Picks(np.zeros_like(numbers), *self.members[0].address(numbers))
+        ends = np.cumsum(self.sizes)
+        source = ends.searchsorted(numbers, "right")
+        picks = Picks(source, np.empty_like(numbers), np.empty_like(numbers))
+        for index, rows in rows_by_source(source):
+            member, size = self.members[index], self.sizes[index]
+            local = numbers[rows] - (ends[index] - size)
+            # The last, partial repeat is spread over the member, not taken from its beginning.
+            remainder = size % member.count
+            in_remainder = local - (size - remainder)
+            spread = (in_remainder * (member.count / max(remainder, 1))).astype(np.int64)
+            local = np.where(in_remainder < 0, local % member.count, spread)
+            picks.episode[rows], picks.start[rows] = member.address(local)
+        return picks
+
+    def pick_random(self, uniforms: Floats, *, episode_first: bool = False) -> Picks:
+        """A random slice for each row of `uniforms`, `[B, UNIFORMS_PER_SLICE]`.
+
+        With `episode_first`, all episodes are equally likely, whatever their number of slices.
+        """
+        if self.weights is None and not episode_first:
+            return self.pick(_integers_below(self.count, uniforms[:, 2]))
+        shares = self.weights or [len(member.nonempty) for member in self.members]
+        source = pick_members(uniforms[:, 0], shares)
+        picks = Picks(source, np.empty_like(source), np.empty_like(source))
+        for index, rows in rows_by_source(source):
+            member = self.members[index]
+            if episode_first:
+                at = member.nonempty[_integers_below(len(member.nonempty), uniforms[rows, 1])]
+                begin = member.spans.begin[at] - member.spans.begin[0]
+                end = member.spans.end[at] - member.spans.begin[0]
+                numbers = begin + _integers_below(end - begin, uniforms[rows, 2])
+            else:
+                numbers = _integers_below(member.count, uniforms[rows, 2])
+            picks.episode[rows], picks.start[rows] = member.address(numbers)
+        return picks
+
+
+def _integers_below(counts: Ints | int, uniforms: Floats) -> Ints:
+    """Random integers below `counts`.
+
+    A uniform is at most 1 - 2**-53, so its product with a count never rounds up to the count.
+    """
+    return (uniforms * counts).astype(np.int64)
+
+
+def pick_members(uniforms: Floats, shares: Sequence[float]) -> Ints:
+    """Draw members in proportion to their `shares`."""
+    if len(shares) == 1:
+        return np.zeros(len(uniforms), np.int64)
+    ends = np.cumsum(shares)
+    return np.asarray((ends / ends[-1]).searchsorted(uniforms, "right"))
+
+
+def rows_by_source(source: Ints) -> list[tuple[int, Ints]]:
+    """Each member that occurs in `source`, with the rows at which it occurs."""
+    return [(index, np.flatnonzero(source == index)) for index in np.unique(source).tolist()]
+
+
+@dataclass(frozen=True, eq=False)
+class BatchAttributes:
+    """The attributes that a dataset puts into its batches, for every episode of its selection.
+
+    A key's dtype is chosen for all episodes together, so it is the same in every batch.
+    """
+
+    revision: int
+    """The revision of the store's attributes. It changes when any are edited."""
+    episodes: Table
+    values: Table
+    """A column for each key, by its path in a batch, with a row for each of `episodes`."""
+    traits: Mapping[str, int]
+    """For each key, the `traits_of_all` its values."""
+
+    @classmethod
+    def of(cls, keys: tuple[str, ...], selection: Selection, older: Self | None) -> Self:
+        """Parse the attributes `keys`. Those that `older`, of the same view, has are reused."""
+        attrs, episodes = selection.state.attrs, selection.episodes
+        is_reusable = older is not None and older.revision == attrs.revision
+        if older and is_reusable and len(known := older._known_prefix(episodes)):
+            added = _parse_columns(keys, attrs, episodes.id[len(known) :])
+            traits = {path: older.traits[path] | traits_of_all(added[path]) for path in added}
+            if all(_batch_dtype(traits[path]) == known.columns[path].dtype for path in added):
+                return cls(attrs.revision, episodes, known.extended(_table(added, traits)), traits)
+        columns = _parse_columns(keys, attrs, episodes.id)
+        traits = {path: traits_of_all(values) for path, values in columns.items()}
+        return cls(attrs.revision, episodes, _table(columns, traits), traits)
+
+    def at(self, positions: Ints) -> dict[str, Array]:
+        """The values of the episodes at `positions`, by their paths in a batch."""
+        return {path: column[positions] for path, column in self.values.columns.items()}
+
+    def _known_prefix(self, episodes: Table) -> Table:
+        """The values of `episodes`, up to the first episode that this object does not have."""
+        start, stop = episodes.overlap(self.episodes)
+        if stop:
+            return self.values.window(start, stop)
+        positions, is_known = find(self.episodes.id, episodes.id)
+        return self.values.rows(positions[np.logical_and.accumulate(is_known)])
+
+
+def _parse_columns(keys: tuple[str, ...], attrs: Attributes, ids: Ints) -> dict[str, list[Any]]:
+    """The values of `keys` in the episodes `ids`, by their paths in a batch."""
+    columns: dict[str, list[Any]] = {key: [] for key in keys}
+    for episode, text in zip(ids.tolist(), attrs.texts(ids), strict=True):
+        found = parse_attrs(episode, text) if text else {}
+        check_has_attrs(keys, found, episode)
+        for key, values in columns.items():
+            values.append(found[key])
+    return {f"_attrs/{key}": values for key, values in columns.items()}
+
+
+def _batch_dtype(traits: int) -> str:
+    """The dtype of an attribute in a batch. torch computes little in uint64, so that is a list."""
+    dtype = narrowest_dtype(traits)
+    return "object" if dtype == "uint64" else dtype
+
+
+def _table(columns: Mapping[str, list[Any]], traits: Mapping[str, int]) -> Table:
+    arrays = {
+        # `np.array` would make an axis of values that are lists.
+        path: np.fromiter(values, _batch_dtype(traits[path]), len(values))
+        for path, values in columns.items()
+    }
+    return Table(**arrays)
+
+
+def check_attr_keys(attrs: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Check a dataset's `attrs` argument, and return its keys."""
+    is_several = isinstance(attrs, Iterable) and not isinstance(attrs, str)
+    keys = () if attrs is None else tuple(attrs) if is_several else (attrs,)
+    names = tuple(key for key in keys if isinstance(key, str))
+    if len(names) != len(keys):
+        raise ArgumentTypeError(f"attrs must list keys, as in ['task_id']; not {attrs!r}")
+    for name in names:
+        if clashes := [group for group in ancestors(name) if group in names]:
+            raise ArgumentError(f"a batch nests {name!r} under {clashes[0]!r}: ask for only one")
+    return names
+
+
+def check_has_attrs(keys: Iterable[str], attrs: Mapping[str, Any], episode: int) -> None:
+    for key in keys:
+        if key not in attrs:
+            others = f"only {format_names(attrs)}" if attrs else "nor any other"
+            raise MissingColumnError(
+                f"episode {episode} has no attribute {key!r}, {others}. Give it one with "
+                "set_attrs, or filter such episodes out"
+            )
+
+
+class StoreColumns(NamedTuple):
+    """A store's columns at one commit: their schema, and their keys in the files."""
+
+    schema: Schema
+    keys: Mapping[str, str]
+
+    @classmethod
+    def of(cls, state: State) -> Self:
+        return cls(state.schema, state.keys)
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """A batch's slices from one dataset, with all that another process needs to read them.
+
+    Each array is `[B]`.
+    """
+
+    episodes: Ints
+    starts: Ints
+    firsts: Ints
+    """The first step of each episode when the slices were drawn."""
+    stops: Ints
+    """The step at which each episode ended when the slices were drawn."""
+    store: str = ""
+    """The id of the store."""
+    commit: int = 0
+    """The number of the commit that the slices were drawn from."""
+    state: State | None = None
+    """The state at `commit`. A pickle leaves it out."""
+    columns: StoreColumns | None = None
+    """The columns at `commit`, if the store's columns have ever been edited."""
+    weights: Floats | None = None
+    redraw_seed: int | None = None
+    """If given, slices that are evicted before they are read are drawn again with this seed."""
+    attrs: Mapping[str, Array] | None = None
+    """The episodes' attributes at `commit`, by their paths in the batch."""
+    is_grouped: bool = False
+    """Whether these are whole episodes that the sampler batched by their lengths."""
+
+    def take(self, rows: Ints) -> Self:
+        fields = vars(self).items()
+        arrays: dict[str, Any] = {
+            name: field[rows] for name, field in fields if isinstance(field, np.ndarray)
+        }
+        attrs = self.attrs and {path: column[rows] for path, column in self.attrs.items()}
+        return replace(self, **arrays, attrs=attrs)
+
+    def are_intact_in(self, state: State) -> Bools:
+        """For each episode, whether `state` still has all the steps that it had when drawn."""
+        positions, is_intact = find(state.index.episodes.id, self.episodes)
+        now = state.index.episodes.rows(positions[is_intact])
+        has_beginning = now.start == self.firsts[is_intact]
+        is_intact[is_intact] = has_beginning & (now.stop >= self.stops[is_intact])
+        return is_intact
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Draw, tuple(vars(replace(self, state=None)).values())
+
+
+class Request(NamedTuple):
+    """One batch, as a sampler hands it to a dataset, perhaps in another process."""
+
+    draws: dict[int, Draw]
+    """A draw for each member of a mixture that has a part. A single dataset is member 0."""
+    source: Ints
+    """`[B]`: the member that each row of the batch comes from."""
+    batch_size: int | None = None
+    """If the request is for several batches, which are gathered at once: the size of each."""
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetSnapshot:
+    """A dataset at one moment. Each tuple has an item for each member of a mixture.
+
+    `refresh` replaces the snapshot whole, so no thread sees half of a change.
+    """
+
+    selections: tuple[Selection, ...]
+    population: Population
+    attributes: tuple[BatchAttributes | None, ...]
+
+    def request(self, picks: Picks, redraw_seed: int | None = None) -> Request:
+        source, positions, starts, weights = picks
+        groups = rows_by_source(source) if len(self.selections) > 1 else [(0, slice(None))]
+        draws = {
+            index: self.draw(
+                index,
+                positions[rows],
+                starts[rows],
+                None if weights is None else weights[rows],
+                redraw_seed,
+            )
+            for index, rows in groups
+        }
+        return Request(draws, source)
+
+    def draw(
+        self,
+        member: int,
+        positions: Ints,
+        starts: Ints,
+        weights: Floats | None = None,
+        redraw_seed: int | None = None,
+    ) -> Draw:
+        """The slices at `starts` of the episodes at `positions` in one member."""
+        attributes = self.attributes[member]
+        attrs = None if attributes is None else attributes.at(positions)
+        episodes, state = self.selections[member].episodes, self.selections[member].state
+        columns = StoreColumns.of(state) if state.edited >= 0 else None
+        return Draw(
+            episodes.id[positions],
+            starts,
+            episodes.start[positions],
+            episodes.stop[positions],
+            state.store,
+            state.number,
+            state,
+            columns,
+            weights,
+            redraw_seed,
+            attrs,
+        )
+
+    def check_not_empty(self) -> None:
+        if self._empty_member is not None:
+            members, index = self.population.members, self._empty_member
+            where = f"member {index} of the mixture has" if len(members) > 1 else "there are"
+            raise ArgumentError(f"{where} no slices {_why_empty(members[index])}")
+
+    @cached_property
+    def _empty_member(self) -> int | None:
+        """The first member that should be drawn from, but has no slices."""
+        if self.population.weights is None:
+            return None if self.population.count else 0
+        for index, weight in enumerate(self.population.weights):
+            if weight and not self.population.members[index].count:
+                return index
+        return None
+
+
+def _why_empty(slices: Slices) -> str:
+    episodes = slices.episodes
+    if not len(episodes):
+        return "to draw, because there are no episodes"
+    return (
+        f"of length {slices.window.length}: the longest of the {len(episodes):,} episodes has "
+        f"{(episodes.stop - episodes.start).max()} steps. Lower length, or let slices stick out of "
+        "episodes with pad=(before, after)"
+    )

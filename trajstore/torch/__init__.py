@@ -1,16 +1,14 @@
 """Batches of slices and of whole episodes, for PyTorch."""
 
-from trajstore.torch._datasets import (
-    EpisodeDataset,
-    Mixture,
-    PrioritizedSampler,
-    SliceDataset,
-    SliceSampler,
-    SliceStream,
-)
-from trajstore.torch._loader import SliceLoader
-from trajstore.torch._normalize import Normalize
-from trajstore.torch._replay import ReplayBuffer
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset, Sampler
+
+from trajstore import numpy as _numpy
+from trajstore._train.slices import Request
+from trajstore.torch._dataloader import MapStyleDataset, WholeBatch
+from trajstore.torch._tensors import TORCH
 
 __all__ = [
     "EpisodeDataset",
@@ -23,3 +21,49 @@ __all__ = [
     "SliceSampler",
     "SliceStream",
 ]
+
+# Each class is that of `trajstore.numpy`, bound to tensors and to torch's own base classes.
+
+
+class SliceDataset(_numpy.SliceDataset, MapStyleDataset):
+    __doc__ = _numpy.SliceDataset.__doc__
+
+
+class EpisodeDataset(_numpy.EpisodeDataset, MapStyleDataset):
+    __doc__ = _numpy.EpisodeDataset.__doc__
+
+
+class Mixture(_numpy.Mixture, MapStyleDataset):
+    __doc__ = _numpy.Mixture.__doc__
+
+
+class SliceSampler(_numpy.SliceSampler, Sampler[Request]):
+    __doc__ = _numpy.SliceSampler.__doc__
+
+
+class PrioritizedSampler(_numpy.PrioritizedSampler, SliceSampler):
+    __doc__ = _numpy.PrioritizedSampler.__doc__
+
+
+class SliceLoader(_numpy.SliceLoader):
+    __doc__ = _numpy.SliceLoader.__doc__
+    _framework = TORCH
+
+
+class Normalize(_numpy.Normalize):
+    __doc__ = _numpy.Normalize.__doc__
+    _framework = TORCH
+
+
+class ReplayBuffer(_numpy.ReplayBuffer):
+    __doc__ = _numpy.ReplayBuffer.__doc__
+    _dataset_type = SliceDataset
+
+
+class SliceStream(_numpy.SliceStream, IterableDataset[Any]):
+    __doc__ = _numpy.SliceStream.__doc__
+    _dataset_type = SliceDataset
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            yield WholeBatch(batch) if type(batch) is dict else batch
