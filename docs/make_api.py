@@ -16,12 +16,11 @@ MODULES = ["trajstore", *(f"trajstore.{x}" for x in ("torch", "numpy", "gym", "t
 INTRODUCTION = """\
 # API reference
 
-These are all the public names. A program that uses them keeps working in every later release.
-`make docs` writes this page from the docstrings.
+These are all the public names. `make docs` writes this page from the docstrings.
 """
 
 _NOT_CALLED = {"Store", "View", "Writer", "Stream", "Column", "Problem"}
-"""Users are given these, and never make them."""
+"""Classes whose constructors are private: users only receive their instances."""
 _FIRST = ["View", "Store", "Episode", "SliceDataset", "SliceSampler"]
 _PROTOCOLS = {"__call__", "__getitem__", "__iter__", "__len__", "__or__"}
 _ARGUMENT = re.compile(r"^    (\**\w+(?:, \w+)*): (.*(?:\n        .*)*)", re.MULTILINE)
@@ -38,32 +37,35 @@ def page() -> str:
 
 
 def _rank(name: str, thing: Any) -> tuple[bool, bool, int]:
-    """Functions come first and errors last. A base class comes before those that it serves."""
+    """The sort key of an entry: functions, then classes with `_FIRST` leading, then errors."""
     is_class = inspect.isclass(thing)
     is_error = is_class and issubclass(thing, Exception)
     return is_error, is_class, [*_FIRST, name].index(name)
 
 
 def _entry(name: str, thing: Any, seen: dict[Any, str]) -> Iterator[str]:
-    """`seen` has the name under which each docstring was first given."""
+    """The paragraphs about one public name.
+
+    `seen` maps each method to the name under which it was first described, so none is repeated.
+    """
     if not callable(thing):
         return  # A constant, which its module's docstring explains.
     yield f"### `{name}`\n"
-    is_called = name.rpartition(".")[2] not in _NOT_CALLED
-    if is_called and not (inspect.isclass(thing) and issubclass(thing, Exception)):
-        yield f"```text\n{name}{_signature(thing)}\n```\n"
     twin = name.replace(".numpy.", ".torch.")
     if twin != name:
         yield f"As `{twin}`, with NumPy arrays.\n"
         return
-    yield _described(thing)
+    is_called = name.rpartition(".")[2] not in _NOT_CALLED
+    if is_called and not (inspect.isclass(thing) and issubclass(thing, Exception)):
+        yield f"```text\n{name}{_signature(thing)}\n```\n"
+    yield _description(thing)
     if not is_called and dataclasses.is_dataclass(thing):
         yield _table("field", _fields(thing))
     for label, member in members(thing) if inspect.isclass(thing) else ():
         own = f"{name.rpartition('.')[2]}.{label}"
         if seen.setdefault(member, own) == own:
             call = _signature(member) if inspect.isfunction(member) else ""
-            yield f"#### `{own}{call}`\n\n{_described(member)}"
+            yield f"#### `{own}{call}`\n\n{_description(member)}"
     inherited = {seen[x].partition(".")[0] for _, x in members(thing)} - {name.rpartition(".")[2]}
     for base in sorted(inherited):
         shared = [f"`{label}`" for label, x in members(thing) if seen[x].startswith(f"{base}.")]
@@ -91,7 +93,7 @@ def _signature(thing: Any) -> str:
 
 
 def arguments(thing: Any) -> dict[str, str]:
-    """What a docstring's `Args:` say, by one name or several."""
+    """The descriptions in a docstring's `Args:`. A key may list several arguments."""
     listed = (inspect.getdoc(thing) or "").partition("Args:\n")[2]
     return {names: " ".join(text.split()) for names, text in _ARGUMENT.findall(listed)}
 
@@ -101,7 +103,7 @@ def _prose(thing: Any) -> str:
     return f"{text}\n" if text else ""
 
 
-def _described(thing: Any) -> str:
+def _description(thing: Any) -> str:
     listed = arguments(thing)
     return _prose(thing) + ("\n" + _table("argument", listed) if listed else "")
 

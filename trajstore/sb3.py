@@ -35,7 +35,7 @@ _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinar
 
 
 class _Form(NamedTuple):
-    """Of one step of one environment."""
+    """The dtype and shape of a column's value at one step. Saved buffers pickle this class."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...] = ()
@@ -52,8 +52,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     Args:
         buffer_size: The store's capacity, in steps of all environments together.
         path: The store. If there is one already, the buffer goes on with its steps.
-        n_steps: With `gamma`, for returns over several steps, as in SB3's `NStepReplayBuffer`.
-        encodings: With `cache_bytes`, as for `trajstore.open`.
+        n_steps, gamma: For returns over several steps, as in SB3's `NStepReplayBuffer`.
+        encodings, cache_bytes: As for `trajstore.open`.
         flush_seconds: As for `Store.writer`.
         observation_space, action_space, device, n_envs: Stable-Baselines3 passes these itself.
         optimize_memory_usage: Refused: no observation is stored twice in any case.
@@ -77,7 +77,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         cache_bytes: int = 256 << 20,
         flush_seconds: float | None = 5,
     ) -> None:
-        if optimize_memory_usage:  # With it, the algorithm itself writes into the buffer's arrays.
+        if optimize_memory_usage:  # It makes the algorithm write into the buffer's arrays.
             raise ArgumentError("leave out optimize_memory_usage: each observation is stored once")
         self.n_steps, self.gamma = integer("n_steps", n_steps, least=1), gamma
         if self.n_steps > 1 and gamma is None:
@@ -90,23 +90,23 @@ class ReplayBuffer(buffers.ReplayBuffer):
             "terminated": _Form(np.dtype(bool)),
             "truncated": _Form(np.dtype(bool)),
         }
-        # Not that of SB3's ReplayBuffer, which allocates the arrays.
         rows = max(int(buffer_size) // n_envs, 1)
+        # Skip the `__init__` of SB3's ReplayBuffer, which would allocate the arrays.
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
-        del self.pos, self.full  # There is no ring for them to describe.
+        del self.pos, self.full  # They describe a ring of arrays, and there is none.
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self._path, self._flush_seconds = path, flush_seconds
         self._encodings, self._cache_bytes = encodings, cache_bytes
         self._seed = int(np.random.randint(2**31))  # The algorithm's seed= has seeded NumPy.
         self._expected: list[bytes] = []
-        """The latest next observations."""
+        """The bytes of the latest `next_obs`, which the next `obs` should repeat."""
         self._no_ends: Array = np.zeros(n_envs, bool)
         self._was_done = self._no_ends
 
     @cached_property
     def store(self) -> Store:
-        """It has the steps that are committed: after `flush()`, all."""
+        """The store. It has the steps that are committed, which after `flush()` is all of them."""
         capacity = self.buffer_size * self.n_envs
         options: dict[str, Any] = {"encodings": self._encodings, "cache_bytes": self._cache_bytes}
         # The capacity evicts at once, so it is set only when the store is known to be the buffer's.
@@ -162,7 +162,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             obs, next_obs, action, reward, done, infos: As Stable-Baselines3 passes them, with an
                 axis of environments.
         """
-        step, following = self._observed(obs), self._observed(next_obs)
+        step, following = self._observation_columns(obs), self._observation_columns(next_obs)
         self._end_broken_episodes(step)
         step["action"] = self._column("action", action)
         step["reward"] = self._column("reward", reward)
@@ -174,22 +174,23 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._buffer.add(nest(step), done=ends, next=nest(following))
         self._expected, self._was_done = [x.tobytes() for x in following.values()], ends
 
-    def _observed(self, obs: Any) -> dict[str, Array]:
+    def _observation_columns(self, obs: Any) -> dict[str, Array]:
         if not isinstance(obs, dict):
             return {"observation": self._column("observation", obs)}
         given = {f"observation/{key}": values for key, values in obs.items()}
         return {name: self._column(name, given[name]) for name in self._observations}
 
     def _column(self, name: str, values: Any) -> Array:
-        """Cast as SB3's buffer casts."""
+        """`values` in the dtype and shape of the column `name`, cast as SB3's buffer casts."""
         dtype, shape = self._forms[name]
         array, shape = np.asarray(values, dtype), (self.n_envs, *shape)
         return array if array.shape == shape else array.reshape(shape)
 
     def _end_broken_episodes(self, observed: dict[str, Array]) -> None:
-        """A next observation is kept as the following step's, so that must be the same.
+        """End the episodes whose `observed` is not the `next_obs` of the step before.
 
-        It is not when SB3 has reset an environment without a done, as each `learn()` does.
+        A next observation is stored only as the following step's observation, so the two must be
+        equal. They differ when SB3 has reset an environment without a done, as each `learn()` does.
         """
         for values, expected in zip(observed.values(), self._expected, strict=False):
             if (given := values.tobytes()) != expected:
@@ -199,7 +200,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                     self._buffer.reset(is_broken)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """Transitions, each drawn uniformly from all, and normalised by `env` if it is given.
+        """Transitions, drawn uniformly, and normalised by `env` if it is given.
 
         Args:
             batch_size: The number of transitions.
@@ -229,14 +230,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
 
     def _observations_in(self, batch: dict[str, Any], step: int, env: VecNormalize | None) -> Any:
-        def taken(slices: Array, shape: tuple[int, ...]) -> Array:
+        """The observations at position `step` of each slice, normalised and as tensors."""
+
+        def at_step(slices: Array, shape: tuple[int, ...]) -> Array:
             return np.ascontiguousarray(slices[:, step]).reshape(len(slices), *shape)
 
         stored, shapes = batch["observation"], self.obs_shape
         if not isinstance(shapes, dict):
-            return self._tensor(self._normalize_obs(taken(stored, shapes), env))
+            return self._tensor(self._normalize_obs(at_step(stored, shapes), env))
         leaves = flatten(stored)
-        raw = {key: taken(leaves[key], shape) for key, shape in shapes.items()}
+        raw = {key: at_step(leaves[key], shape) for key, shape in shapes.items()}
         return {key: self._tensor(x) for key, x in self._normalize_obs(raw, env).items()}
 
     def _tensor(self, array: Any) -> torch.Tensor:
@@ -290,7 +293,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
 
 class _Mark(NamedTuple):
-    """Tells if a store's steps have changed. The number of its commit also rises with upkeep."""
+    """A summary that changes when a store's steps change. Saved buffers pickle this class.
+
+    The commit number would not do, since compaction raises it too.
+    """
 
     store: str
     steps: int

@@ -35,7 +35,7 @@ __all__ = ["Recorder", "replay_buffer"]
 _OUTCOMES = ("reward", "terminated", "truncated")
 _FLAGS = ("done", "terminated", "truncated")
 _TRAJECTORY = "collector/traj_ids"
-_BLOCK = 1 << 18
+_BLOCK_STEPS = 1 << 18
 
 
 def replay_buffer(view: View, **options: Any) -> Any:
@@ -46,8 +46,8 @@ def replay_buffer(view: View, **options: Any) -> Any:
         **options: For TorchRL's buffer, such as `sampler`, `transform`, `batch_size` and
             `prefetch`. A prioritized sampler needs a `max_capacity` of at least `view.num_steps`.
     """
-    return _Buffer(
-        storage=_Steps(view), writer=ImmutableDatasetWriter(), collate_fn=_identity, **options
+    return _ReadOnlyBuffer(
+        storage=_StepStorage(view), writer=ImmutableDatasetWriter(), collate_fn=_identity, **options
     )
 
 
@@ -55,21 +55,21 @@ def _identity(batch: Any) -> Any:
     return batch
 
 
-class _Buffer(TensorDictReplayBuffer):  # type: ignore[misc]
+class _ReadOnlyBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
     def set_sampler(self, sampler: Any) -> Any:
-        """TorchRL gives a step its first priority when it is written, which here it never is."""
-        self._check_room(sampler)
+        """Also set the first priorities, which TorchRL sets only when it writes a step."""
+        self._check_capacity(sampler)
         previous = super().set_sampler(sampler)
         if isinstance(sampler, PrioritizedSampler) and sampler._max_priority[0] is None:
             self._initialize_prioritized_sampler()
         return previous
 
     def _initialize_prioritized_sampler(self) -> None:
-        self._check_room(self._sampler)
+        self._check_capacity(self._sampler)
         super()._initialize_prioritized_sampler()
 
-    def _check_room(self, sampler: Any) -> None:
-        """TorchRL's compiled trees do not check an index, and would write past their end."""
+    def _check_capacity(self, sampler: Any) -> None:
+        """Refuse a sampler that is too small: TorchRL's trees would write past their end."""
         steps = len(self.storage)
         if isinstance(sampler, PrioritizedSampler) and sampler.max_size < steps:
             raise ArgumentError(
@@ -78,7 +78,7 @@ class _Buffer(TensorDictReplayBuffer):  # type: ignore[misc]
             )
 
     def _sample(self, batch_size: int) -> Any:
-        """TorchRL's samplers allocate a batch's indices before the storage hears of it."""
+        """Check the batch's size first, since a sampler allocates indices before any read."""
         size = int(batch_size)
         if isinstance(self.sampler, SamplerWithoutReplacement):
             size = min(size, len(self))
@@ -88,19 +88,19 @@ class _Buffer(TensorDictReplayBuffer):  # type: ignore[misc]
         return super()._sample(batch_size)
 
 
-class _Steps(Storage):  # type: ignore[misc]
-    """Row i is the i-th step of the episodes laid end to end."""
+class _StepStorage(Storage):  # type: ignore[misc]
+    """A TorchRL storage whose row i is the i-th step of a view's episodes, laid end to end."""
 
     _is_full = False  # A full storage is a ring, and TorchRL's slices would wrap around it.
 
     def __init__(self, view: View) -> None:
-        self._dataset = self._steps_of(view)
-        self._everything = _Everything(self)
-        self._latest: tuple[Any, Any] | None = None
+        self._dataset = self._step_dataset(view)
+        self._lazy_columns = _LazyColumns(self)
+        self._last_read: tuple[Any, Any] | None = None
         super().__init__(len(self._dataset))
 
     @staticmethod
-    def _steps_of(view: View) -> SliceDataset:
+    def _step_dataset(view: View) -> SliceDataset:
         schema = view.schema if isinstance(view, View) else {}
         return SliceDataset(view, 1, next=[name for name in schema if schema[name].final])
 
@@ -112,19 +112,19 @@ class _Steps(Storage):  # type: ignore[misc]
         return len(self)
 
     def get(self, index: Any) -> Any:
-        is_drawn = isinstance(index, tuple)
-        [index] = index if is_drawn else [index]
+        is_from_sampler = isinstance(index, tuple)
+        [index] = index if is_from_sampler else [index]
         if isinstance(index, slice) and index == slice(None):
-            return self._everything
+            return self._lazy_columns
         rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else as_array(index)
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
         # TorchRL's SliceSampler reads each batch for its flags, and the buffer then reads it again
-        # with the very same tensor. An equal one would not do: that batch may have been changed.
-        latest, self._latest = self._latest, None
+        # with the same tensor. Equal indices would not do: the user may have changed that batch.
+        latest, self._last_read = self._last_read, None
         if latest is not None and latest[0] is index:
             return latest[1]
-        batch = _tensordict(self._dataset, rows)
-        self._latest = (index, batch) if is_drawn else None
+        batch = _read_tensordict(self._dataset, rows)
+        self._last_read = (index, batch) if is_from_sampler else None
         return batch
 
     def contains(self, item: Any) -> Any:
@@ -148,12 +148,12 @@ class _Steps(Storage):  # type: ignore[misc]
     _empty = set
 
 
-class _Everything(Mapping[Any, Any]):
-    """`storage[:]`, for which TorchRL's samplers ask at every draw. It reads keys on demand."""
+class _LazyColumns(Mapping[Any, Any]):
+    """`storage[:]`, for which TorchRL's samplers ask at every draw. Keys are read on demand."""
 
-    def __init__(self, storage: _Steps) -> None:
+    def __init__(self, storage: _StepStorage) -> None:
         self._storage = storage
-        self._read: dict[str, Any] = {}
+        self._cache: dict[str, Any] = {}
 
     @cached_property
     def _example(self) -> Any:
@@ -162,18 +162,18 @@ class _Everything(Mapping[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         self._example[key]  # Raises the KeyError that TorchRL expects.
         path = key if isinstance(key, str) else "/".join(key)
-        if path not in self._read:
+        if path not in self._cache:
             [selection] = self._storage._dataset._snapshot.selections
             view, own = View(selection), path.removeprefix("next/")
             wanted = [
                 n for n in view.schema if is_under(n, own) or is_under(n, path) or n in _FLAGS
             ]
-            dataset = _Steps._steps_of(view.select(*wanted or [_narrowest(view)]))
-            bounds = pairwise([*range(0, len(dataset), _BLOCK), len(dataset)])
-            self._read[path] = torch.cat(
-                [_tensordict(dataset, np.arange(a, b))[key] for a, b in bounds]
+            dataset = _StepStorage._step_dataset(view.select(*wanted or [_narrowest_column(view)]))
+            bounds = pairwise([*range(0, len(dataset), _BLOCK_STEPS), len(dataset)])
+            self._cache[path] = torch.cat(
+                [_read_tensordict(dataset, np.arange(a, b))[key] for a, b in bounds]
             )
-        return self._read[path]
+        return self._cache[path]
 
     def __iter__(self) -> Iterator[str]:
         yield from self._example.keys()
@@ -182,12 +182,12 @@ class _Everything(Mapping[Any, Any]):
         return len(self._example.keys())
 
 
-def _narrowest(view: View) -> str:
+def _narrowest_column(view: View) -> str:
     return min(view.schema, key=lambda name: view.schema[name]._row_bytes)
 
 
-def _tensordict(dataset: SliceDataset, rows: Array) -> Any:
-    """Some steps in TorchRL's layout, with the shape of `rows`."""
+def _read_tensordict(dataset: SliceDataset, rows: Array) -> Any:
+    """The steps `rows` in TorchRL's layout, as a TensorDict with the shape of `rows`."""
     count = rows.size
     batch = flatten(dataset._batch_at(integers("the index", rows.ravel())))
     leaves = {
@@ -208,7 +208,9 @@ def _tensordict(dataset: SliceDataset, rows: Array) -> Any:
     leaves |= {"next/done": done, _TRAJECTORY: batch["_episode"]}
     leaves.setdefault("episode", batch["_episode"].clone())
     steps = TensorDict(nest(leaves), [count])
-    return steps if rows.ndim == 1 else steps.reshape(rows.shape) if rows.ndim else steps[0]
+    if not rows.ndim:
+        return steps[0]
+    return steps if rows.ndim == 1 else steps.reshape(rows.shape)
 
 
 class Recorder:
@@ -218,8 +220,8 @@ class Recorder:
             for batch in collector:
                 recorder.extend(batch)
 
-    An episode that goes on in the next batch is one episode. It wraps `store.writer`, whose
-    `flush` and `close` it shares.
+    An episode that goes on in the next batch is one episode. The recorder wraps `store.writer`,
+    and has its `flush` and `close`.
 
     Args:
         store: The store to write to, open to append.
@@ -245,7 +247,7 @@ class Recorder:
         if "next/done" not in leaves or not getattr(batch, "ndim", 0):
             raise ArgumentError("expected a TensorDict of steps with the key ('next', 'done')")
         if "collector/mask" in leaves:
-            leaves = flatten(batch := _unpadded(batch))
+            leaves = flatten(batch := _remove_padding(batch))
         shape = tuple(batch.shape)
         if self._writer is None:
             self._writer = self._store.writer(shape[:-1] or None, self._flush_seconds)
@@ -255,7 +257,7 @@ class Recorder:
             )
         done = as_array(leaves["next/done"].reshape(*shape, -1).any(-1))
 
-        # A collector may reset an environment that is not done. Only the numbers tell.
+        # A collector may reset an environment that is not done. Only `traj_ids` shows that.
         numbers = as_array(leaves.get(_TRAJECTORY, np.zeros(shape, np.int64))).reshape(shape)
         after = np.where(done, -1, numbers)
         before = np.concatenate(
@@ -267,7 +269,9 @@ class Recorder:
             if start in cuts:
                 self._writer.reset(is_reset[..., start])
             part = (..., slice(start, stop))
-            steps, following = _columns(flatten(batch[part]) if cuts else leaves, len(shape))
+            steps, following = _to_writer_steps(
+                flatten(batch[part]) if cuts else leaves, len(shape)
+            )
             self._writer.extend(steps, done=done[part], next=following)
             self._running = after[..., stop - 1]
 
@@ -288,8 +292,8 @@ class Recorder:
         self.close()
 
 
-def _unpadded(batch: Any) -> Any:
-    """Rows that are padded trajectories, as one lane of steps."""
+def _remove_padding(batch: Any) -> Any:
+    """The real steps of a batch whose rows are padded trajectories, laid end to end."""
     mask = batch["collector", "mask"].reshape(batch.shape)
     done = batch["next", "done"].reshape(*batch.shape, -1).any(-1)
     if not (done & mask).any(-1).all():
@@ -300,8 +304,8 @@ def _unpadded(batch: Any) -> Any:
     return batch[mask]
 
 
-def _columns(leaves: dict[str, Any], axes: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A batch in TorchRL's layout as a writer's steps, and what followed them."""
+def _to_writer_steps(leaves: dict[str, Any], axes: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A batch in TorchRL's layout, as the `block` and `next` of `Writer.extend`."""
     skipped = (*_OUTCOMES, "done", "next", "collector")
     steps = {name: x for name, x in leaves.items() if name.partition("/")[0] not in skipped}
     following = {}

@@ -8,6 +8,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 import trajstore
 from tests.episodes import assert_same, code, episode, filled
+from trajstore._train import slices
 from trajstore.torch import EpisodeDataset, SliceDataset, SliceLoader, SliceSampler, SliceStream
 
 VALUES = {
@@ -74,6 +75,18 @@ def test_edits_and_new_episodes_are_seen_after_a_refresh(path, is_filtered):
     assert_same(dataset.refresh().read([1, 2, 3])["_attrs"]["tag"], torch.tensor([10, 2, 3]))
     store.append(episode(4, 2).read(), episode(4, 2).final, {"tag": 0.5})
     assert dataset.refresh().read([3, 4])["_attrs"]["tag"].tolist() == [3, 0.5]
+
+
+def test_a_refresh_parses_only_the_new_episodes(path, monkeypatch):
+    store = filled(path, [2, 2])
+    dataset = EpisodeDataset(store, attrs="tag")
+    parsed, parse = [], slices.parse_attrs
+    monkeypatch.setattr(
+        slices, "parse_attrs", lambda key, text: parsed.append(key) or parse(key, text)
+    )
+    store.append(episode(2, 2))
+    assert_same(dataset.refresh().read([0, 1, 2])["_attrs"]["tag"], torch.tensor([0, 1, 2]))
+    assert parsed == [2]
 
 
 def test_workers_that_follow_get_those_of_new_and_edited_episodes(path):

@@ -182,3 +182,12 @@ def test_once_a_read_waits_for_the_disk_the_others_are_announced(path, monkeypat
     assert not advised
     monkeypatch.setattr(local, "_blocks_read", count().__next__)
     assert (storage.read_ranges(ranges), advised) == (warm, [0, 1, 2, 3])
+
+
+def test_a_lost_file_is_an_error_even_for_a_loader_that_follows(path):
+    filled(path, [5])
+    loader = SliceLoader(SliceDataset(trajstore.open(path), 2), 4, follow=True)
+    for file in (path / "segments").iterdir():
+        file.unlink()
+    with pytest.raises(trajstore.CorruptionError):
+        loader.sample()

@@ -109,6 +109,8 @@ class BatchDataset(ABC):
 class ViewDataset(BatchDataset):
     """A dataset of the slices that a `Window` cuts from the episodes of one view."""
 
+    _current: DatasetSnapshot
+
     def __init__(
         self,
         view: View,
@@ -136,8 +138,8 @@ class ViewDataset(BatchDataset):
         self._layout: BatchLayout | None = None
         self._set_selection(selection, None)
         # A store that is being recorded may have its first slice a moment from now.
-        is_recorded = any(starmap(is_recording, selection.state.writers.items()))
-        if len(view) and not is_recorded and not selection.state.capacity:
+        is_being_recorded = any(starmap(is_recording, selection.state.writers.items()))
+        if len(view) and not is_being_recorded and not selection.state.capacity:
             self._snapshot.check_not_empty()
 
     @abstractmethod
@@ -169,9 +171,7 @@ class ViewDataset(BatchDataset):
         if self._attrs:
             known = None if older is None else self._snapshot.attributes[0]
             attributes = BatchAttributes.of(self._attrs, selection, known)
-        self._current: DatasetSnapshot = DatasetSnapshot(
-            (selection,), Population((slices,)), (attributes,)
-        )
+        self._current = DatasetSnapshot((selection,), Population((slices,)), (attributes,))
         self._layout_for()
 
     def _layout_for(self, columns: StoreColumns | None = None) -> BatchLayout:
@@ -249,9 +249,8 @@ class ViewDataset(BatchDataset):
             return replace(draw.take(rows), commit=state.number, state=state)
         snapshot = self.refresh()._snapshot
         snapshot.check_not_empty()
-        picks = snapshot.population.pick_random(
-            generator.random((len(is_intact), UNIFORMS_PER_SLICE))
-        )
+        uniforms = generator.random((len(is_intact), UNIFORMS_PER_SLICE))
+        picks = snapshot.population.pick_random(uniforms)
         weights = None if draw.weights is None else np.ones(len(is_intact))
         return snapshot.request(picks._replace(weight=weights), draw.redraw_seed).draws[0]
 
@@ -314,7 +313,7 @@ class SliceDataset(ViewDataset):
         )
 
     def read(self, episode_ids: Any, starts: Any) -> Any:
-        """The batch of the slices that begin at `starts`, `[B]`, of `episode_ids`, `[B]`.
+        """The batch of the slices that begin at `starts`, `[B]`, in `episode_ids`, `[B]`.
 
         Any start will do if the slice touches its episode or its final value; the rest is padding.
         """
@@ -335,42 +334,18 @@ class SliceDataset(ViewDataset):
         return self._batches_per_gather_of(self._layout_for(), batch_size)
 
     def _batches_per_gather_of(self, layout: BatchLayout, batch_size: int) -> int:
-        """`_batches_per_gather` for a layout. It is 1 if frames or a server take the time."""
+        """`_batches_per_gather` for a layout. Frames and remote files gain nothing from more."""
         has_frames = any(kind_of(column).has_files for column in layout.schema.values())
         if has_frames or self._source.storage.is_remote:
             return 1
-        return max(
-            1,
-            min(_MAX_GATHER_BATCHES, _MAX_GATHER_BYTES // max(batch_size * layout.slice_bytes, 1)),
-        )
+        batch_bytes = max(batch_size * layout.slice_bytes, 1)
+        return max(1, min(_MAX_GATHER_BATCHES, _MAX_GATHER_BYTES // batch_bytes))
 
     def _gather_batches(self, request: Request, empty: Allocate, threads: int) -> list[Any]:
         layout, leaves = self._read_leaves(request.draws[0], empty, threads)
         size = request.batch_size or len(request.source)
         firsts = range(0, len(request.source), size)
         return [layout.to_batch(leaves, slice(first, first + size)) for first in firsts]
-
-
-def _check_offsets(path: str, steps: Iterable[int]) -> tuple[int, ...]:
-    name = f"the offsets of {path!r}"
-    offsets = integers(name, steps, _MAX_NUM_OFFSETS)
-    if not len(offsets):
-        raise ArgumentError("offsets must give each column at least one step, or drop() it")
-    too_far = offsets[(offsets < -_MAX_OFFSET) | (offsets > _MAX_OFFSET)]
-    if len(too_far):
-        raise ArgumentError(f"{name} must be from -2**48 to 2**48, not {too_far[0]:,}")
-    return tuple(offsets.tolist())
-
-
-def apply_transform(
-    transform: Callable[[dict[str, Any]], Any] | None, batch: dict[str, Any]
-) -> Any:
-    if transform is None:
-        return batch
-    result = transform(batch)
-    if result is None:
-        raise ArgumentError("the transform returned None: it must return the batch")
-    return result
 
 
 class EpisodeDataset(ViewDataset):
@@ -435,7 +410,7 @@ class EpisodeDataset(ViewDataset):
             )
 
     def _redraw(self, draw: Draw) -> Draw:
-        """In a grouped batch, replace each deleted episode by one that is no longer.
+        """In a grouped batch, replace each deleted episode by one of at most its length.
 
         The replacement is among the nearest in length. If all are longer, it is the shortest.
         """
@@ -455,3 +430,25 @@ class EpisodeDataset(ViewDataset):
         positions = np.where(stays, positions, replacements)
         redrawn = snapshot.draw(0, positions, episodes.start[positions], None, draw.redraw_seed)
         return replace(redrawn, is_grouped=True)
+
+
+def _check_offsets(path: str, steps: Iterable[int]) -> tuple[int, ...]:
+    name = f"the offsets of {path!r}"
+    offsets = integers(name, steps, _MAX_NUM_OFFSETS)
+    if not len(offsets):
+        raise ArgumentError("offsets must give each column at least one step, or drop() it")
+    too_far = offsets[(offsets < -_MAX_OFFSET) | (offsets > _MAX_OFFSET)]
+    if len(too_far):
+        raise ArgumentError(f"{name} must be from -2**48 to 2**48, not {too_far[0]:,}")
+    return tuple(offsets.tolist())
+
+
+def apply_transform(
+    transform: Callable[[dict[str, Any]], Any] | None, batch: dict[str, Any]
+) -> Any:
+    if transform is None:
+        return batch
+    result = transform(batch)
+    if result is None:
+        raise ArgumentError("the transform returned None: it must return the batch")
+    return result

@@ -147,9 +147,8 @@ class SliceLoader:
         """Gather the batches of `request` on any thread, and send those that need no transform."""
         dataset, transfer = self._dataset, self._transfer
         if dataset._gathers_final_batch:
-            return list(
-                map(transfer.send, dataset._gather_batches(request, transfer.empty, threads))
-            )
+            batches = dataset._gather_batches(request, transfer.empty, threads)
+            return list(map(transfer.send, batches))
         return dataset._gather_batches(request, np.empty, threads)
 
     def _finish(self, request: Request, prepared: Any) -> Any:

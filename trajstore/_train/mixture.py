@@ -20,7 +20,7 @@ _NOT_PER_SLICE = "not a tensor or list with a row for each slice"
 
 
 class Mixture(BatchDataset):
-    """Slices from several datasets in one batch, in which `_source`, `[B]`, names their members.
+    """Slices from several datasets in one batch. `_source`, `[B]`, tells each slice's member.
 
     It copies no data, and goes wherever a `SliceDataset` goes. Each member's transform gets that
     member's part of a batch. After that, all parts must have the same keys, dtypes and shapes.
@@ -90,9 +90,8 @@ class Mixture(BatchDataset):
     def _snapshot(self) -> DatasetSnapshot:
         parts, cached = [member._snapshot for member in self._members], self._snapshot_cache
         if cached is None or cached[0] != parts:
-            population = Population(
-                tuple(part.population.members[0] for part in parts), self._weights
-            )
+            members = tuple(part.population.members[0] for part in parts)
+            population = Population(members, self._weights)
             selections = tuple(part.selections[0] for part in parts)
             attributes = tuple(part.attributes[0] for part in parts)
             snapshot = DatasetSnapshot(selections, population, attributes)

@@ -57,7 +57,7 @@ class SumTree:
             parents[slots] = _sums(children.reshape(-1, _FAN).take(slots, 0))
 
     def find(self, fractions: Floats) -> Ints:
-        """The leaf at each fraction, from 0 to 1, of the total. It always has a positive weight.
+        """The leaf at each fraction, from 0 to 1, of the total. Its weight is never 0.
 
         At each level we take the first child whose running sum exceeds what is left of the target.
         Rounding may leave more than the children hold, so the target is kept just under their sum.
@@ -112,9 +112,7 @@ class Priorities:
     def load(self, extents: Table, masses: Floats) -> None:
         """Restore what `save` returned, perhaps for an earlier state of the dataset."""
         self._pack(extents, masses, 0)
-        self._replace_episodes(
-            self._episodes.window(0, 0), self._episodes, _extents(self.slices, 0)
-        )
+        self._replace_all()
 
     def catch_up(self, slices: Slices) -> None:
         """Forget the slices that are gone, and give the new ones the highest priority so far."""
@@ -122,9 +120,8 @@ class Priorities:
             start, stop = slices.episodes.overlap(self.slices.episodes)
             episodes, self.slices = self._episodes, slices
             others = episodes.rows(np.r_[:start, stop : len(episodes)]) if stop else episodes
-            self._replace_episodes(
-                episodes.window(start, stop), others, _extents(slices, stop - start)
-            )
+            added = _extents(slices, stop - start)
+            self._replace_episodes(episodes.window(start, stop), others, added)
 
     def draw(self, fractions: Floats) -> tuple[Ints, Ints, Floats]:
         """The episode's position, the start and the mass at each fraction of the total mass."""
@@ -143,12 +140,8 @@ class Priorities:
         at = np.minimum(episodes.id.searchsorted(ids), len(episodes) - 1)
         nth, remainder = np.divmod(starts - self.slices.spans.first[at], window.stride)
         k = episodes.low[at] + nth
-        is_live = (
-            (episodes.id[at] == ids)
-            & (k >= episodes.low[at])
-            & (k < episodes.high[at])
-            & (remainder == 0)
-        )
+        is_in_range = (k >= episodes.low[at]) & (k < episodes.high[at])
+        is_live = (episodes.id[at] == ids) & is_in_range & (remainder == 0)
         leaves = episodes.origin[at] + k
         if not is_live.all():
             leaves, masses = leaves[is_live], masses[is_live]
@@ -168,6 +161,11 @@ class Priorities:
         self._is_packed = True
         """Whether `_owners` has exactly the episodes of `_episodes`."""
 
+    def _replace_all(self) -> None:
+        """Match every episode to `slices`, keeping the masses of the slices that remain."""
+        none = self._episodes.window(0, 0)
+        self._replace_episodes(none, self._episodes, _extents(self.slices, 0))
+
     def _replace_episodes(self, same: Table, old: Table, new: Table) -> None:
         """Keep the episodes `same`, and replace the episodes `old` by the extents `new`."""
         at, found = find(old.id, new.id)
@@ -184,9 +182,7 @@ class Priorities:
             episodes = self._episodes
             masses = self.tree.leaves[_leaf_indices(episodes.origin, episodes.low, episodes.high)]
             self._pack(episodes, masses, 2 * int((new.high - new.low).sum()))
-            return self._replace_episodes(
-                self._episodes.window(0, 0), self._episodes, _extents(self.slices, 0)
-            )
+            return self._replace_all()
 
         changed = moves | (new.low != was.low) | (new.high != was.high)
         is_stale = np.ones(len(old), dtype=bool)
@@ -198,9 +194,8 @@ class Priorities:
         kept = self.tree.leaves[_leaf_indices(was.origin[changed], low[changed], high[changed])]
         stale = old.rows(is_stale)
         self.tree.set(_leaf_indices(stale.origin, stale.low, stale.high), 0.0)
-        self.tree.set(
-            _leaf_indices(origin[changed], new.low[changed], new.high[changed]), self.highest
-        )
+        renewed = _leaf_indices(origin[changed], new.low[changed], new.high[changed])
+        self.tree.set(renewed, self.highest)
         self.tree.set(_leaf_indices(origin[changed], low[changed], high[changed]), kept)
         # The leaves before an episode's range are another episode's. So an episode whose `low`
         # has fallen gives up its range.

@@ -111,8 +111,9 @@ class Tail:
             rows = np.flatnonzero(is_done).repeat(window.after)
             beyond = starts[rows] + 1 + np.arange(len(rows)) % window.after
             steps, starts = steps.extended(steps.rows(rows)), np.concatenate([starts, beyond])
-        counted = starts + window.before
-        return steps.replace(start=starts).where((counted >= 0) & (counted % window.stride == 0))
+        from_first_start = starts + window.before
+        is_slice = (from_first_start >= 0) & (from_first_start % window.stride == 0)
+        return steps.replace(start=starts).where(is_slice)
 
     def with_reset(self, envs: Ints, episode: Ints) -> Self:
         """The tail after the environments `envs` have left their episodes, numbered `episode`."""
@@ -157,10 +158,7 @@ class Tail:
         return replace(tail, lanes=lanes, base=base)
 
     def locate(self, slices: Table) -> tuple[Ints, Ints]:
-        """For some rows of `self.slices`: the index of the episode's step 0, and its stop.
-
-        The index is for `rows`, and counts the places of all lanes end to end.
-        """
+        """For some of the slices: the index in `rows` of the episode's step 0, and its stop."""
         width = next(iter(self.lanes.values())).shape[1]
         stops = (self.cursor - self.origin)[slices.lane]
         if len(self.ended):
@@ -173,6 +171,7 @@ class Tail:
         return self.ended.rows(self.ended.episode.argsort())
 
     def rows(self, name: str, places: Ints) -> Array:
+        """The values of a column at indices that count the places of all lanes end to end."""
         lanes = self.lanes[name]
         return lanes.reshape(lanes.shape[0] * lanes.shape[1], *lanes.shape[2:]).take(places, axis=0)
 
@@ -294,7 +293,7 @@ class ReplayBuffer:
         self._writer.flush()
 
     def close(self) -> None:
-        """Flush, and take no more steps. It can still be sampled."""
+        """Flush, and take no more steps. The buffer can still be sampled."""
         self._writer.close()
 
     def __enter__(self) -> Self:
@@ -306,7 +305,7 @@ class ReplayBuffer:
     def __len__(self) -> int:
         """The number of slices."""
         # Loops ask at every step. If each step is one slice, the steps that have not reached the
-        # tail yet can simply be counted.
+        # tail yet can simply be from_first_start.
         window = self._dataset._window
         with self._sample_lock:
             progress = self._writer._flusher.progress(whole=max(window.length, window.stride) > 1)
@@ -325,18 +324,19 @@ class ReplayBuffer:
         return True  # Otherwise `if buffer:` would be false for an empty buffer.
 
     def sample(self, batch_size: int) -> Any:
-        """A batch of slices, each drawn uniformly from all.
+        """A batch of slices, each drawn uniformly from all the buffer's slices.
 
         Args:
             batch_size: The number of slices. They may repeat.
         """
-        size = batch_size if type(batch_size) is int and batch_size > 0 else None
-        size = size or integer("batch_size", batch_size, least=1)
+        is_valid = type(batch_size) is int and batch_size > 0  # Much faster than `integer`.
+        size = batch_size if is_valid else integer("batch_size", batch_size, least=1)
         with self._sample_lock:
             pool = self._pool
             if pool is None or not self._prepare_next_batch(pool, size):
                 pool = self._pool = self._new_pool(size)
-            rows, pool.used = slice(pool.used, pool.used + size), pool.used + size
+            rows = slice(pool.used, pool.used + size)
+            pool.used += size
         batch = apply_transform(self._dataset._transform, pool.layout.to_batch(pool.leaves, rows))
         return self._transfer.receive(self._transfer.send(batch))
 
@@ -369,7 +369,7 @@ class ReplayBuffer:
         return True
 
     def _new_pool(self, batch_size: int) -> _BatchPool:
-        """Gather a pool, again if another handle has meanwhile deleted steps and their files."""
+        """Gather a pool. Try again if another handle has meanwhile deleted steps and files."""
         flusher = self._writer._flusher
 
         def newer(failed: WriterSnapshot) -> WriterSnapshot | None:
@@ -381,8 +381,9 @@ class ReplayBuffer:
 
     def _gather_pool(self, progress: WriterSnapshot, batch_size: int) -> _BatchPool:
         dataset = self._dataset
-        committed, waiting = self._count_committed(progress.state), len(progress.follower.slices)
-        if not committed + waiting:
+        committed = self._count_committed(progress.state)
+        population = committed + len(progress.follower.slices)
+        if not population:
             raise ArgumentError(
                 f"there is no slice of length {dataset._window.length} yet: add more steps, until "
                 "len(buffer) is above 0"
@@ -391,20 +392,9 @@ class ReplayBuffer:
         layout = dataset._layout_for(columns._replace(schema=columns.schema or self._schema))
         check_fits(batch_size, layout.peak_bytes)
 
-        # Each commit discards the pool, so a pool is larger than the last only if that was used up.
-        last = self._pool
-        is_used_up = last and last.batch_size == batch_size and last.used == last.size
-        max_batches = (
-            1 if self._transfer.pins_memory else dataset._batches_per_gather_of(layout, batch_size)
-        )
-        # The longer a pool lasts, the more of its slices are replaced, which is costly.
-        max_batches = min(
-            max_batches, 1 + math.isqrt(_GATHER_COST * (committed + waiting) // batch_size)
-        )
-        size = min(2 * last.size, max_batches * batch_size) if last and is_used_up else batch_size
-
+        size = self._next_pool_size(layout, batch_size, population)
         empty = self._transfer.empty if dataset._gathers_final_batch else np.empty
-        numbers = self._generator.integers(committed + waiting, size=size)
+        numbers = self._generator.integers(population, size=size)
         rows = np.flatnonzero(numbers >= committed)
         in_tail = numbers[rows] - committed + progress.follower.committed_slices
         if len(rows) == size:
@@ -417,8 +407,19 @@ class ReplayBuffer:
             leaves = layout.read(dataset._source, draw, empty, THREADS)
             if len(rows):
                 _replace_rows(leaves, rows, self._read_tail(progress, layout, in_tail))
-        population, tail_count = committed + waiting, progress.follower.count
+        tail_count = progress.follower.count
         return _BatchPool(progress.state, layout, leaves, batch_size, size, population, tail_count)
+
+    def _next_pool_size(self, layout: BatchLayout, batch_size: int, population: int) -> int:
+        """A commit discards the pool, so pools grow only while each is used up."""
+        last = self._pool
+        is_used_up = last and last.batch_size == batch_size and last.used == last.size
+        if not last or not is_used_up or self._transfer.pins_memory:
+            return batch_size
+        # The longer a pool lasts, the more of its slices are replaced, which is costly.
+        worthwhile = 1 + math.isqrt(_GATHER_COST * population // batch_size)
+        batches = min(worthwhile, self._dataset._batches_per_gather_of(layout, batch_size))
+        return min(2 * last.size, batches * batch_size)
 
     @property
     def _schema(self) -> Schema:

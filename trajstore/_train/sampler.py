@@ -1,7 +1,7 @@
 """`SliceSampler`, which picks the slices of each batch, and the arithmetic of its orders.
 
 A batch follows from its position alone, so resuming replays nothing, and an epoch of slices needs
-no table. Only batches of window episodes that are grouped by length are planned an epoch at a time.
+no table. Only batches of whole episodes that are grouped by length are planned an epoch at a time.
 """
 
 import heapq
@@ -27,9 +27,9 @@ from trajstore.errors import ArgumentError, ArgumentTypeError
 
 Batch = TypeVar("Batch")
 
-ENDLESS_ORDERS = ("random", "random_episode")
-FINITE_ORDERS = ("shuffled", "sequential")
-_ORDERS = ENDLESS_ORDERS + FINITE_ORDERS
+_ENDLESS_ORDERS = ("random", "random_episode")
+_FINITE_ORDERS = ("shuffled", "sequential")
+_ORDERS = _ENDLESS_ORDERS + _FINITE_ORDERS
 
 # The first counter of a random generator says what it is for.
 _BATCH, _SHUFFLE, _SAMPLE = range(3)
@@ -41,7 +41,7 @@ _PLAN_BYTES = 200  # The peak memory of planning an epoch, for each episode.
 _SIMILAR_LENGTHS = 1.04
 """Lengths within this ratio count as equal, so that grouped batches differ from epoch to epoch."""
 _MAX_PADDING = 0.05
-"""The share of `batch_steps` that a grouped batch may spend on padding. It ends early instead."""
+"""The share of `batch_steps` that a grouped batch may spend on padding before it ends early."""
 
 
 def generator_for(seed: int, *counters: int, skipped: int = 0) -> np.random.Generator:
@@ -50,7 +50,7 @@ def generator_for(seed: int, *counters: int, skipped: int = 0) -> np.random.Gene
     return np.random.Generator(bits.advance(skipped * UNIFORMS_PER_SLICE) if skipped else bits)
 
 
-def batches_in_epoch(count: int, batch_size: int, world_size: int) -> int:
+def _batches_in_epoch(count: int, batch_size: int, world_size: int) -> int:
     return -(-count // (batch_size * world_size))
 
 
@@ -135,7 +135,9 @@ class Grouping:
         most_padding = self.most_steps * (_MAX_PADDING if self.by_length else 1)
         cuts, total, longest = [0], 0, 0
         for at, length in enumerate(lengths.tolist()):
-            size, total, longest = at + 1 - cuts[-1], total + length, max(longest, length)
+            size = at + 1 - cuts[-1]
+            total += length
+            longest = max(longest, length)
             steps = total if self.is_packed else size * longest
             if size > most_episodes or steps > self.most_steps or steps - total > most_padding:
                 cuts.append(at)
@@ -171,7 +173,7 @@ def _split_for_ranks(cuts: list[int], world_size: int) -> Ints:
 
 
 class SliceSampler:
-    """Draws window batches: `DataLoader(dataset, sampler=sampler, batch_size=None)`.
+    """Draws whole batches: `DataLoader(dataset, sampler=sampler, batch_size=None)`.
 
     A batch depends on the seed, the epoch, its position and the rank, and on nothing else. Each
     pass is a new epoch, unless `set_epoch` or `load_state_dict` has just said where to begin.
@@ -186,9 +188,9 @@ class SliceSampler:
         follow: Refresh the dataset before each draw or, if the order is finite, each epoch.
         rank: By default, that of `torch.distributed`, or 0.
         world_size: By default, that of `torch.distributed`, or 1.
-        batch_steps: Fill each batch with window episodes up to this many steps, padding included.
+        batch_steps: Fill each batch with whole episodes up to this many steps, padding included.
             `batch_size` is then a second limit, and may be left out. The order must be finite.
-        group_by_length: Put window episodes of similar length in a batch. The order must be finite.
+        group_by_length: Put whole episodes of similar length in a batch. The order must be finite.
     """
 
     _can_prefetch = True
@@ -219,7 +221,7 @@ class SliceSampler:
             raise ArgumentError(f"the order must be one of {format_names(_ORDERS)}, not {order!r}")
         self._dataset, self._order, self._follow = dataset, order, bool(follow)
         if batch_size is None and batch_steps is None:
-            raise ArgumentTypeError("give a batch_size or, for window episodes, batch_steps")
+            raise ArgumentTypeError("give a batch_size or, for whole episodes, batch_steps")
         size = None if batch_size is None else integer("batch_size", batch_size, least=1)
         self._batch_size = size or 0
         """It is 0 if only `batch_steps` limits a batch."""
@@ -269,7 +271,7 @@ class SliceSampler:
         pairs = zip(state["contents"], self._digests(), strict=True)
         for (saved_commit, digest), (commit, own_digest) in pairs:
             # Random draws can go on from a store that has changed. A half-done epoch cannot.
-            may_differ = self._order in ENDLESS_ORDERS or self._follow or not state["position"]
+            may_differ = self._order in _ENDLESS_ORDERS or self._follow or not state["position"]
             if digest != own_digest and not (may_differ and saved_commit != commit):
                 raise ArgumentError(
                     "the state is from another dataset: it had other episodes than this one has"
@@ -281,9 +283,7 @@ class SliceSampler:
         """The settings that a saved state must share with this sampler."""
         snapshot = self._dataset._snapshot
         members = zip(snapshot.selections, snapshot.population.members, strict=True)
-        dataset = [
-            f"store {selection.state.store} in {slices.window}" for selection, slices in members
-        ]
+        dataset = [f"store {view.state.store} in {slices.window}" for view, slices in members]
         return {
             "sampler": type(self)._name,
             "dataset": f"{', '.join(dataset)}, weights {snapshot.population.weights}",
@@ -330,7 +330,7 @@ class SliceSampler:
         The first covers one batch, so that it arrives soon. Later ones double, up to `per_request`.
         """
         snapshot, size, count = self._fresh_snapshot(), self._batch_size, 1
-        length, is_endless = self._epoch_length(snapshot, epoch), self._order in ENDLESS_ORDERS
+        length, is_endless = self._epoch_length(snapshot, epoch), self._order in _ENDLESS_ORDERS
         self._check_fits(snapshot)
         generator = generator_for(self._seed, _BATCH, self._rank, epoch, skipped=position * size)
         bits = cast(PCG64, generator.bit_generator)
@@ -390,7 +390,7 @@ class SliceSampler:
 
     def _check_fits(self, snapshot: DatasetSnapshot) -> None:
         size = self._batch_size
-        if self._order in FINITE_ORDERS:  # A batch holds at most the rank's share of an epoch.
+        if self._order in _FINITE_ORDERS:  # A batch holds at most the rank's share of an epoch.
             size = min(size, -(-snapshot.population.count // self._world_size))
         check_fits(size, self._dataset._peak_bytes)
         if self._grouping is not None:
@@ -398,17 +398,18 @@ class SliceSampler:
             _check_episodes_fit(snapshot, self._grouping.most_steps)
 
     def _fresh_snapshot(self) -> DatasetSnapshot:
+        """The dataset's snapshot, which must have slices. With `follow`, it is refreshed first."""
         snapshot = (self._dataset.refresh() if self._follow else self._dataset)._snapshot
         snapshot.check_not_empty()
         return snapshot
 
     def _request(self, snapshot: DatasetSnapshot, picks: Picks, uniforms: Floats) -> Request:
-        return snapshot.request(picks, int(uniforms[0, 1] * 2**53) if self._follow else None)
+        redraw_seed = int(uniforms[0, 1] * 2**53) if self._follow else None
+        return snapshot.request(picks, redraw_seed)
 
     def _pick_random(self, snapshot: DatasetSnapshot, uniforms: Floats) -> Picks:
-        return snapshot.population.pick_random(
-            uniforms, episode_first=self._order == "random_episode"
-        )
+        episode_first = self._order == "random_episode"
+        return snapshot.population.pick_random(uniforms, episode_first=episode_first)
 
     def _pick_in_order(
         self, snapshot: DatasetSnapshot, epoch: int, position: int, most: int
@@ -418,7 +419,7 @@ class SliceSampler:
         The last batch of a lap over the slices may be smaller, so it is picked alone.
         """
         total, size = snapshot.population.count, self._batch_size
-        batches = batches_in_epoch(total, size, self._world_size)
+        batches = _batches_in_epoch(total, size, self._world_size)
         lap, batch = divmod(position, batches)
         wanted = range(batch, max(batch + 1, min(batch + most, batches - 1)))
         numbers = epoch_numbers(total, wanted, size, self._rank, self._world_size)
@@ -429,11 +430,11 @@ class SliceSampler:
 
     def _epoch_length(self, snapshot: DatasetSnapshot, epoch: int) -> int | None:
         """The number of batches in `epoch`, or None if it has no end."""
-        if self._num_batches is not None or self._order in ENDLESS_ORDERS:
+        if self._num_batches is not None or self._order in _ENDLESS_ORDERS:
             return self._num_batches
         if self._grouping is not None and snapshot.population.count:
             return len(self._plan(self._grouping, snapshot, epoch, 0).bounds)
-        return batches_in_epoch(snapshot.population.count, self._batch_size or 1, self._world_size)
+        return _batches_in_epoch(snapshot.population.count, self._batch_size or 1, self._world_size)
 
 
 def _grouping_for(
@@ -446,7 +447,7 @@ def _grouping_for(
     window = dataset._snapshot.population.episode_window
     if window is None:
         raise ArgumentError(f"{keyword} is for an EpisodeDataset: slices all have one length")
-    if order not in FINITE_ORDERS:
+    if order not in _FINITE_ORDERS:
         raise ArgumentError(
             f"{keyword} arranges the episodes of an epoch, so it needs order='shuffled' or "
             "'sequential'. With num_batches, those go round as often as you like"

@@ -39,7 +39,7 @@ class _ShuffleBuffer(NamedTuple):
 class SliceStream:
     """The batches of a `SliceDataset`, made from a stream of episodes as they are read.
 
-    Loop over it, or over `DataLoader(dataset, batch_size=None, num_workers=...)`. An epoch gives
+    Loop over it, or over `DataLoader(stream, batch_size=None, num_workers=...)`. An epoch gives
     every slice once. Ranks and workers each read their own part of the source. `_episode` is
     the episode's position in the source.
 
@@ -52,7 +52,7 @@ class SliceStream:
         buffer_bytes: Each worker reads this many bytes of episodes, and gives all their slices,
             before it reads on.
         num_batches: The batches in an epoch of each rank, going round again if need be. Ranks
-            need it to end together.
+            need this in order to end together.
         rank: By default, that of `torch.distributed`, or 0.
         world_size: By default, that of `torch.distributed`, or 1.
     """
@@ -150,9 +150,8 @@ class SliceStream:
         while True:
             store, positions = _empty_store(), list[int]()
             dataset = self._dataset_type(store, self._length, attrs=self._attrs, **self._options)
-            if not store.extend(
-                _take_episodes(numbered, self._buffer_bytes, self._attrs, positions)
-            ):
+            episodes = _take_episodes(numbered, self._buffer_bytes, self._attrs, positions)
+            if not store.extend(episodes):
                 break
             size = len(dataset.refresh())
             longest = max(longest, *(episode.length for episode in store))
@@ -198,9 +197,8 @@ def _split(numbers: Ints, index: int, count: int) -> Ints:
 
 
 def _empty_store() -> Store:
-    return Store(
-        open_source(MemoryStorage(), Options(cache_bytes=64 << 20), "x")[0], Encodings({}, {})
-    )
+    source = open_source(MemoryStorage(), Options(cache_bytes=64 << 20), "x")[0]
+    return Store(source, Encodings({}, {}))
 
 
 def _take_episodes(

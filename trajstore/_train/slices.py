@@ -239,14 +239,13 @@ class BatchAttributes:
     values: Table
     """A column for each key, by its path in a batch, with a row for each of `episodes`."""
     traits: Mapping[str, int]
-    """For each key, the `traits_of_all` its values."""
+    """For each column, what `traits_of_all` says of its values."""
 
     @classmethod
     def of(cls, keys: tuple[str, ...], selection: Selection, older: Self | None) -> Self:
-        """Parse the attributes `keys`. Those that `older`, of the same view, has are reused."""
+        """Parse the attributes `keys`, reusing the values of `older`, which is of the same view."""
         attrs, episodes = selection.state.attrs, selection.episodes
-        is_reusable = older is not None and older.revision == attrs.revision
-        if older and is_reusable and len(known := older._known_prefix(episodes)):
+        if older and older.revision == attrs.revision and (known := older._known_prefix(episodes)):
             added = _parse_columns(keys, attrs, episodes.id[len(known) :])
             traits = {path: older.traits[path] | traits_of_all(added[path]) for path in added}
             if all(_batch_dtype(traits[path]) == known.columns[path].dtype for path in added):
@@ -280,7 +279,7 @@ def _parse_columns(keys: tuple[str, ...], attrs: Attributes, ids: Ints) -> dict[
 
 
 def _batch_dtype(traits: int) -> str:
-    """The dtype of an attribute in a batch. torch computes little in uint64, so that is a list."""
+    """The dtype of an attribute in a batch. uint64 is a list, since torch hardly supports it."""
     dtype = narrowest_dtype(traits)
     return "object" if dtype == "uint64" else dtype
 
@@ -296,8 +295,10 @@ def _table(columns: Mapping[str, list[Any]], traits: Mapping[str, int]) -> Table
 
 def check_attr_keys(attrs: str | Iterable[str] | None) -> tuple[str, ...]:
     """Check a dataset's `attrs` argument, and return its keys."""
+    if attrs is None:
+        return ()
     is_several = isinstance(attrs, Iterable) and not isinstance(attrs, str)
-    keys = () if attrs is None else tuple(attrs) if is_several else (attrs,)
+    keys = tuple(attrs) if is_several else (attrs,)
     names = tuple(key for key in keys if isinstance(key, str))
     if len(names) != len(keys):
         raise ArgumentTypeError(f"attrs must list keys, as in ['task_id']; not {attrs!r}")
@@ -378,7 +379,7 @@ class Draw:
 
 
 class Request(NamedTuple):
-    """One batch, as a sampler hands it to a dataset, perhaps in another process."""
+    """The addresses of a batch, which a sampler hands to a dataset, perhaps in a worker."""
 
     draws: dict[int, Draw]
     """A draw for each member of a mixture that has a part. A single dataset is member 0."""

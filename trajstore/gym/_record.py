@@ -8,7 +8,14 @@ import numpy as np
 
 from trajstore._arrays import Array, Bools, Ints, as_array
 from trajstore.errors import ArgumentError, ArgumentTypeError, UnsupportedError, needs_extra
-from trajstore.gym._columns import are_equal, assign, batched, check_space, spread, stacked
+from trajstore.gym._space_columns import (
+    assign_rows,
+    batch_to_columns,
+    check_space,
+    rows_are_equal,
+    scatter_rows,
+    values_to_columns,
+)
 from trajstore.store import Store
 
 with needs_extra("gym"):
@@ -21,28 +28,30 @@ with needs_extra("gym"):
         VectorWrapper,
     )
 
-_HIDDEN = ("final_obs", "final_info")
+_FINAL_KEYS = ("final_obs", "final_info")
 
 
-class _Outcome(NamedTuple):
+class _StepResult(NamedTuple):
     result: tuple[Any, ...]
     """What `step` returned."""
     following: dict[str, Any]
-    """What was seen after the step, before any reset."""
-    seen: dict[str, Any]
-    """What the next action will answer."""
+    """The observation and info after the step, before any automatic reset."""
+    observed: dict[str, Any]
+    """The observation and info on which the next action will be taken."""
     resets_itself: bool
+    """Whether an environment that is done has been reset within this same step."""
     envs: Ints | None = None
     """The environments that `result` has rows for, if not all. The other fields cover all."""
 
 
-class _Beginning(NamedTuple):
+class _ResetResult(NamedTuple):
     result: tuple[Any, ...]
     """What `reset` returned."""
-    seen: dict[str, Any]
+    observed: dict[str, Any]
     where: Bools
+    """Which environments were reset."""
     attrs: list[Any]
-    """For each environment that was reset."""
+    """The attributes of each new episode."""
 
 
 class Record:
@@ -77,14 +86,16 @@ class Record:
         self._actions = env.single_action_space if is_vector else env.action_space
         for space in (self._observations, self._actions):
             check_space(space)
-        self._count = env.num_envs if is_vector else 1
-        self._rows = env.unwrapped.batch_size if isinstance(self, _RecordAtari) else self._count
-        """How many environments one result covers."""
+        self._num_envs = env.num_envs if is_vector else 1
+        is_atari = isinstance(self, _RecordAtari)
+        self._envs_per_result = env.unwrapped.batch_size if is_atari else self._num_envs
         self._keeps_info = info
-        self._writer = store.writer(self._count, flush_seconds)
-        self._seen: dict[str, Any] = {}
-        self._is_running = np.zeros(self._count, dtype=bool)
+        self._writer = store.writer(self._num_envs, flush_seconds)
+        self._observed: dict[str, Any] = {}
+        """The observation and info on which the next action will be taken."""
+        self._is_running = np.zeros(self._num_envs, dtype=bool)
         self._has_gap = False
+        """Whether an error may have lost a step or a reset, so that all episodes must end."""
 
     def flush(self) -> None:
         """Return once every step so far is durable and can be sampled."""
@@ -101,49 +112,52 @@ class Record:
         finally:
             super().close(**options)  # type: ignore[misc]
 
-    def _observed(self, observation: Any, infos: Sequence[Any]) -> dict[str, Any]:
-        """Copies, since an environment may write its next observation over this one."""
+    def _observe(self, observation: Any, infos: Sequence[Any]) -> dict[str, Any]:
+        """The columns of an observation. Infos are copied, since an environment may reuse them."""
         if not self._keeps_info:
             return {"observation": observation}
         return {"observation": observation, "info": np.fromiter(deepcopy(infos), object)}
 
-    def _begin(self, reset: Callable[[], _Beginning]) -> Any:
-        """`reset`, and begin new episodes where it did. If it raises, that may be anywhere."""
+    def _record_reset(self, reset: Callable[[], _ResetResult]) -> Any:
+        """Call `reset`, and begin new episodes where it reset.
+
+        If it raises, any environment may have been reset, so all running episodes end.
+        """
         was_running, has_gap = self._is_running, self._has_gap
         self._is_running, self._has_gap = np.zeros_like(was_running), True
-        result, seen, where, attrs = reset()
-        if self._keeps_info and self._seen:  # A reset of some says nothing about the others.
-            seen["info"][~where] = self._seen["info"][~where]
-        self._seen, self._is_running = seen, was_running | where
+        result, observed, where, attrs = reset()
+        if self._keeps_info and self._observed:  # Environments that were not reset keep their info.
+            observed["info"][~where] = self._observed["info"][~where]
+        self._observed, self._is_running = observed, was_running | where
         if has_gap:
             self._writer.reset()
         self._writer.reset(where, attrs)
         self._has_gap = False
         return result
 
-    def _check_begun(self) -> None:
-        if not self._seen:
+    def _check_was_reset(self) -> None:
+        if not self._observed:
             raise ArgumentError("call reset() on the recording wrapper before step()")
 
-    def _record(self, action: Any, step: Callable[[], _Outcome]) -> Any:
-        """Take a `step` and write it. Whatever goes wrong, no episode is left with a hole."""
-        self._check_begun()
-        # Until the step is in, assume the worst: the environment moved on and we missed it.
-        before, was_running, has_gap = self._seen, self._is_running, self._has_gap
+    def _record_step(self, action: Any, step: Callable[[], _StepResult]) -> Any:
+        """Call `step` and write the result. Whatever fails, no episode is left with a hole."""
+        self._check_was_reset()
+        # Until the step is written, assume that the environment has moved on and we missed it.
+        before, was_running, has_gap = self._observed, self._is_running, self._has_gap
         self._is_running, self._has_gap = np.zeros_like(was_running), True
-        result, following, self._seen, resets_itself, envs = step()
+        result, following, self._observed, resets_itself, envs = step()
         reward, terminated, truncated = map(as_array, result[1:4])
         outcome: dict[str, Array] = {"reward": reward.astype(np.float64)}
         outcome |= {"terminated": terminated.astype(bool), "truncated": truncated.astype(bool)}
         if not isinstance(self, VectorWrapper):
             outcome = {name: value[None] for name, value in outcome.items()}
         elif envs is not None:
-            outcome = spread(outcome, envs, self._count)
+            outcome = scatter_rows(outcome, envs, self._num_envs)
         done = outcome["terminated"] | outcome["truncated"]
-        # Otherwise the step after the end is a reset in disguise.
+        # Unless an environment resets itself at once, its next `step` is only a reset.
         valid, is_running = was_running, ~done | resets_itself
-        if envs is not None:  # The others are still at their step.
-            has_stepped = np.isin(np.arange(self._count), envs)
+        if envs is not None:  # The other environments have not finished their step.
+            has_stepped = np.isin(np.arange(self._num_envs), envs)
             valid, is_running = valid & has_stepped, np.where(has_stepped, is_running, was_running)
         self._is_running = is_running
         if has_gap:
@@ -156,46 +170,53 @@ class Record:
 
 class _RecordSingle(Record, gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        def reset() -> _Beginning:
+        def reset() -> _ResetResult:
             observation, info = result = self.env.reset(seed=seed, options=options)
-            seen = self._observed(stacked(self._observations, [observation]), [info])
-            return _Beginning(result, seen, np.ones(1, dtype=bool), [_seed_attrs(seed)])
+            observed = self._observe(values_to_columns(self._observations, [observation]), [info])
+            return _ResetResult(result, observed, np.ones(1, dtype=bool), [_seed_attrs(seed)])
 
-        return self._begin(reset)
+        return self._record_reset(reset)
 
     def step(self, action: Any) -> Any:
-        def step() -> _Outcome:
+        def step() -> _StepResult:
             result = self.env.step(action)
-            seen = self._observed(stacked(self._observations, [result[0]]), [result[4]])
-            return _Outcome(result, seen, seen, False)
+            observed = self._observe(
+                values_to_columns(self._observations, [result[0]]), [result[4]]
+            )
+            return _StepResult(result, observed, observed, False)
 
-        return self._record(stacked(self._actions, [action]), step)
+        return self._record_step(values_to_columns(self._actions, [action]), step)
 
 
 class _RecordVector(Record, VectorWrapper):
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        return self._begin(lambda: self._reset(seed, options))
+        return self._record_reset(lambda: self._reset(seed, options))
 
     def step(self, actions: Any) -> Any:
-        action = batched(self._actions, actions)
-        return self._record(action, lambda: self._outcome(self.env.step(actions)))
+        action = batch_to_columns(self._actions, actions)
+        return self._record_step(action, lambda: self._step_result(self.env.step(actions)))
 
-    def _reset(self, seed: Any, options: Any) -> _Beginning:
-        mask = (options or {}).get("reset_mask", np.ones(self._count))  # The reset removes it.
+    def _reset(self, seed: Any, options: Any) -> _ResetResult:
+        # Read the mask first, since `reset` removes it from `options`.
+        mask = (options or {}).get("reset_mask", np.ones(self._num_envs))
         observation, info = result = self.env.reset(seed=seed, options=options)
-        where, seen = np.array(as_array(mask), dtype=bool), self._seen_in(observation, info)
-        if not where.all() and not self._has_left_alone(~where, seen):
+        where = np.array(as_array(mask), dtype=bool)
+        observed = self._observe_batch(observation, info)
+        if not where.all() and not self._kept_running(~where, observed):
             where = np.ones_like(where)
-        return _Beginning(result, seen, where, self._attrs(seed, where))
+        return _ResetResult(result, observed, where, self._reset_attrs(seed, where))
 
-    def _has_left_alone(self, others: Bools, seen: dict[str, Any]) -> bool:
-        """A native vector environment may ignore `reset_mask` and reset all, as CartPole's does."""
-        if isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv) or not self._seen:
+    def _kept_running(self, others: Bools, observed: dict[str, Any]) -> bool:
+        """Whether a partial reset left the environments `others` as they were.
+
+        A native vector environment may ignore `reset_mask` and reset all, as CartPole's does.
+        """
+        if isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv) or not self._observed:
             return True
-        return are_equal(seen["observation"], self._seen["observation"], others)
+        return rows_are_equal(observed["observation"], self._observed["observation"], others)
 
-    def _attrs(self, seed: Any, where: Bools) -> list[Any]:
-        """For each environment that was reset."""
+    def _reset_attrs(self, seed: Any, where: Bools) -> list[Any]:
+        """The attributes of the new episode of each environment that was reset."""
         envs = np.flatnonzero(where).tolist()
         if seed is None:
             return [None] * len(envs)
@@ -206,46 +227,51 @@ class _RecordVector(Record, VectorWrapper):
         # A native vector environment may have one generator for all.
         return [{"seed": seed, "env": i} for i in envs]
 
-    def _seen_in(self, observation: Any, info: Any) -> dict[str, Any]:
-        return self._observed(batched(self._observations, observation), self._each(info))
+    def _observe_batch(self, observation: Any, info: Any) -> dict[str, Any]:
+        return self._observe(
+            batch_to_columns(self._observations, observation), self._infos_by_env(info)
+        )
 
-    def _outcome(self, result: tuple[Any, ...]) -> _Outcome:
+    def _step_result(self, result: tuple[Any, ...]) -> _StepResult:
         observation, _, terminated, truncated, info = result
-        following = seen = self._seen_in(observation, info)
-        # Vector environments of one class share their metadata, so the attribute is surer.
+        following = observed = self._observe_batch(observation, info)
+        # Vector environments of one class share their metadata, so prefer the attribute.
         declared = self.env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(self.env.unwrapped, "autoreset_mode", declared))
         done = np.logical_or(as_array(terminated), as_array(truncated))
         if mode is AutoresetMode.SAME_STEP and done.any():
-            following = self._before_reset(seen, info, done)
-        return _Outcome(result, following, seen, mode is AutoresetMode.SAME_STEP)
+            following = self._final_observed(observed, info, done)
+        return _StepResult(result, following, observed, mode is AutoresetMode.SAME_STEP)
 
-    def _before_reset(self, seen: dict[str, Any], info: Any, done: Bools) -> dict[str, Any]:
-        """`SAME_STEP` returns the new episode's observation, and hides the final one in `info`."""
-        following, ended = deepcopy(seen), np.flatnonzero(done)
+    def _final_observed(self, observed: dict[str, Any], info: Any, done: Bools) -> dict[str, Any]:
+        """`observed`, with the final observation and info of each environment that is `done`.
+
+        `SAME_STEP` returns the new episode's observation, and puts the final one in `info`.
+        """
+        following, ended = deepcopy(observed), np.flatnonzero(done)
         is_list = isinstance(info, list)
         finals = [info[i]["final_obs"] if is_list else info["final_obs"][i] for i in ended]
-        assign(following["observation"], done, stacked(self._observations, finals))
+        assign_rows(following["observation"], done, values_to_columns(self._observations, finals))
         if self._keeps_info:
             if is_list:
                 infos = [own.get("final_info", {}) for own in info]
             else:
                 infos = info.get("final_info", {})
-            following["info"][done] = np.fromiter(self._each(infos), object)[done]
+            following["info"][done] = np.fromiter(self._infos_by_env(infos), object)[done]
         return following
 
-    def _each(self, info: Any) -> list[Any]:
+    def _infos_by_env(self, info: Any) -> list[Any]:
         """One info for each environment, from a dict of arrays with masks named `_key`."""
         if not self._keeps_info:
             return []
         if isinstance(info, list):
-            return [{key: own[key] for key in own if key not in _HIDDEN} for own in info]
-        infos: list[dict[str, Any]] = [{} for _ in range(self._rows)]
+            return [{key: own[key] for key in own if key not in _FINAL_KEYS} for own in info]
+        infos: list[dict[str, Any]] = [{} for _ in range(self._envs_per_result)]
         for key, values in info.items():
             is_mask = str(key).startswith("_") and key[1:] in info
-            if not is_mask and key not in _HIDDEN:
-                each = self._each(values) if isinstance(values, Mapping) else values
-                for i in np.flatnonzero(info.get(f"_{key}", np.ones(self._rows))):
+            if not is_mask and key not in _FINAL_KEYS:
+                each = self._infos_by_env(values) if isinstance(values, Mapping) else values
+                for i in np.flatnonzero(info.get(f"_{key}", np.ones(self._envs_per_result))):
                     infos[i][key] = each[i]
         return infos
 
@@ -253,96 +279,100 @@ class _RecordVector(Record, VectorWrapper):
 class _RecordAtari(_RecordVector):
     """ALE's own vector environment, which can also take a step in two halves."""
 
-    _sent: Any = None
+    _sent_actions: Any = None
     """The actions that the next `recv` is to record."""
 
     def send(self, actions: Any) -> None:
         """Give actions to the environments whose results came last."""
         action = self._action_rows(actions)
         self.env.send(actions)  # type: ignore[attr-defined]
-        self._sent = action
+        self._sent_actions = action
 
     def recv(self) -> Any:
         """Wait for the next results, and record them."""
-        if self._sent is None:
+        if self._sent_actions is None:
             raise ArgumentError("call send() on the recording wrapper before recv()")
-        action, self._sent = self._sent, None
-        return self._record(action, lambda: self._outcome(self.env.recv()))  # type: ignore[attr-defined]
+        action, self._sent_actions = self._sent_actions, None
+        return self._record_step(action, lambda: self._step_result(self.env.recv()))  # type: ignore[attr-defined]
 
     def step(self, actions: Any) -> Any:
         action = self._action_rows(actions)
-        return self._record(action, lambda: self._outcome(self.env.step(actions)))
+        return self._record_step(action, lambda: self._step_result(self.env.step(actions)))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        if self._sent is not None:
+        if self._sent_actions is not None:
             raise ArgumentError("call recv() before reset(), since a step is under way")
         return super().reset(seed=seed, options=options)
 
     def _action_rows(self, actions: Any) -> Any:
-        """A row for each environment."""
-        self._check_begun()
-        if self._sent is not None:
+        """Check that actions may be sent now, and return them with a row for each environment."""
+        self._check_was_reset()
+        if self._sent_actions is not None:
             raise ArgumentError("call recv() before sending more actions")
-        return batched(self._actions, actions)
+        return batch_to_columns(self._actions, actions)
 
-    def _attrs(self, seed: Any, where: Bools) -> list[Any]:
-        """ALE deals seeds to only the environments that it resets, and takes -1 for none."""
+    def _reset_attrs(self, seed: Any, where: Bools) -> list[Any]:
+        """ALE gives seeds only to the environments that it resets, and -1 means no seed."""
         if isinstance(seed, np.ndarray):
             return [_seed_attrs(own if own >= 0 else None) for own in seed.tolist()]
         if seed is not None and not where.all():
             return [{"seed": seed + rank} for rank in range(where.sum())]
-        return super()._attrs(seed, where)
+        return super()._reset_attrs(seed, where)
 
 
 class _RecordAtariAsync(_RecordAtari):
-    """With `batch_size < num_envs`, a result is that of whichever environments were ready first.
+    """With `batch_size < num_envs`, a result covers the environments that were ready first.
 
     `info["env_id"]` names them, and the next actions go to them. So each environment's latest
     observation and action are kept until its own result comes.
     """
 
-    _latest: Ints
+    _latest_envs: Ints
     """The environments of the latest result."""
-    _pending: Any = None
+    _pending_actions: Any = None
     """Each environment's latest action."""
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        if self._seen:
+        if self._observed:
             raise UnsupportedError(
                 "with batch_size < num_envs, ALE mixes the results of a second reset() with those "
                 "of steps still under way: let episodes reset themselves, or make a new environment"
             )
         return super().reset(seed=seed, options=options)
 
-    def _reset(self, seed: Any, options: Any) -> _Beginning:
+    def _reset(self, seed: Any, options: Any) -> _ResetResult:
         observation, info = result = self.env.reset(seed=seed, options=options)
-        self._note_arrival(info)
-        seen = spread(self._seen_in(observation, info), self._latest, self._count)
-        everywhere = np.ones(self._count, dtype=bool)
-        return _Beginning(result, seen, everywhere, self._attrs(seed, everywhere))
+        self._set_latest_envs(info)
+        observed = scatter_rows(
+            self._observe_batch(observation, info), self._latest_envs, self._num_envs
+        )
+        everywhere = np.ones(self._num_envs, dtype=bool)
+        return _ResetResult(result, observed, everywhere, self._reset_attrs(seed, everywhere))
 
-    def _begin(self, reset: Callable[[], _Beginning]) -> Any:
-        result = super()._begin(reset)
-        # The first observations of the others come later, as a step that only resets does.
-        self._is_running = np.isin(np.arange(self._count), self._latest)
+    def _record_reset(self, reset: Callable[[], _ResetResult]) -> Any:
+        result = super()._record_reset(reset)
+        # The other environments' first observations come later, as steps that only reset.
+        self._is_running = np.isin(np.arange(self._num_envs), self._latest_envs)
         return result
 
     def _action_rows(self, actions: Any) -> Any:
         rows = super()._action_rows(actions)
-        self._pending = spread(rows, self._latest, self._count, self._pending)
-        return self._pending
+        self._pending_actions = scatter_rows(
+            rows, self._latest_envs, self._num_envs, self._pending_actions
+        )
+        return self._pending_actions
 
-    def _outcome(self, result: tuple[Any, ...]) -> _Outcome:
-        self._note_arrival(result[4])
-        own, envs = super()._outcome(result), self._latest
-        seen = spread(own.seen, envs, self._count, self._seen)
-        is_same = own.following is own.seen
-        following = seen if is_same else spread(own.following, envs, self._count)
-        return _Outcome(result, following, seen, own.resets_itself, envs)
+    def _step_result(self, result: tuple[Any, ...]) -> _StepResult:
+        self._set_latest_envs(result[4])
+        own, envs = super()._step_result(result), self._latest_envs
+        observed = scatter_rows(own.observed, envs, self._num_envs, self._observed)
+        is_same = own.following is own.observed
+        following = observed if is_same else scatter_rows(own.following, envs, self._num_envs)
+        return _StepResult(result, following, observed, own.resets_itself, envs)
 
-    def _note_arrival(self, info: Any) -> None:
-        self._latest = np.array(info["env_id"], np.int64)
-        if len(np.unique(self._latest)) < len(self._latest):
+    def _set_latest_envs(self, info: Any) -> None:
+        self._latest_envs = np.array(info["env_id"], np.int64)
+        if len(np.unique(self._latest_envs)) < len(self._latest_envs):
             raise UnsupportedError(
                 "ALE gave two results of one environment at once, as it does after a second "
                 "reset() with batch_size < num_envs: wrap an environment that has not been reset"

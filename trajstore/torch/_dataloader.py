@@ -77,9 +77,8 @@ class Samples(UserList[Any]):
 
     def _mark_list_attrs(self, sample: Sample) -> Sample:
         if isinstance(attrs := self.batch.get("_attrs"), dict):
-            sample.list_attrs = [
-                key for key, leaf in flatten(attrs).items() if isinstance(leaf, list)
-            ]
+            leaves = flatten(attrs).items()
+            sample.list_attrs = [key for key, leaf in leaves if isinstance(leaf, list)]
         return sample
 
     def _row(self, value: Any, index: int) -> Any:
@@ -155,7 +154,8 @@ class MapStyleDataset(BatchDataset, Dataset[Any]):
 
 def _collate_episodes(samples: Sequence[EpisodeSample]) -> dict[str, Any]:
     """A padded or packed batch of `samples`, as if they had been read together."""
-    parts, batch = [flatten(_without_attrs(sample)) for sample in samples], {}
+    parts = [flatten(_without_attrs(sample)) for sample in samples]
+    batch: dict[str, Any] = {}
     for path in parts[0]:
         values = [part[path] for part in parts]
         if all(path in sample.step_paths for sample in samples):
@@ -177,12 +177,9 @@ def _collate(samples: Sequence[Any], **_: Any) -> Any:
     if "_attrs" in first:
         attrs = [flatten(sample["_attrs"], whole=first.list_attrs) for sample in samples]
         columns = {key: [one[key] for one in attrs] for key in attrs[0]}
-        batch["_attrs"] = nest(
-            {
-                key: rows if key in first.list_attrs else _stack(rows)
-                for key, rows in columns.items()
-            }
-        )
+        for key in columns.keys() - first.list_attrs:
+            columns[key] = _stack(columns[key])
+        batch["_attrs"] = nest(columns)
     return batch
 
 

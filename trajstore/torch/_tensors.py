@@ -193,11 +193,10 @@ def _move(batch: Any, device: torch.device) -> Any:
 def _parse_device(device: torch.device | str | int | None) -> torch.device | None:
     """Check a `device` argument. Returns None for the CPU."""
     try:
-        parsed = (
-            torch.device("cuda", device)
-            if isinstance(device, int)
-            else torch.device(device or "cpu")
-        )
+        if isinstance(device, int):
+            parsed = torch.device("cuda", device)
+        else:
+            parsed = torch.device(device or "cpu")
     except (RuntimeError, TypeError) as error:
         raise ArgumentError(f"{device!r} is not a device: {error}") from None
     count = torch.cuda.device_count() if parsed.type == "cuda" and torch.cuda.is_available() else 0
@@ -250,9 +249,8 @@ def map_fields(function: Callable[[str, Any], Any], value: Any) -> Any:
     result = copy(value)
     for name in dict.fromkeys([*declared, *getattr(value, "__dict__", ())]):
         if hasattr(value, name):
-            object.__setattr__(
-                result, name, function(name, getattr(value, name))
-            )  # Even if frozen.
+            item = function(name, getattr(value, name))
+            object.__setattr__(result, name, item)  # `setattr` would fail on a frozen dataclass.
     return result
 
 

@@ -5,8 +5,9 @@ import re
 import subprocess
 import sys
 
+import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import trajstore
 from tests.episodes import assert_same, filled
@@ -100,3 +101,35 @@ def test_a_subclass_has_its_say_and_its_transform_gets_tensors(path):
     dataset = Doubled(filled(path, [3]))
     assert_same(next(iter(DataLoader(dataset, 2))), torch.tensor([[0.0, 2], [2, 4]]))
     assert_same(Mixture([dataset]).read([0], [1], [0])["x"], torch.tensor([[1.0, 2]]))
+
+
+def test_torch_takes_the_classes_for_its_own():
+    for dataset in (SliceDataset, EpisodeDataset, Mixture):
+        assert issubclass(dataset, Dataset)
+    assert issubclass(trajstore.torch.SliceStream, IterableDataset)
+    assert issubclass(trajstore.torch.SliceSampler, Sampler)
+    assert issubclass(PrioritizedSampler, trajstore.torch.SliceSampler)
+
+
+def test_only_tensors_go_to_a_device(path):
+    store = filled(path, [3])
+    arrays = trajstore.numpy.SliceDataset(store, 2)
+    with pytest.raises(TypeError, match="take the classes from trajstore.torch"):
+        trajstore.numpy.SliceLoader(arrays, 2, device="cpu")
+    with pytest.raises(TypeError, match="take the classes from trajstore.torch"):
+        trajstore.numpy.ReplayBuffer(store, pin_memory=True)
+    with pytest.raises(TypeError, match="gives no tensors"):
+        SliceLoader(arrays, 2)
+
+
+def test_a_state_names_its_settings_as_saved_checkpoints_do(path):
+    episodes = EpisodeDataset(filled(path, [3]), max_length=2)
+    state = SliceLoader(episodes, order="shuffled", batch_steps=4).state_dict()
+    assert (
+        f"in Whole(length=2, before=0, after=0, stride={2**62}, is_packed=False)"
+        in state["dataset"]
+    )
+    grouping = "Grouping(most_episodes=None, most_steps=4, by_length=False, is_packed=False)"
+    assert state["order"] == f"shuffled, {grouping}"
+    state = SliceLoader(SliceDataset(trajstore.open(path), 2), 1).state_dict()
+    assert "in Window(length=2, before=0, after=0, stride=1)" in state["dataset"]
