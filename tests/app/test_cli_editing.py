@@ -117,15 +117,22 @@ def test_a_refused_edit_changes_nothing(run, path, three, arguments, code, messa
         saved(end="\r\n").encode("utf-8-sig"),
         saved(";", ",", "\r\n").encode("utf-8-sig"),
         saved(";", ",").replace("TRUE", "WAHR").replace("FALSE", "FALSCH").encode(),
-        saved("\t", ",", "\r\n").encode("utf-16"),
+        saved("\t", ",", "\r\n").encode(),
         saved(end="\r").encode(),
         f"sep=;\nLabels, May;;\n;;\n{saved(';').replace('episode', ' Episode')};;;\n\n".encode(),
     ],
-    ids=["plain", "bom", "semicolons", "german", "unicode-text", "cr", "title-and-empty-rows"],
+    ids=["plain", "bom", "semicolons", "german", "tabs", "cr", "title-and-empty-rows"],
 )
 def test_each_way_of_saving_gives_the_same_attributes(run, path, three, data):
     Path("labels.csv").write_bytes(data)
     assert "operator   text" in run("set-attrs", path, "labels.csv")
+    assert_same([dict(episode.attrs) for episode in three.refresh()], ATTRS)
+
+
+def test_utf_16_is_read_once_it_is_named(run, path, three):
+    Path("labels.csv").write_bytes(saved("\t", ",", "\r\n").encode("utf-16"))
+    assert "--encoding" in run("set-attrs", path, "labels.csv", code=2)
+    run("set-attrs", path, "labels.csv", "--encoding", "utf-16")
     assert_same([dict(episode.attrs) for episode in three.refresh()], ATTRS)
 
 
@@ -140,6 +147,8 @@ def test_each_way_of_saving_gives_the_same_attributes(run, path, three, data):
         ("episode;x\n0;1,5E-03", "", 0.0015),
         ("episode,x\n0,18446744073709551615\n1,0.5", "", 2**64 - 1),
         ("episode,x\n0,1.10\n1,NA", "--text x", "1.10"),
+        ('episode, "x"\n0, "a, ""b"""', "", 'a, "b"'),
+        ('episode|x\n0|5" wide', "", '5" wide'),
         ("episode,x\n0,2026-05-01", "", "2026-05-01"),
         ("episode,x\n0,café", "--encoding cp1252", "café"),
     ],
@@ -179,6 +188,7 @@ def test_an_unclear_file_is_refused_with_its_cause(run, path, three, text, messa
 def test_the_table_of_episodes_comes_back_with_only_its_edits(run, store):
     for number in range(2):
         attrs = {"tasks": ["lift", "it"], "version": f"1.{number}0", "seed": 2**63 + number}
+        attrs["note"] = ["line one\r\nline two", " indented "][number]
         store.append({"reward": np.ones(3)}, attrs=attrs)
     expected = [dict(episode.attrs) for episode in store]
     table = store.episodes()

@@ -6,7 +6,7 @@ from pathlib import Path
 from trajstore._app import labels
 from trajstore._app.report import Report, table
 from trajstore._app.stores import commit_number, opened, summed_up, version_named
-from trajstore._convert.csv_text import Sheet
+from trajstore._convert.csv_file import Sheet
 from trajstore.errors import ArgumentError, storage_errors
 
 
@@ -15,10 +15,10 @@ def set_attrs(args: Namespace) -> Report:
     store = opened(args, "a")
     with storage_errors(f"read {args.file}"):
         data = Path(args.file).read_bytes()
-    sheet = Sheet.parse(args.file, data, labels.ID, args.encoding)
+    sheet = Sheet(args.file, data, labels.ID, args.encoding, has_options=True)
     frame = labels.as_attributes(sheet, store.episodes(), args.text, args.decimal)
     store.set_attrs(frame)
-    header, rows = ["attribute", "holds", "episodes"], labels.described(frame)
+    header, rows = ["attribute", "holds", "episodes"], labels.summarize(frame)
     records = [dict(zip(header, row, strict=True)) for row in rows]
     return summed_up(store, f"\n\n{table(header, rows)}", attributes=records)
 

@@ -79,8 +79,8 @@ class Dataset:
         reader, choices = self.reader, self.reader.choices
         source = [type(reader).__name__, repr(reader.place)]
         source += [repr(reader.file(done - 1))] if 0 < done <= reader.count else []
-        newer = [self._excluded, choices.episode_by, choices.rename]
-        return [*source, choices.split, choices.ends, self._columns, *(newer * any(newer))]
+        selection = [choices.split, self._columns, self._excluded, choices.rename]
+        return [*source, *selection, choices.ends, choices.episode_by]
 
     def wants(self, name: str) -> bool:
         """A column, by the name that the reader gives it."""

@@ -398,11 +398,11 @@ def test_other_ways_to_save_arrays(tmp_path, imported):
         check(imported(source))
 
 
-def test_numbered_agents_in_a_file_an_episode_are_no_episodes(tmp_path, imported):
+def test_files_that_are_said_to_be_episodes_keep_their_numbered_agents(tmp_path, imported):
     for number, episode in enumerate(each_episode(steps())):
         agents = {f"{name}_{n}": x for n in range(2) for name, x in only(episode).items()}
         save(tmp_path / f"{number}.npz", agents)
-    assert imported(tmp_path).episodes().length.tolist() == LENGTHS
+    assert imported(tmp_path, format="npz-plain").episodes().length.tolist() == LENGTHS
 
 
 @pytest.mark.parametrize(
@@ -411,10 +411,13 @@ def test_numbered_agents_in_a_file_an_episode_are_no_episodes(tmp_path, imported
         ("0.5,1.5\n2.5,3.5\n", "names its columns$"),
         ("episode,x\n0,1\n,2\n1,3\n", "'episode' .* is empty in row 1"),
         ("x,y\n1,1\nn/a,2\n3,3\n", "line 3, column 'x'.*Correct or empty it$"),
+        ('x,y\n1,"a\nb"\nn/a,c\n3,d\n', "line 4, column 'x'"),
+        ("x\ty\n1,234\t1\n", "may be 1234 or 1.234: .* without thousands marks$"),
+        ("x,y\n1,2\n".encode("utf-16").decode("latin-1"), "save it as CSV in UTF-8$"),
     ],
 )
 def test_a_faulty_csv_file_is_refused_for_its_fault(tmp_path, imported, text, cause):
-    (tmp_path / "a.csv").write_text(text)
+    (tmp_path / "a.csv").write_text(text, "latin-1")
     with pytest.raises(ValueError, match=cause):
         imported(tmp_path / "a.csv")
 
@@ -498,7 +501,7 @@ def test_our_own_tables_come_back(store, tmp_path, imported):
         {"sep": ";", "decimal": ","},
         {"sep": "\t"},
         {"encoding": "utf-8-sig", "lineterminator": "\r\n"},
-        {"encoding": "utf-16", "sep": "\t", "index": False},
+        {"index": True},
         {"lineterminator": "\n,,,,\n\n", "quoting": 1, "index": False},
     ],
     ids=str,

@@ -36,43 +36,51 @@ def after_advice(imported, source):
     return imported(source, **advised(refusal.value))
 
 
-@pytest.mark.parametrize("agents", [2, 3, 6])
-@pytest.mark.parametrize("more", ["", "dones", "next_obs", "next_obs held", "time", "shared"])
-def test_an_npz_of_several_agents_is_one_episode(tmp_path, imported, caplog, agents, more):
-    stacked = alternating([[6]] * agents)[1]
-    stacked["obs"] = stacked["obs"][:, :1].repeat(agents, 1) if more == "shared" else stacked["obs"]
-    columns = only(stacked, "rewards", *(name for name in more.split() if name in stacked))
-    columns |= {"dones": stacked["step"] >= 3} if "held" in more else {}
-    columns |= {"elapsed": np.arange(6) / 2} if more == "time" else {}
-    file = save(tmp_path / "a.npz", columns)
-    [episode] = imported(file)
-    assert_same(episode["observation"], columns["obs"])
-    assert_same(episode["action"], columns["actions"])
-    assert episode.complete
-    if more in ("", "dones"):
-        check(imported(file, **advised(caplog.text)), [6] * agents)
-
-
-def test_axes_that_nothing_tells_apart_are_asked_for(tmp_path, imported):
-    file = save(tmp_path / "a.h5", only(alternating([[9]] * 3)[1], "rewards"))
+@pytest.mark.parametrize("suffix", ["npz", "h5", "pt"])
+def test_axes_that_nothing_tells_apart_are_asked_for(tmp_path, imported, suffix):
+    columns = only(alternating([[9]] * 3)[1], "rewards")
+    file = save(tmp_path / f"a.{suffix}", columns)
     check(after_advice(imported, file), [9] * 3)
+    [episode] = imported(file, ends=[])
+    assert_same(episode["observation"], columns["obs"])
 
 
-def test_numbered_agents_in_a_lone_npz_are_one_episode(tmp_path, imported, caplog):
+@pytest.mark.parametrize("suffix", ["npz", "h5", "pt"])
+def test_the_second_axis_is_one_of_agents_only_if_a_flag_lacks_it(tmp_path, imported, suffix):
+    stacked = alternating([LENGTHS] * 2)[1]
+    columns = only(stacked, "rewards", "next_obs") | {"terminals": stacked["dones"]}
+    check(imported(save(tmp_path / f"a.{suffix}", columns)), LENGTHS * 2)
+    columns["terminals"] = stacked["dones"].all(axis=1)
+    store = imported(save(tmp_path / f"b.{suffix}", columns))
+    assert store.episodes().length.tolist() == LENGTHS
+    assert_same(store[1]["observation"], stacked["obs"][5:8])
+
+
+def test_numbered_arrays_are_episodes_unless_the_file_is_said_to_be_one(tmp_path, imported):
     agents = enumerate(each_episode(steps([4, 4])))
     columns = {f"{name}_{n}": rows for n, agent in agents for name, rows in only(agent).items()}
     file = save(tmp_path / "a.npz", columns)
-    [episode] = imported(file)
+    check(imported(file), [4, 4])
+    [episode] = imported(file, format="npz-plain")
     assert_same(episode.read(), columns)
-    check(imported(file, **advised(caplog.text)), [4, 4])
 
 
+@pytest.mark.parametrize("suffix", ["npz", "h5", "csv"])
 @pytest.mark.parametrize("count", [1, 3])
-def test_a_phase_does_not_divide_an_npz(tmp_path, imported, caplog, count):
+def test_a_column_that_looks_like_a_label_is_asked_about(tmp_path, imported, count, suffix):
     for number, episode in enumerate(each_episode(steps([12] * count))):
-        save(tmp_path / f"{number}.npz", only(episode) | {"phase": episode["step"] // 4})
-    check(imported(tmp_path), [12] * count)
-    assert caplog.text.count("'phase' looks like the label") == 1
+        save(tmp_path / f"{number}.{suffix}", only(episode) | {"phase": episode["step"] // 4})
+    with pytest.raises(ValueError, match=r"'phase' looks like the label.*ends=\[\]"):
+        imported(tmp_path)
+    check(imported(tmp_path, ends=[]), [12] * count)
+
+
+@pytest.mark.parametrize("suffix", ["npz", "h5"])
+def test_files_of_an_episode_each_get_the_usual_names(tmp_path, imported, suffix):
+    for number, episode in enumerate(each_episode(steps())):
+        columns = {"states": episode["obs"], "acts": episode["actions"]}
+        save(tmp_path / f"{number}.{suffix}", columns)
+    check(imported(tmp_path))
 
 
 @pytest.mark.parametrize("beside", ["scores.csv", "metrics.jsonl", "../logs/scores.csv"])
@@ -106,14 +114,6 @@ def test_a_further_flag_cuts_d4rl_where_the_observations_jump(tmp_path, imported
     plain, columns = d4rl([9, 8, 7])
     columns["timeouts"] &= plain["episode"] > 0
     check(imported(save(tmp_path / "a.h5", columns | {"dones": plain["dones"]})), [9, 8, 7])
-
-
-def test_d4rl_of_several_agents_is_cut_along_time(tmp_path, imported):
-    stacked = alternating([LENGTHS] * 2)[1]
-    columns = only(stacked, "rewards") | {"terminals": stacked["dones"]}
-    store = imported(save(tmp_path / "a.h5", columns))
-    assert store.episodes().length.tolist() == LENGTHS
-    assert_same(store[1]["observation"], stacked["obs"][5:8])
 
 
 @pytest.mark.parametrize("sign", ["dones", "episode", "step"])
@@ -265,15 +265,17 @@ def test_json_lines_may_have_an_episode_a_line(tmp_path, imported):
 
 def test_a_csv_file_is_parsed_once(tmp_path, imported, monkeypatch):
     calls, read = [], pyarrow.csv.read_csv
-    monkeypatch.setattr(pyarrow.csv, "read_csv", lambda *given: calls.append(1) or read(*given))
-    check(imported(save(tmp_path / "a.csv", only(steps(), "dones", "next_obs"))), has_finals=True)
-    assert len(calls) == 1
+    monkeypatch.setattr(pyarrow.csv, "read_csv", lambda *x: calls.append(x[0].size()) or read(*x))
+    file = save(tmp_path / "a.csv", only(steps([90, 80]), "dones", "next_obs"))
+    check(imported(file), [90, 80], has_finals=True)
+    assert calls.count(file.stat().st_size) == 1
 
 
 @pytest.mark.parametrize(
     "text",
     [
         "A title\n\nepisode,x,note\n0,1,a b\n\n0,2,\n1,3,c\n",
+        "Monday, robot A\nepisode,x,note\n0,1,a b\n0,2,,,\n1,3,c",
         "\r\nepisode,x,note\r0,1,a b\r0,2,\r1,3,c\r",
         "episode,x,note\n0,1,a b\n0,2\n1,3,c\n",
         'episode, x, note\n0, 1, "a b"\n0, 2, \n1, 3, "c"\n',
@@ -283,6 +285,19 @@ def test_uneven_csv_files_read_as_even_ones(tmp_path, imported, text):
     (tmp_path / "a.csv").write_bytes(text.encode())
     found = [(x["x"].tolist(), x["note"]) for x in imported(tmp_path / "a.csv")]
     assert found == [([1, 2], ["a b", ""]), ([3], ["c"])]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('x,y\n"1,234",0.5\n"2,500",1.5', [1234, 2500]),
+        ("x\ty\n1,234\t0,5\n2,500\t1", [1.234, 2.5]),
+        ("x;y\n1,234;1\n2,500;2", [1.234, 2.5]),
+    ],
+)
+def test_other_numbers_show_what_a_comma_means(tmp_path, imported, text, expected):
+    (tmp_path / "a.csv").write_text(text)
+    assert imported(tmp_path / "a.csv")[0]["x"].tolist() == expected
 
 
 def test_a_stray_quote_swallows_no_rows(tmp_path, imported):

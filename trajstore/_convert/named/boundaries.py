@@ -29,10 +29,8 @@ class Cuts:
     """The flags that are named as ends, but were taken for something else."""
     final_rows: Ints | None = None
     """If resets have rows of their own: that after each episode, or -1."""
-
-    @property
-    def are_at_flags(self) -> bool:
-        return self.reason.startswith("at each")
+    are_at_flags: bool = False
+    """Whether an end flag is the first thing that was taken for the ends."""
 
     @property
     def rows(self) -> Ints:
@@ -77,6 +75,7 @@ def _as_asked(
     is_end = np.zeros(steps.count, bool)
     reasons = [how] if how else []
     spent = []
+    are_at_flags = False
     for name in (named_column(steps, "ends", end) for end in ends if isinstance(end, str)):
         steps.admit(name)
         if name in spellings.all_of(("counter", "clock"), steps.columns):
@@ -93,6 +92,7 @@ def _as_asked(
             is_set = steps.any_set([name])[order]
             is_first = marks_beginnings(name, is_set)
             is_end |= np.append(is_set[1:], True) if is_first else is_set
+            are_at_flags |= not reasons and not is_first
             reasons.append(f"{'before' if is_first else 'at'} each {name!r}")
             continue
         listed = [steps.listed_stops(name, role) for role in ("lengths", "splits")]
@@ -111,7 +111,7 @@ def _as_asked(
     complete = is_end[stops - 1] | is_at_limit | (not ends)
     if limits:
         reasons.append(f"after {min(limits):,} steps")
-    return Cuts(stops, complete, order, " or ".join(reasons), spent)
+    return Cuts(stops, complete, order, " or ".join(reasons), spent, are_at_flags=are_at_flags)
 
 
 def _is_label_of_runs(steps: Steps, name: str) -> bool:
@@ -236,4 +236,6 @@ def _as_flagged(steps: Steps, order: Ints, is_break: Bools) -> Cuts:
     stops = np.flatnonzero(is_cut) + 1
     # Where only a counter tells, it tells of ends. Beside flags, it tells of resets without one.
     complete = is_set[stops - 1] if names else np.ones(len(stops), bool)
-    return Cuts(stops, complete, order, " or ".join(reasons), ignored=ignored)
+    return Cuts(
+        stops, complete, order, " or ".join(reasons), ignored=ignored, are_at_flags=bool(used)
+    )

@@ -11,7 +11,7 @@ from trajstore._convert.named.layout import Layout, Run
 from trajstore._convert.named.steps import Steps
 from trajstore._convert.reader import Files, reading
 from trajstore._display import format_names
-from trajstore.errors import CorruptionError, MissingFileError
+from trajstore.errors import ArgumentError, CorruptionError, MissingFileError
 
 _PROBED_RUNS = 32
 _NO_CUTS = Cuts(np.zeros(0, np.int64), np.zeros(0, bool), None, "")
@@ -55,9 +55,10 @@ class Division:
         """In some of many files a column looks like a label by chance, but hardly in the first."""
         if doubt is None:
             return
-        is_lenient = self._layout.is_npz or not is_first
-        if doubt.is_confirmed or not is_lenient or not self._has_warned:
-            doubt.report(is_lenient)
+        if doubt.is_confirmed or is_first:
+            raise ArgumentError(doubt.message)
+        if not self._has_warned:
+            logger.warning("%s.", doubt.message)
             self._has_warned = True
 
     def _is_each_an_episode(self, files: Files) -> bool:
@@ -107,8 +108,7 @@ class Division:
                 steps = layout.steps(run, files)
                 cuts = self._cut(steps)
                 if not is_asked and steps.count:
-                    is_d4rl = layout.is_hdf5 and steps.columns.keys() & set(spellings.D4RL_FLAGS)
-                    doubts.check(steps, cuts, is_alone, is_lenient=layout.is_npz or bool(is_d4rl))
+                    doubts.check(steps, cuts, is_alone)
                 if cuts.ignored and not self._has_warned:
                     self._has_warned = True
                     _tell_of_ignored(steps, cuts)

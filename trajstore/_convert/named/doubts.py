@@ -30,23 +30,17 @@ class Doubt(NamedTuple):
     is_confirmed: bool = True
     """False where a single column speaks, and neither its name nor the observations agree."""
 
-    def report(self, is_lenient: bool) -> None:
-        message = f"{self.evidence}. Pass {self.advice}"
-        if self.is_confirmed or not is_lenient:
-            raise ArgumentError(message)
-        logger.warning("%s.", message)
+    @property
+    def message(self) -> str:
+        return f"{self.evidence}. Pass {self.advice}"
 
 
-def check(steps: Steps, cuts: Cuts, is_whole_source: bool, is_lenient: bool) -> None:
-    """For cuts that the user did not ask for. It raises where they are surely wrong.
-
-    Args:
-        is_lenient: Whether a doubt that nothing confirms is only logged.
-    """
+def check(steps: Steps, cuts: Cuts, is_whole_source: bool) -> None:
+    """For cuts that the user did not ask for. It raises where the data speaks against them."""
     _check_order(steps, cuts)
     _check_labels(steps, cuts)
     if doubt := _of_repeated_steps(steps, cuts):
-        doubt.report(is_lenient)
+        raise ArgumentError(doubt.message)
     if steps.pair is None and cuts.order is None and cuts.are_at_flags:
         _check_alternation(steps)
         _check_side(steps, cuts)
@@ -56,7 +50,7 @@ def check(steps: Steps, cuts: Cuts, is_whole_source: bool, is_lenient: bool) -> 
     is_said_to_be_one = cuts.labels or steps.any_set(steps.flags("done"))[-1]
     if len(cuts.stops) == 1 and not is_said_to_be_one:
         if doubt := of_one_episode(steps, _signs_of_more(steps), "if it is one"):
-            doubt.report(is_lenient)
+            raise ArgumentError(doubt.message)
     elif (declared := _declared_count(steps)) not in (None, len(cuts.stops)):
         found = len(cuts.stops)
         logger.warning("%s counts %d episodes, but its data has %d.", steps.source, declared, found)

@@ -56,25 +56,10 @@ def grouped(names: list[str]) -> dict[str, dict[str, str]]:
     return {name: groups[name] for name in sorted(groups, key=naturally)}
 
 
-def may_be_agents(bundle: Bundle) -> bool:
-    """Whether its groups, such as `obs_0` and `obs_1`, may as well be those of one episode."""
-    if not bundle.groups or not are_few_and_unnamed(bundle.groups):
-        return False
-    groups = [make() for make in bundle.groups.values()]
-    return len({frozenset(map(len, group.columns.values())) for group in groups}) == 1
-
-
 def are_few_and_unnamed(keys: Collection[str]) -> bool:
     if len(keys) > MOST_AGENTS:
         return False
     return all(key.isdigit() or key.startswith("agent") for key in keys)
-
-
-def agents_notice(source: object) -> str:
-    return (
-        f"The numbered arrays of {source} are equally long, and are taken for the agents of one "
-        f"episode. Pass {keyword('episode_by', AS_EPISODES)} if each number is an episode."
-    )
 
 
 def agents_question(source: object) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from trajstore._arrays import run_starts
 from trajstore._convert import convention, hdf5
-from trajstore._convert.named import containers, groups, padding, runs, spellings, tables
+from trajstore._convert.named import containers, padding, runs, spellings, tables
 from trajstore._convert.named.bundle import Bundle
 from trajstore._convert.named.steps import Steps
 from trajstore._convert.reader import Choices, Files, files_in, reading, visible
@@ -56,11 +56,6 @@ class Layout:
         self.places = _places_in(place) if table is None else [place]
         self.are_shards = False
         self.runs: list[Run] = []
-
-    @property
-    def is_npz(self) -> bool:
-        """Programs rely on such a file being one episode, unless its data shows otherwise."""
-        return self.places[0].name.endswith(".npz")
 
     @property
     def is_hdf5(self) -> bool:
@@ -124,11 +119,7 @@ class Layout:
         has_several = len(self.places) > 1
         array_name = "observation" if has_several else None
         bundle = containers.opened(place, self.choices, self._parsed, array_name)
-        may_be_agents = self.is_npz and groups.may_be_agents(bundle)
-        if may_be_agents and self.choices.episode_by != groups.AS_EPISODES:
-            is_said = has_several or self.is_file_an_episode or self.choices.ends is not None
-            if not is_said and not self.runs:
-                logger.warning("%s", groups.agents_notice(place))
+        if self.is_file_an_episode:
             bundle.groups = {}
         return bundle
 
@@ -149,11 +140,6 @@ class Layout:
             return None
         if len(self.places) > 1 and not self._is_table:
             return runs.sure_lane_axis(first)
-        if self.is_npz:
-            return runs.lane_axis_of_npz(first, source)
-        if self.is_hdf5 and runs.are_agents_of_d4rl(first):
-            logger.warning("%s", runs.agents_notice(source))
-            return None
         return runs.lane_axis(first, source)
 
     def _go_on_in_each_other(self) -> bool:

@@ -1,7 +1,6 @@
 """Episodes from named arrays or table columns: in one file, or in many files or folders."""
 
 import logging
-from collections.abc import Collection
 from contextlib import closing
 from typing import Any, ClassVar
 
@@ -48,8 +47,6 @@ class Named(Reader):
 
     def _found_shifts(self, files: Files) -> resets.Shifts:
         """Those on which the first episodes agree."""
-        if self._keeps_names:
-            return {}
         found: list[resets.Shifts] = []
         for number in range(min(self.count, _PROBED_EPISODES)):
             try:
@@ -94,11 +91,11 @@ class Named(Reader):
 
         attrs = self._origin(run.place) | bundle.attrs
         columns = self._wanted_columns(bundle, cuts)
-        if cuts.labels and not self._keeps_names:
+        if cuts.labels:
             label = columns.pop(cuts.labels).read(rows[0], rows[0] + 1)
             attrs[cuts.labels.lstrip("_")] = np.ravel(label)[0]
         leaves, own_attrs = records.shares(columns, count, cuts, position)
-        leaves = convention.with_next(leaves, self._next_paths(leaves))
+        leaves = convention.with_next(leaves, spellings.next_paths(leaves))
 
         spelled = self._spelled(bundle)
         left_out = bundle.columns.keys() - leaves.keys()
@@ -113,7 +110,7 @@ class Named(Reader):
     def _origin(self, place: Location) -> dict[str, Any]:
         """The attribute that names an episode's file or folder, where that tells something."""
         is_one_of_many = len(self._layout.places) > 1 and not self._layout.are_shards
-        if not is_one_of_many and not self._keeps_names:
+        if not is_one_of_many:
             return {}
         return {"folder" if place.is_folder() else "file": place.name}
 
@@ -127,25 +124,11 @@ class Named(Reader):
                 logger.warning("Leaving out %s, since a pickle can run code.", infos.label)
         return columns
 
-    @property
-    def _keeps_names(self) -> bool:
-        """The files of an episode each that an earlier release took keep the names it gave."""
-        first = self._layout.runs[0]
-        is_whole_file = first.group is None and first.lane is None
-        return self._layout.is_npz and is_whole_file and self.count == len(self._layout.runs)
-
-    def _next_paths(self, names: Collection[str]) -> dict[str, str]:
-        pairs = spellings.next_paths(names)
-        if not self._keeps_names:
-            return pairs
-        usual = {name: f"next_{name}" for name in ("obs", "observation", "observations")}
-        return dict(pairs.items() & usual.items())
-
     def _spelled(self, bundle: Bundle) -> dict[str, str]:
         """The store's name for each column."""
         roots = {name.partition("/")[0] for name in bundle.columns}
         renamed = {}
-        for role in () if self._keeps_names else spellings.RENAMED:
+        for role in spellings.RENAMED:
             names = spellings.all_named(role, roots)
             if names and role not in roots:
                 renamed[names[0]] = role

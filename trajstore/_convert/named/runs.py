@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._arrays import Bools
-from trajstore._convert.named import groups, padding, spellings
+from trajstore._convert.named import padding, spellings
 from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, Rows
 from trajstore._convert.named.ordering import observation_pair, same_rows
 from trajstore._display import keyword, python_or_shell
@@ -52,45 +52,6 @@ def lane_axis(bundle: Bundle, source: object) -> int | None:
     if smooth == 1 or (smooth is None and _may_be_episodes(bundle)):
         return 0
     raise _question(source)
-
-
-def lane_axis_of_npz(bundle: Bundle, source: object) -> int | None:
-    """For a single file, which is one episode of several agents wherever it can be."""
-    if not _is_lone_block(bundle) and not _has_two_axes(bundle):
-        return None
-    if _has_two_axes(bundle) and not _may_be_agents(bundle):
-        return lane_axis(bundle, source)
-    logger.warning("%s", agents_notice(source))
-    return None
-
-
-def _may_be_agents(bundle: Bundle) -> bool:
-    """Whether its second axis may hold the agents of a single episode."""
-    if _begins_again(bundle):
-        return False
-    time = _time_axis(bundle)
-    if time is None:
-        time = _smoother_axis(bundle)
-    if time is not None:
-        return time == 0
-    count, width = anchor(bundle).shape[:2]
-    return width <= min(count, groups.MOST_AGENTS)
-
-
-def are_agents_of_d4rl(bundle: Bundle) -> bool:
-    """Whether it has D4RL's flags, and they end all that lies along the second axis at once."""
-    if not bundle.columns.keys() & set(spellings.D4RL_FLAGS) or not _has_two_axes(bundle):
-        return False
-    is_end = _flags(bundle, spellings.END_FLAGS)
-    return bool(is_end.any() and (is_end == is_end[:, :1]).all())
-
-
-def agents_notice(source: object) -> str:
-    return (
-        f"The first axis of the arrays in {source} is taken for time, and the second is kept "
-        f"within each step. Pass {keyword('episode_by', 'axis1')} if they are [steps, "
-        f"environments], or {keyword('episode_by', 'axis0')} if they are [episodes, steps]."
-    )
 
 
 def _question(source: object) -> ArgumentError:

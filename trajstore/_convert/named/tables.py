@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from trajstore._columns.schema import MAX_COLUMNS
-from trajstore._convert import arrow_rows, convention, csv_table
+from trajstore._convert import arrow_rows, convention, csv_file
 from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, Rows
 from trajstore._convert.reader import MAX_BYTES, Files, check_size, reading
 from trajstore._read.step_table import MAX_LABELS
@@ -67,7 +67,7 @@ def _text_table(file: Location) -> Any:
         data = file.read()
     check_size(file, [len(data), _MEMORY_FOR_EACH_BYTE], "u1")
     if name.endswith(_CSV_SUFFIXES):
-        return csv_table.table(str(file), data)
+        return csv_file.read_table(str(file), data)
     # In one block, a line may be a whole episode, and every row has its say in a column's type.
     options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
     return pyarrow.json.read_json(pa.BufferReader(data), options)
