@@ -9,7 +9,7 @@ from trajstore._arrays import integer
 from trajstore._columns import images
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Schema
-from trajstore._convert.import_source import Dataset
+from trajstore._convert.import_source import ImportSource
 from trajstore._display import format_names
 from trajstore._format import metadata, versions
 from trajstore._read.source import CACHE_BYTES, Options, Source
@@ -224,8 +224,19 @@ def import_dataset(
             known name, such as "observation" or "done", also gets that meaning.
     """
     target = jobs.Target.of(dest, storage_options, encodings, workers)
-    chosen = format, split, columns, max_episodes, missing, ends, storage_options
-    dataset = Dataset(source, *chosen, exclude, episode_by, rename)
+    dataset = ImportSource(
+        source,
+        format=format,
+        split=split,
+        columns=columns,
+        max_episodes=max_episodes,
+        missing=missing,
+        ends=ends,
+        storage_options=storage_options,
+        exclude=exclude,
+        episode_by=episode_by,
+        rename=rename,
+    )
     target = target._replace(metadata=dataset.metadata)
     dataset.encodings = parsed = target.encodings
     for name, is_depth in dataset.reader.videos.items():
@@ -236,6 +247,6 @@ def import_dataset(
     except SchemaError as error:
         error.add_note("To make episodes alike, loop over trajstore.stream() and extend a store.")
         raise
-    found = len(store), store.num_steps, dataset.reader.place, dataset.reader.ends
+    found = len(store), store.num_steps, dataset.reader.location, dataset.reader.ends
     logger.warning("Took {:,} episodes, with {:,} steps, from {}. They end {}.".format(*found))
     return store

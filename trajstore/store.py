@@ -15,7 +15,7 @@ from trajstore import _display, episode
 from trajstore._arrays import Ints, find, integer, integers
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Column, Schema, expand
-from trajstore._convert import minari_export, parquet_export, ray_export, zarr_export
+from trajstore._convert import arrow_tables, minari, zarr_buffer
 from trajstore._convert.lerobot import exporter
 from trajstore._format.log import CommitToken
 from trajstore._read import selection, step_table
@@ -187,7 +187,7 @@ class Contents:
         Args:
             dest: A path on a disk, where nothing is yet.
         """
-        parquet_export.to_parquet(self._selection, dest)
+        arrow_tables.to_parquet(self._selection, dest)
 
     def to_zarr(self, dest: PathLike) -> None:
         """Write a new Zarr group of `data/<column>` and `meta/episode_ends`.
@@ -195,7 +195,7 @@ class Contents:
         Args:
             dest: A path on a disk, where nothing is yet.
         """
-        zarr_export.to_zarr(self._selection, dest)
+        zarr_buffer.to_zarr(self._selection, dest)
 
     def to_lerobot(self, dest: PathLike, fps: float | None = None) -> None:
         """Write a new LeRobot v3.0 dataset. Video is copied, and no frame loses detail.
@@ -217,11 +217,11 @@ class Contents:
         Args:
             dest: A folder on a disk, where nothing is yet.
         """
-        minari_export.to_minari(self._selection, dest)
+        minari.to_minari(self._selection, dest)
 
     def to_ray(self) -> Any:
         """A lazy `ray.data.Dataset` with a row a step: `episode`, `step` and every column."""
-        return ray_export.to_ray(self._selection)
+        return arrow_tables.to_ray(self._selection)
 
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import zarr
 
 import trajstore
 from tests.episodes import assert_same
-from trajstore._convert import zarr_export
+from trajstore._convert import zarr_buffer
 from trajstore._read import selection
 
 
@@ -73,7 +73,7 @@ def test_an_export_that_the_disk_refuses_leaves_nothing(store, tmp_path, export)
 
 def test_zarr_is_exported_whole_across_blocks(store, tmp_path, monkeypatch):
     monkeypatch.setattr(selection, "BLOCK_BYTES", 200)
-    monkeypatch.setattr(zarr_export, "_CHUNK_BYTES", 56)
+    monkeypatch.setattr(zarr_buffer, "_CHUNK_BYTES", 56)
     store.extend({"n": np.arange(start, start + 25)} for start in range(0, 100, 25))
     store.to_zarr(tmp_path / "x.zarr")
     assert_same(zarr.open_group(tmp_path / "x.zarr", mode="r")["data/n"][:], np.arange(100))

@@ -11,7 +11,7 @@ import zarr
 import trajstore
 from tests.format.test_other_readers import validate
 from trajstore._columns.schema import TIME_DTYPES
-from trajstore._convert import arrow_rows
+from trajstore._convert import arrow_tables
 from trajstore.torch import SliceDataset, SliceLoader
 
 NOON = datetime(2031, 3, 4, 12, 0, 0, 250)
@@ -33,7 +33,7 @@ def test_times_come_back_everywhere(store, tmp_path, dtype):
     assert_same_times(copy[0].final["t"], times[3])
     assert_same_times(copy.to_pandas()["t"], times[:3])
     assert_same_times(copy.to_arrow().read_all()["t"], times[:3])
-    assert_same_times(arrow_rows.rows("t", copy.to_arrow().read_all()["t"]), times[:3])
+    assert_same_times(arrow_tables.to_rows("t", copy.to_arrow().read_all()["t"]), times[:3])
     copy.to_zarr(tmp_path / "x.zarr")
     assert_same_times(zarr.open_group(tmp_path / "x.zarr", mode="r")["data/t"][:], times[:3])
     copy.to_parquet(tmp_path / "x.parquet")

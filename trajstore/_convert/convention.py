@@ -1,4 +1,4 @@
-"""Turns the records of any format into episodes with the same names and layout."""
+"""Gives the episodes of every format the same column names, layout and kinds of values."""
 
 import base64
 from collections import Counter
@@ -14,7 +14,7 @@ from trajstore._columns import stills, values
 from trajstore._columns.schema import Column, is_under
 from trajstore._columns.validation import common_length
 from trajstore._columns.values import StoredValues
-from trajstore._convert.reader import Leaf, Record
+from trajstore._convert.reader import Leaf, SourceRecord
 from trajstore._display import format_names, keyword
 from trajstore.episode import Episode
 from trajstore.errors import ArgumentError, SchemaError
@@ -37,7 +37,7 @@ _STANDARD = {
 
 
 def standard_names(names: Collection[str]) -> dict[str, str]:
-    """The store's name for each of a source's. No two become one."""
+    """The store's name for each of a source's columns. No two get the same name."""
     roots = {name.partition("/")[0] for name in names}
     renamed = {}
     for standard, others in _STANDARD.items():
@@ -54,8 +54,13 @@ def standard_names(names: Collection[str]) -> dict[str, str]:
     return result
 
 
-def renamed(names: Collection[str], paths: Mapping[str, str], source: object) -> dict[str, str]:
-    """The name of each column, once some `paths` have others. A `source` must have them all."""
+def apply_renames(
+    names: Collection[str], paths: Mapping[str, str], source: object
+) -> dict[str, str]:
+    """The new name of each column, given new names for some `paths`.
+
+    Unless `source` is None, a path that matches no column is an error, which names `source`.
+    """
     result = {name: name for name in names}
     for path in sorted(paths, key=len):
         under = [name for name in names if is_under(name, path)]
@@ -69,8 +74,8 @@ def renamed(names: Collection[str], paths: Mapping[str, str], source: object) ->
     return result
 
 
-def with_next(leaves: dict[str, Leaf], following: Mapping[str, str]) -> dict[str, Leaf]:
-    """Pair the columns under each key of `following` with their copies under its value."""
+def pair_with_next(leaves: dict[str, Leaf], following: Mapping[str, str]) -> dict[str, Leaf]:
+    """Attach each column's next values to it. `following` maps "obs" to "next_obs", say."""
     paired = dict(leaves)
     for name, leaf in leaves.items():
         for path, other in following.items():
@@ -80,8 +85,8 @@ def with_next(leaves: dict[str, Leaf], following: Mapping[str, str]) -> dict[str
     return paired
 
 
-def breaks(rows: Any, following: Any) -> Bools:
-    """For each step but the last, whether `following` is something else than the next row."""
+def find_resets(rows: Any, following: Any) -> Bools:
+    """For each step but the last, whether its next value differs from the following row."""
     rows, following = (
         x.rows if isinstance(x, StoredValues) else np.asarray(x) for x in (rows, following)
     )
@@ -94,13 +99,18 @@ def breaks(rows: Any, following: Any) -> Bools:
     return np.asarray(differs.any(axis=tuple(range(1, differs.ndim))))
 
 
-def episodes(
-    record: Record, loaded: dict[str, Any], following: dict[str, Any]
+def to_episodes(
+    record: SourceRecord, loaded: dict[str, Any], following: dict[str, Any]
 ) -> Iterator[Episode]:
-    """The episode of a record; or several, if its next values show a reset that no flag does."""
+    """The episode of a record, cut into several where next values show a reset.
+
+    Args:
+        loaded: The rows of each column.
+        following: The next values of the columns that have them.
+    """
     columns, finals = {}, {}
     for name, rows in loaded.items():
-        rows = _outcome(name, rows)
+        rows = _normalize_outcome(name, rows)
         if name in record.leaves and record.leaves[name].has_final:
             rows, finals[name] = rows[:-1], rows[-1]
         columns[name] = rows
@@ -108,8 +118,8 @@ def episodes(
     is_cut = np.zeros(length - 1, dtype=bool)
     for name, rows in following.items():
         common_length({name: columns[name], f"next {name}": rows})
-        is_cut |= breaks(columns[name], rows)
-    attrs = plain(record.attrs)
+        is_cut |= find_resets(columns[name], rows)
+    attrs = to_json(record.attrs)
     for start, stop in pairwise([0, *(np.flatnonzero(is_cut) + 1).tolist(), length]):
         is_last = stop == length
         final = {name: finals[name] if is_last else columns[name][stop] for name in finals}
@@ -118,50 +128,50 @@ def episodes(
         yield Episode(steps, final, attrs, complete=record.complete and is_last)
 
 
-def _outcome(name: str, rows: Any) -> Any:
-    """A reward or flag is a scalar, and a flag a bool, wherever that changes no value."""
+def _normalize_outcome(name: str, rows: Any) -> Any:
+    """Make a reward or flag a scalar, and a flag a bool, where that changes no value."""
     if name not in ("reward", *_FLAGS) or not isinstance(rows, np.ndarray):
         return rows
     rows = rows[:, 0] if rows.shape[1:] == (1,) else rows
     return rows != 0 if name in _FLAGS and ((rows == 0) | (rows == 1)).all() else rows
 
 
-def plain(value: Any, depth: int = 0) -> Any:
-    """Metadata as JSON values. Bytes that are no text become `{"base64": ...}`."""
+def to_json(value: Any, depth: int = 0) -> Any:
+    """Convert metadata to JSON values. Bytes that are not UTF-8 become `{"base64": ...}`."""
     if depth > values.MAX_JSON_DEPTH:
         raise RecursionError
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
-        return {str(key): plain(item, depth + 1) for key, item in value.items()}
+        return {str(key): to_json(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, depth + 1) for item in value]
+        return [to_json(item, depth + 1) for item in value]
     if isinstance(value, str):
         value = value.encode(errors="surrogateescape")  # As h5py gives text that is not UTF-8.
     if isinstance(value, bytes):
-        [text] = texts([value])
+        [text] = decode_texts([value])
         return text if isinstance(text, str) else {"base64": base64.b64encode(value).decode()}
     return value if isinstance(value, int | float | None) else str(value)
 
 
-def texts(cells: list[bytes]) -> list[str] | list[bytes]:
-    """Text, if they are all UTF-8."""
+def decode_texts(cells: list[bytes]) -> list[str] | list[bytes]:
+    """The cells as text if all are UTF-8, and otherwise unchanged."""
     try:
         return [cell.decode() for cell in cells]
     except UnicodeDecodeError:
         return cells
 
 
-def declared(name: str, column: Column, cells: Any) -> StoredValues:
-    """Rows of a kind that their values alone would not tell, in every episode."""
+def as_column(name: str, column: Column, cells: Any) -> StoredValues:
+    """Store cells as a given kind of column, so that no episode has its kind inferred."""
     return StoredValues(column, values.store(name, column, cells, 1, trusted=False))
 
 
 def frames(
     name: str, files: list[bytes], column: Column | None = None, bgr: bool = False
 ) -> StoredValues:
-    """JPEG or PNG files as they are. By default the first tells their shape."""
+    """An image column that keeps JPEG or PNG files. By default the first file gives its shape."""
     column = column or values.infer(name, files[:1], 1, "image", trusted=False)
-    return declared(name, replace(column, bgr=bgr and column.shape[2:] == (3,)), files)
+    return as_column(name, replace(column, bgr=bgr and column.shape[2:] == (3,)), files)
 
 
 def are_frames(cells: list[Any]) -> bool:

@@ -77,7 +77,7 @@ class Sheet:
         for position, cells in enumerate(columns):
             label = cells[0].as_py()
             body = cells[1:] if is_filled.all() else cells.take(self._rows)
-            self._add_column(key if label.lower() == key else label, position, body)
+            self._add_column(label.lower() if label.lower() == key else label, position, body)
 
     def __len__(self) -> int:
         return len(self._rows)

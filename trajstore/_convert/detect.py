@@ -10,17 +10,16 @@ from typing import Any
 import pyarrow as pa
 
 from trajstore._columns.containers import column_names, is_a
-from trajstore._convert import dataframe, dreamer, hdf5
-from trajstore._convert.aloha import Aloha
+from trajstore._convert import arrow_tables, dreamer, hdf5
+from trajstore._convert.demonstrations import Aloha, Robomimic
 from trajstore._convert.lerobot.importer import LeRobot
-from trajstore._convert.minari_import import Minari
-from trajstore._convert.named import containers, tables
+from trajstore._convert.minari import Minari
+from trajstore._convert.named import file_kinds, tables
 from trajstore._convert.named.named_reader import FileAnEpisode, InMemory, Named
-from trajstore._convert.reader import Choices, Reader, files_in, reading, visible
+from trajstore._convert.reader import Choices, Reader, files_in, list_names, read_errors
 from trajstore._convert.rlds import Rlds
-from trajstore._convert.robomimic import Robomimic
 from trajstore._convert.torchrl_memmap import Memmap
-from trajstore._convert.zarr_import import ZarrBuffer
+from trajstore._convert.zarr_buffer import ZarrBuffer
 from trajstore._display import format_names, keyword
 from trajstore._format.log import HINT, entry_file
 from trajstore._storage.location import Location
@@ -64,41 +63,50 @@ _MAX_FOLDERS = 256
 def reader_for(
     source: Any, format: str | None, choices: Choices, options: Mapping[str, Any] | None
 ) -> Reader:
+    """The reader for a path, a URL, an "openx:" name or a table in memory."""
     if format is not None and format not in FORMATS:
         raise ArgumentError(f"the format must be one of {format_names(FORMATS)}, not {format!r}")
     if column_names(source) is not None:
-        _check_taken(InMemory, choices, "a table")
+        _check_options(InMemory, choices, "a table")
         return InMemory(_as_arrow(source), choices)
     if isinstance(source, str) and source.startswith("openx:"):
-        place, found = _open_x(source, options), "rlds"
+        location, found = _locate_openx(source, options), "rlds"
     else:
-        place, found = _found(Location.of(source, options), format)
-    kind = FORMATS[format or found]
+        location, found = _find_dataset(Location.of(source, options), format)
+    reader_class = FORMATS[format or found]
     is_divided = choices.ends is not None or choices.episode_by is not None
     if (format or found) == "npz" and not is_divided:
-        files = files_in(place, ".npz")
-        kind = dreamer.Dreamer if files and dreamer.is_late(files[0]) else kind
+        files = files_in(location, ".npz")
+        reader_class = (
+            dreamer.Dreamer if files and dreamer.has_late_actions(files[0]) else reader_class
+        )
     if format is None and found == "aloha" and is_divided:
-        kind = Named
-    _check_taken(kind, choices, f"{place}, which is {format or found!r}")
-    with reading(place):
-        return kind(place, choices)
+        reader_class = Named
+    _check_options(reader_class, choices, f"{location}, which is {format or found!r}")
+    with read_errors(location):
+        return reader_class(location, choices)
 
 
-def _check_taken(kind: type[Reader], choices: Choices, source: str) -> None:
+def _check_options(reader_class: type[Reader], choices: Choices, source: str) -> None:
+    """Raise if the user gave an option that the format does not use."""
     for name in ("split", "ends", "episode_by"):
-        if getattr(choices, name) is not None and name not in kind.takes:
+        if getattr(choices, name) is not None and name not in reader_class.options:
             raise ArgumentError(f"{keyword(name)} means nothing in {source}")
 
 
 def _as_arrow(table: Any) -> Any:
     try:
-        return dataframe.table(table) if is_a(table, "pandas", "DataFrame") else pa.table(table)
+        return (
+            arrow_tables.from_pandas(table)
+            if is_a(table, "pandas", "DataFrame")
+            else pa.table(table)
+        )
     except (pa.ArrowException, ValueError) as error:
         raise UnsupportedError(f"the table has a column that Arrow cannot hold: {error}") from None
 
 
-def _open_x(source: str, options: Mapping[str, Any] | None) -> Location:
+def _locate_openx(source: str, options: Mapping[str, Any] | None) -> Location:
+    """The folder of a dataset of Open X-Embodiment, by default of its newest version."""
     if not (parts := re.fullmatch(rf"openx:(\w[\w.-]*)(?:[:/@]({_VERSION.pattern}))?", source)):
         raise ArgumentError(f"expected 'openx:name' or 'openx:name:0.1.0', not {source!r}")
     name, version = parts.groups()
@@ -106,14 +114,14 @@ def _open_x(source: str, options: Mapping[str, Any] | None) -> Location:
     root = Location.of(mirror or OPENX_ROOT, options, defaults={} if mirror else {"token": "anon"})
     if version and (root / name / version / "dataset_info.json").exists():
         return root / name / version
-    versions = list(filter(_VERSION.fullmatch, visible(root / name)))
+    versions = list(filter(_VERSION.fullmatch, list_names(root / name)))
     if versions and not version:
         return root / name / versions[-1]
     if versions:
         raise MissingFileError(
             f"{root / name} has no version {version}, only {format_names(versions)}"
         )
-    known = visible(root)
+    known = list_names(root)
     close = [x for x in known if name in x] or difflib.get_close_matches(name, known)
     advice = f"Its datasets are {format_names(known, 100)}"
     if close or not known:
@@ -122,24 +130,29 @@ def _open_x(source: str, options: Mapping[str, Any] | None) -> Location:
     raise MissingFileError(f"{root} has no dataset {name!r}. {advice}")
 
 
-def _found(start: Location, format: str | None) -> tuple[Location, str]:
-    """The dataset that `start` is, or the only one under it; of several versions, the newest."""
+def _find_dataset(start: Location, format: str | None) -> tuple[Location, str]:
+    """The location and format of the dataset at `start`, or of the only one under it."""
     level, found = [start], list[tuple[Location, str]]()
     for _ in range(_MAX_DESCENT):
-        known = {place: _recognised(place, format) for place in level}
+        known = {location: _recognise(location, format) for location in level}
         if known.get(start) == (start, _STORE):
             raise ArgumentError(f"{start} is a store already: open it, or copy it")
         found += [pair for pair in known.values() if pair and pair[1] != _STORE]
-        parents = [place for place in level if not known[place]]
-        episodes = [place for place in parents if _has_episode_folders(place)]
-        found += [(place, "arrays") for place in episodes]
-        level = [folder for place in parents if place not in episodes for folder in _folders(place)]
+        parents = [location for location in level if not known[location]]
+        episodes = [location for location in parents if _has_episode_folders(location)]
+        found += [(location, "arrays") for location in episodes]
+        level = [
+            folder
+            for location in parents
+            if location not in episodes
+            for folder in _subfolders(location)
+        ]
         if len(found) > 1 or not 0 < len(level) <= (_MAX_FOLDERS if start.is_local else 8):
             break
     if len(found) > 1:  # A folder of logs or scores often lies beside a dataset.
         found = [pair for pair in found if not _has_only_text(pair[0])] or found
     if len(found) > 1:
-        raise _several(start, [place for place, _ in found])
+        raise _several_error(start, [location for location, _ in found])
     if found:
         return found[0]
     if not start.is_web and not start.exists():
@@ -149,7 +162,7 @@ def _found(start: Location, format: str | None) -> tuple[Location, str]:
             f"the server has no dataset at {start}: give the folder that has its metadata"
         )
     if format is not None:
-        return start, format  # Its reader will say what it lacks.
+        return start, format  # The reader will say which file is missing.
     if start.name.endswith((".pkl", ".pickle")):
         raise UnsupportedError(
             f"{start} is a pickle, which can run code. If you trust it, load it yourself and "
@@ -161,57 +174,64 @@ def _found(start: Location, format: str | None) -> tuple[Location, str]:
     )
 
 
-def _has_only_text(place: Location) -> bool:
-    files = files_in(place, *containers.SUFFIXES)
+def _has_only_text(location: Location) -> bool:
+    """Whether a location has only CSV or JSON Lines files."""
+    files = files_in(location, *file_kinds.SUFFIXES)
     is_text = [file.name.lower().endswith(tables.TEXT_SUFFIXES) for file in files]
-    return bool(files) and all(is_text) and _recognised(place, None) == (place, "arrays")
+    return bool(files) and all(is_text) and _recognise(location, None) == (location, "arrays")
 
 
-def _has_episode_folders(place: Location) -> bool:
-    """Whether its folders differ only in a number, and hold arrays of no other format."""
-    names = [name for name in visible(place) if "." not in name]
+def _has_episode_folders(location: Location) -> bool:
+    """Whether the subfolders are numbered episodes of named arrays."""
+    names = [name for name in list_names(location) if "." not in name]
     if len(names) < 2 or len({re.sub("[0-9]+", "0", name) for name in names}) > 1:
         return False
-    found = _recognised(place / names[0], None)
+    found = _recognise(location / names[0], None)
     return found is not None and FORMATS.get(found[1]) in (Named, Aloha)
 
 
-def _folders(place: Location) -> list[Location]:
-    names = visible(place)[: _MAX_FOLDERS + 1]
+def _subfolders(location: Location) -> list[Location]:
+    """The folders and zips to search next. Of versions such as 0.1.0, only the newest."""
+    names = list_names(location)[: _MAX_FOLDERS + 1]
     if versions := list(filter(_VERSION.fullmatch, names)):
-        return [place / versions[-1]]
-    return [place / name for name in names if name.endswith(".zip") or (place / name).is_folder()]
+        return [location / versions[-1]]
+    return [
+        location / name for name in names if name.endswith(".zip") or (location / name).is_folder()
+    ]
 
 
-def _recognised(place: Location, format: str | None) -> tuple[Location, str] | None:
-    if place.name.endswith(".zip"):
-        return place, "zarr"
-    if place.is_local and any((place / name).exists() for name in (HINT, entry_file(0))):
-        return place, _STORE
-    if not place.name.lower().endswith(containers.SUFFIXES):
-        if tables.shards_in(place):
-            return place, "arrays"
+def _recognise(location: Location, format: str | None) -> tuple[Location, str] | None:
+    """The location and format of a dataset, if `location` itself is one."""
+    if location.name.endswith(".zip"):
+        return location, "zarr"
+    if location.is_local and any((location / name).exists() for name in (HINT, entry_file(0))):
+        return location, _STORE
+    if not location.name.lower().endswith(file_kinds.SUFFIXES):
+        if tables.shards_in(location):
+            return location, "arrays"
         markers = {m: x for m, x in _MARKERS.items() if not format or FORMATS[x] is FORMATS[format]}
         for marker, found in markers.items():
-            if (place / marker).exists() and (marker != "meta.json" or Memmap.describes(place)):
-                return place, found
-    if files := files_in(place, *hdf5.SUFFIXES):
+            if (location / marker).exists() and (
+                marker != "meta.json" or Memmap.has_tensordict_meta(location)
+            ):
+                return location, found
+    if files := files_in(location, *hdf5.SUFFIXES):
         found = format or _hdf5_format(files[0])
         if FORMATS[found] is Minari:
             return files[0].parent, found
         if found == "d4rl" and len(files) > 1:
-            raise _several(place, files)
-        return files[0] if len(files) == 1 else place, found
-    if files_in(place, ".npz"):
-        return place, "npz"
+            raise _several_error(location, files)
+        return files[0] if len(files) == 1 else location, found
+    if files_in(location, ".npz"):
+        return location, "npz"
     # A table or a checkpoint may well lie beside the folder of a dataset.
-    files = files_in(place, *containers.SUFFIXES)
-    is_alone = files and not any(map(partial(_recognised, format=format), _folders(place)[:8]))
-    return (place, "arrays") if is_alone else None
+    files = files_in(location, *file_kinds.SUFFIXES)
+    is_alone = files and not any(map(partial(_recognise, format=format), _subfolders(location)[:8]))
+    return (location, "arrays") if is_alone else None
 
 
 def _hdf5_format(file: Location) -> str:
-    with reading(file), hdf5.opened(file) as root:
+    with read_errors(file), hdf5.open_file(file) as root:
         if "data" in root and any(
             key.startswith("demo") for key in getattr(root["data"], "keys", list)()
         ):
@@ -225,6 +245,6 @@ def _hdf5_format(file: Location) -> str:
         return "arrays"
 
 
-def _several(start: Location, places: list[Location]) -> ArgumentError:
-    names = [place.path.removeprefix(f"{start.path}/") for place in places]
+def _several_error(start: Location, locations: list[Location]) -> ArgumentError:
+    names = [location.path.removeprefix(f"{start.path}/") for location in locations]
     return ArgumentError(f"{start} holds several datasets, so name one: {format_names(names)}")

@@ -13,8 +13,8 @@ import numpy as np
 from trajstore._arrays import Array
 from trajstore._convert import flat
 from trajstore._convert.named.spellings import END_FLAGS, SPELLINGS, all_of, is_inverted
-from trajstore._convert.numpy_files import Archive
-from trajstore._convert.reader import Choices, Files, Leaf, Reader, Record, files_in
+from trajstore._convert.numpy_files import NpzFile
+from trajstore._convert.reader import Choices, Leaf, OpenFiles, Reader, SourceRecord, files_in
 from trajstore._display import keyword
 from trajstore._storage.location import Location
 from trajstore.errors import ArgumentError, MissingFileError
@@ -28,35 +28,37 @@ _DECISIONS = ("action", "logprob")
 logger = logging.getLogger("trajstore")
 
 
-class _Span(NamedTuple):
+class _FileRows(NamedTuple):
     file: Location
     start: int = 0
     stop: int | None = None
 
 
 class Dreamer(Reader):
-    """Each action and reward lies one row late, beside the observation that it led to."""
+    """Reads episodes whose actions and rewards lie beside the observation that they led to."""
 
     ends = "with each file, or at `is_first` in chunks"
     shifts_chunks: ClassVar[bool] = False
     """Whether actions lie late in DreamerV3's chunks too."""
 
-    def __init__(self, place: Location, choices: Choices) -> None:
-        super().__init__(place, choices)
-        if not (files := files_in(place, ".npz")):
-            raise MissingFileError(f"{place} has no .npz file")
+    def __init__(self, location: Location, choices: Choices) -> None:
+        super().__init__(location, choices)
+        if not (files := files_in(location, ".npz")):
+            raise MissingFileError(f"{location} has no .npz file")
         self._are_chunks = all(_CHUNK.fullmatch(file.name) for file in files)
-        self._episodes = _chained(files) if self._are_chunks else [[_Span(file)] for file in files]
+        self._episodes = (
+            _chain_chunks(files) if self._are_chunks else [[_FileRows(file)] for file in files]
+        )
         self.count = len(self._episodes)
 
     def file(self, number: int) -> Location:
         return self._episodes[number][0].file
 
-    def record(self, number: int, files: Files) -> Record:
+    def record(self, number: int, files: OpenFiles) -> SourceRecord:
         spans = self._episodes[number]
 
-        def archive(span: _Span) -> Archive:
-            return files.held("npz", span.file, partial(Archive, span.file))
+        def archive(span: _FileRows) -> NpzFile:
+            return files.get("npz", span.file, partial(NpzFile, span.file))
 
         def load(name: str) -> Any:
             parts = [archive(span).array(name)[span.start : span.stop] for span in spans]
@@ -72,31 +74,33 @@ class Dreamer(Reader):
         late = _OUTCOMES if early else _OUTCOMES + _DECISIONS
         leaves = {name: Leaf(rows, has_final=True) for name, rows in loads.items()}
         for names, rows in ((late, slice(1, None)), (early, slice(-1))):
-            leaves |= {n: Leaf(partial(_part, loads[n], rows)) for n in names if n in loads}
+            leaves |= {n: Leaf(partial(_load_rows, loads[n], rows)) for n in names if n in loads}
         complete = "is_last" not in loads or bool(loads["is_last"]()[-1].any())
         if "is_first" in loads and not loads["is_first"]()[0].any():
             attrs["lacks_beginning"] = True
-        return Record(leaves | _flags(leaves, complete), attrs, complete)
+        return SourceRecord(leaves | _end_flags(leaves, complete), attrs, complete)
 
 
 class AlwaysLate(Dreamer):
+    """The format "npz-dreamer", in which actions lie one row late in chunks too."""
+
     shifts_chunks = True
 
 
-def _part(load: Callable[[], Any], rows: slice) -> Any:
+def _load_rows(load: Callable[[], Any], rows: slice) -> Any:
     return load()[rows]
 
 
-def _flags(leaves: dict[str, Leaf], complete: bool) -> dict[str, Leaf]:
-    """Without `is_terminal`, a last discount of 0 tells termination from a time limit."""
+def _end_flags(leaves: dict[str, Leaf], complete: bool) -> dict[str, Leaf]:
+    """The columns `terminated` and `truncated`, from `is_terminal` or a last discount of 0."""
     if "terminated" in leaves or not leaves.keys() & {"is_terminal", "discount"}:
         return {}
 
     def ending(is_terminal: bool) -> Array:
         if "is_terminal" in leaves:
-            terminal = flat.flags(leaves["is_terminal"].load())
+            terminal = flat.any_in_row(leaves["is_terminal"].load())
         else:
-            terminal = ~flat.flags(leaves["discount"].load())
+            terminal = ~flat.any_in_row(leaves["discount"].load())
         rows = np.zeros(len(terminal), dtype=bool)
         rows[-1:] = complete & (terminal[-1:] == is_terminal)
         return rows
@@ -105,11 +109,14 @@ def _flags(leaves: dict[str, Leaf], complete: bool) -> dict[str, Leaf]:
     return derived | {"truncated": leaves.get("truncated", Leaf(partial(ending, False)))}
 
 
-def is_late(file: Location) -> bool:
-    """The names and the first row tell."""
+def has_late_actions(file: Location) -> bool:
+    """Whether a file's actions lie one row late, as its name or an empty first row shows.
+
+    Raises if the first action is empty and nothing else tells.
+    """
     if _DREAMER.fullmatch(file.name) or _CHUNK.fullmatch(file.name):
         return True
-    with closing(Archive(file)) as archive:
+    with closing(NpzFile(file)) as archive:
         shapes = archive.shapes
         if not shapes.get("action") or len({x[0] for x in shapes.values() if x}) > 1:
             return False
@@ -129,37 +136,37 @@ def is_late(file: Location) -> bool:
     )
 
 
-def _holds_several(archive: Archive) -> bool:
+def _holds_several(archive: NpzFile) -> bool:
     """Whether a flag is set between the file's first and last rows, and is then unset again."""
     for name in all_of(("first", *END_FLAGS), archive.shapes):
         if archive.shapes[name] and archive.dtypes[name].kind in "biuf":
-            is_set = flat.flags(archive.array(name)) != is_inverted(name)
+            is_set = flat.any_in_row(archive.array(name)) != is_inverted(name)
             if (is_set[1:-1] & ~is_set[2:]).any():
                 return True
     return False
 
 
-def _chained(files: list[Location]) -> list[list[_Span]]:
-    """The episodes in DreamerV3's chunks, each of which names the one that follows it."""
+def _chain_chunks(files: list[Location]) -> list[list[_FileRows]]:
+    """The rows of each episode in DreamerV3's chunks. A chunk's name gives the next chunk."""
     chunks: dict[str, tuple[Location, str, int]] = {}
     for file in files:
         own, successor, rows = _CHUNK.findall(file.name)[0]
-        if own not in chunks or chunks[own][2] < int(rows):  # It is saved again as it grows.
+        if own not in chunks or chunks[own][2] < int(rows):  # A chunk is saved again as it grows.
             chunks[own] = file, successor, int(rows)
     successors = {successor for _, successor, _ in chunks.values()}
-    episodes: list[list[_Span]] = []
+    episodes: list[list[_FileRows]] = []
     for own in sorted(chunks, key=successors.__contains__):
         is_running = False
         while own in chunks:
             file, own, rows = chunks.pop(own)
-            with closing(Archive(file)) as archive:
-                is_first = flat.flags(archive.array("is_first")[:rows])
+            with closing(NpzFile(file)) as archive:
+                is_first = flat.any_in_row(archive.array("is_first")[:rows])
             for start, stop in pairwise(
                 sorted({0, *np.flatnonzero(is_first).tolist(), len(is_first)})
             ):
                 if is_first[start] or not is_running:
                     episodes.append([])
-                episodes[-1].append(_Span(file, start, stop))
+                episodes[-1].append(_FileRows(file, start, stop))
                 is_running = True
     kept = [x for x in episodes if len(x) > 1 or x[0].stop != x[0].start + 1]
     if lone := len(episodes) - len(kept):

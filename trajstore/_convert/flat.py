@@ -1,4 +1,4 @@
-"""Sources that lay all episodes end to end in each array."""
+"""Tools for sources whose arrays hold all episodes end to end."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,8 +10,8 @@ from trajstore._arrays import Array, Bools, Ints, ranges, run_lengths
 _MAX_BLOCK_BYTES = 256 << 20
 
 
-class Chunked:
-    """Reads rows of a chunked array. It keeps the last chunk, which the next episode shares."""
+class ChunkReader:
+    """Reads rows of a chunked array, and keeps the last chunk for the next episode."""
 
     def __init__(self, array: Any, chunk_rows: int, read: Callable[[slice], Array]) -> None:
         size = chunk_rows * int(np.prod(array.shape[1:], dtype=object)) * array.dtype.itemsize
@@ -31,8 +31,11 @@ class Chunked:
         return np.concatenate(parts)
 
 
-def bounds(is_end: Bools, ends: Iterable[str | int]) -> tuple[Ints, Bools]:
-    """Where each episode stops, and whether it ended: at a flag, or at a number among `ends`."""
+def episode_stops(is_end: Bools, ends: Iterable[str | int]) -> tuple[Ints, Bools]:
+    """The row at which each episode stops, and whether the episode is complete.
+
+    An episode ends where `is_end` is set, or at the least step limit among `ends`.
+    """
     is_end = is_end.copy()
     if limit := min((end for end in ends if isinstance(end, int)), default=0):
         starts = np.flatnonzero(np.append(True, is_end[:-1]))
@@ -42,7 +45,7 @@ def bounds(is_end: Bools, ends: Iterable[str | int]) -> tuple[Ints, Bools]:
     return stops, is_end[stops - 1]
 
 
-def flags(rows: Any) -> Bools:
+def any_in_row(rows: Any) -> Bools:
     """Whether anything in each row is set."""
     array = np.asarray(rows) != 0
     return np.asarray(array.any(axis=tuple(range(1, array.ndim))))

@@ -1,4 +1,4 @@
-"""A source, as the user chose it: which episodes and columns, and what to do about gaps."""
+"""Applies an import's options to a reader: which episodes and columns, under which names."""
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -13,7 +13,13 @@ from trajstore._columns.encodings import Encodings, Video
 from trajstore._columns.schema import check_names, expand, is_under
 from trajstore._convert import convention
 from trajstore._convert.detect import reader_for
-from trajstore._convert.reader import Choices, EmptyEpisodeError, Files, Record, reading
+from trajstore._convert.reader import (
+    Choices,
+    EmptyEpisodeError,
+    OpenFiles,
+    SourceRecord,
+    read_errors,
+)
 from trajstore._convert.video_files import Clip
 from trajstore._display import format_names, keyword, python_or_shell
 from trajstore._storage.location import Location
@@ -36,14 +42,18 @@ _HIGH_QUALITY = Video(crf=17)
 logger = logging.getLogger("trajstore")
 
 
-class Dataset:
-    """The work of an import, and what a stream reads. It pickles, and holds nothing open."""
+class ImportSource:
+    """The episodes that an import stores or a stream yields. It is picklable.
+
+    The arguments are those of `import_dataset`. It implements the `Work` protocol of a job.
+    """
 
     reuses_buffers = False
 
     def __init__(
         self,
         source: Any,
+        *,
         format: str | None,
         split: str | None,
         columns: str | Iterable[str] | None,
@@ -51,9 +61,9 @@ class Dataset:
         missing: str,
         ends: str | int | Iterable[str | int] | None,
         storage_options: Mapping[str, Any] | None,
-        exclude: str | Iterable[str] = (),
-        episode_by: str | int | None = None,
-        rename: Mapping[str, str] | None = None,
+        exclude: str | Iterable[str],
+        episode_by: str | int | None,
+        rename: Mapping[str, str] | None,
     ) -> None:
         if missing not in _MISSING:
             raise ArgumentError(f"missing must be one of {format_names(_MISSING)}, not {missing!r}")
@@ -65,49 +75,52 @@ class Dataset:
         self._excluded = [exclude] if isinstance(exclude, str) else list(exclude or ())
         if not isinstance(episode_by, str | None):
             episode_by = integer("episode_by", episode_by, least=1)
-        choices = Choices(split, _ends(ends), episode_by, _renames(rename), missing == "fill")
+        choices = Choices(
+            split, _parse_ends(ends), episode_by, _parse_rename(rename), missing == "fill"
+        )
         self.reader = reader_for(source, format, choices, storage_options)
         if not self.reader.count:
-            raise ArgumentError(f"{self.reader.place} has no episodes")
-        self.count = self._counted(most)
+            raise ArgumentError(f"{self.reader.location} has no episodes")
+        self.count = self._count_episodes(most)
         self.encodings: Encodings | None = None
-        """Those of an import. Videos' frames are encoded as they come, to bound the memory."""
-        self._told: set[str] = set()
-        self._copies: set[str] | None = None
+        """Set by an import, so that frames are encoded as they are decoded, in bounded memory."""
+        self._warned: set[str] = set()
+        self._have_next_rows: set[str] | None = None
 
     def identity(self, done: int) -> Any:
+        """What must be the same for an import to resume after `done` episodes."""
         reader, choices = self.reader, self.reader.choices
-        source = [type(reader).__name__, repr(reader.place)]
+        source = [type(reader).__name__, repr(reader.location)]
         source += [repr(reader.file(done - 1))] if 0 < done <= reader.count else []
         selection = [choices.split, self._columns, self._excluded, choices.rename]
         return [*source, *selection, choices.ends, choices.episode_by]
 
     def wants(self, name: str) -> bool:
-        """A column, by the name that the reader gives it."""
+        """Whether the import takes the column that the reader calls `name`."""
         names = name, self.final_name(name)
         is_chosen = not self._columns or _is_among(names, self._columns)
         return is_chosen and not _is_among(names, self._excluded)
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The source's, with what it says of columns under their final names."""
+        """The source's metadata, with columns under their names in the store."""
         metadata = dict(self.reader.metadata)
         for key in metadata.keys() & {"names", "depth"}:
             metadata[key] = {self.final_name(name): x for name, x in metadata[key].items()}
         return metadata
 
     def final_name(self, name: str) -> str:
-        return convention.renamed([name], self._renames([name]), None)[name]
+        return convention.apply_renames([name], self._renames([name]), None)[name]
 
     def _renames(self, names: Collection[str]) -> dict[str, str]:
-        """Those that are left to do. LeRobot's dots may have become levels."""
+        """The renames that the reader has not applied, with dots read as levels if need be."""
         asked = {} if self.reader.renames_itself else self.reader.choices.rename
         return {_as_path(path, names): new for path, new in asked.items()}
 
-    def _counted(self, most: int | None) -> int:
-        """How many of the source's episodes to go through. A gap is best found before the work."""
+    def _count_episodes(self, most: int | None) -> int:
+        """How many of the source's episodes to visit. Missing files are reported up front."""
         reader, limit = self.reader, min(most or self.reader.count, self.reader.count)
-        if not reader.has_files or not (reader.place.is_local or (self._skips and most)):
+        if not reader.has_files or not (reader.location.is_local or (self._skips and most)):
             return limit
         exists, whole, gaps = cache(Location.exists), 0, []
         for number in range(reader.count if self._skips else limit):
@@ -119,25 +132,26 @@ class Dataset:
                 break
         if gaps and not (self._skips and whole):
             column, file = gaps[0]
-            ways = [_skip_advice() if whole else "Finish the download"]
-            ways += [
-                f"or leave {column!r} out with {keyword('columns')} or {keyword('exclude', column)}"
-            ] * bool(column)
+            advice = _skip_advice() if whole else "Finish the download"
+            if column:
+                options = f"{keyword('columns')} or {keyword('exclude', column)}"
+                advice += f", or leave {column!r} out with {options}"
             raise MissingFileError(
                 f"{file} is missing, and in all {len(gaps):,} of {len(gaps) + whole:,} episodes "
-                f"lack a file. {', '.join(ways)}"
+                f"lack a file. {advice}"
             )
         return whole + len(gaps)
 
     def items(self, numbers: Iterable[int]) -> Iterator[Item]:
+        """The episodes for each of the source's `numbers`: none if skipped, several if cut."""
         skipped = cut = 0
-        with closing(Files()) as files:
+        with closing(OpenFiles()) as files:
             for number in numbers:
                 label, episodes = f"episode {number} of {self.reader.file(number)}", []
                 try:
                     episodes = self._episodes(number, files)
                 except EmptyEpisodeError as error:
-                    self._tell(f"{error}. Such episodes are left out.", "empty episodes")
+                    self._warn_once(f"{error}. Such episodes are left out.", "empty episodes")
                 except (MissingFileError, CorruptionError) as error:
                     if not self._skips:
                         raise type(error)(f"episode {number}: {error}. {_skip_advice()}") from None
@@ -150,61 +164,60 @@ class Dataset:
                 cut += len(episodes) > 1
                 yield Item(label, episodes)
         if skipped > _NAMED_SKIPS:
-            logger.warning("Skipped %d episodes of %s in all.", skipped, self.reader.place)
+            logger.warning("Skipped %d episodes of %s in all.", skipped, self.reader.location)
         if cut:
             logger.warning(
                 "%d episodes of %s were cut where a stored next value is not the following row.",
                 cut,
-                self.reader.place,
+                self.reader.location,
             )
 
-    def _episodes(self, number: int, files: Files) -> list[Episode]:
-        with reading(self.reader.file(number)):
+    def _episodes(self, number: int, files: OpenFiles) -> list[Episode]:
+        with read_errors(self.reader.file(number)):
             record = self._record(number, files)
             loaded, following = {}, {}
             for name, leaf in record.leaves.items():
-                with _advising(name):
+                with _advise_leaving_out(name):
                     rows = leaf.load()
                     loaded[name] = self._frames(name, rows) if type(rows) is Clip else rows
-                    if leaf.load_next and name in self._true_copies():
+                    if leaf.load_next and name in self._columns_with_next_rows():
                         following[name] = leaf.load_next()
                     elif leaf.load_next:
                         loaded[f"next/{name}"] = leaf.load_next()
-            return list(convention.episodes(record, loaded, following))
+            return list(convention.to_episodes(record, loaded, following))
 
     def _frames(self, name: str, clip: Clip) -> Any:
-        """As the user asks; or else as the packets that they are, wherever those will do."""
-        encodings, obstacle = self.encodings, clip.video.obstacle
+        """A clip in the user's encoding; by default as its own packets, if they can be copied."""
+        encodings, why_not_copyable = self.encodings, clip.video.why_not_copyable
         if encodings is not None and (path := encodings.path_of(name)) is not None:
             return clip.load(name, encodings.codecs[path])
-        if obstacle is None:
-            return clip.kept()
+        if why_not_copyable is None:
+            return clip.load_packets()
         if encodings is None:
             return clip.load(name, None)
-        self._tell(
+        self._warn_once(
             f"The videos of {name!r} are encoded once more, as {_HIGH_QUALITY}, because "
-            f"{obstacle}. {python_or_shell('encodings=', '--video or --png')} can choose "
+            f"{why_not_copyable}. {python_or_shell('encodings=', '--video or --png')} can choose "
             "otherwise.",
             name,
         )
         return clip.load(name, _HIGH_QUALITY._config)
 
-    def _tell(self, notice: str, topic: str) -> None:
-        """Once for each topic."""
-        if topic not in self._told:
-            self._told.add(topic)
+    def _warn_once(self, notice: str, topic: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             logger.warning("%s", notice)
 
-    def _record(self, number: int, files: Files) -> Record:
-        """With the store's names, and only the columns that are wanted."""
+    def _record(self, number: int, files: OpenFiles) -> SourceRecord:
+        """An episode with only the wanted columns, under their names in the store."""
         record = self.reader.record(number, files)
         asked = self._renames(record.leaves)
         # A column may be named as the source has it, or as the store would.
         early = {path: new for path, new in asked.items() if _is_among(record.leaves, [path])}
-        first = convention.renamed(record.leaves, early, None)
+        first = convention.apply_renames(record.leaves, early, None)
         standard = convention.standard_names(first.values())
         late = {path: new for path, new in asked.items() if path not in early}
-        last = convention.renamed(standard.values(), late, self.reader.place)
+        last = convention.apply_renames(standard.values(), late, self.reader.location)
         names = {name: last[standard[first[name]]] for name in record.leaves}
         known = {name: (name, names[name], record.origins.get(name, name)) for name in names}
         for path in self._excluded:
@@ -219,30 +232,34 @@ class Dataset:
             paths = [_as_path(path, leaves) for path in self._columns]
             leaves = {name: leaves[name] for name in expand(paths, leaves)}
         check_names(leaves)
-        return Record(leaves, record.attrs, record.complete)
+        return SourceRecord(leaves, record.attrs, record.complete)
 
-    def _true_copies(self) -> set[str]:
-        """The columns whose next values are, as a rule, their next rows. Others keep both."""
-        if self._copies is None:
+    def _columns_with_next_rows(self) -> set[str]:
+        """The columns whose stored next values mostly equal their following rows.
+
+        The next values of any other column mean something else, so they are kept under `next/`.
+        """
+        if self._have_next_rows is None:
             votes: dict[str, list[bool]] = {}
-            with closing(Files()) as files:
+            with closing(OpenFiles()) as files:
                 for number in range(min(self.reader.count, _PROBED_EPISODES)):
                     try:
-                        with reading(self.reader.file(number)):
+                        with read_errors(self.reader.file(number)):
                             for name, leaf in self._record(number, files).leaves.items():
                                 if leaf.load_next:
-                                    differs = convention.breaks(leaf.load(), leaf.load_next())
+                                    differs = convention.find_resets(leaf.load(), leaf.load_next())
                                     votes.setdefault(name, []).extend(differs.tolist())
                     except (MissingFileError, CorruptionError):
-                        continue  # It is reported in its turn.
+                        continue  # Reading the episode will report it.
                     if min(map(len, votes.values()), default=0) >= _PROBED_EPISODES:
                         break
-            self._copies = {name for name, x in votes.items() if 2 * sum(x) <= len(x)}
-        return self._copies
+            self._have_next_rows = {name for name, x in votes.items() if 2 * sum(x) <= len(x)}
+        return self._have_next_rows
 
 
 @contextmanager
-def _advising(name: str) -> Iterator[None]:
+def _advise_leaving_out(name: str) -> Iterator[None]:
+    """Add to an error about a column how to leave the column out."""
     try:
         yield
     except (UnsupportedError, MissingFileError, CorruptionError) as error:
@@ -252,7 +269,7 @@ def _advising(name: str) -> Iterator[None]:
         ) from None
 
 
-def _ends(ends: Any) -> tuple[str | int, ...] | None:
+def _parse_ends(ends: Any) -> tuple[str | int, ...] | None:
     if ends is None:
         return None
     if isinstance(ends, str | list) and ends in ("none", ["none"]):  # As a command line says `[]`.
@@ -261,18 +278,21 @@ def _ends(ends: Any) -> tuple[str | int, ...] | None:
     return tuple(end if isinstance(end, str) else integer("ends", end, least=1) for end in each)
 
 
-def _renames(rename: Any) -> dict[str, str]:
-    pairs = rename.items() if isinstance(rename, Mapping) else [(None, None)] * (rename is not None)
-    if not all(isinstance(name, str) for pair in pairs for name in pair):
-        raise ArgumentTypeError(f"rename takes {{name in the source: new name}}, not {rename!r}")
-    return dict(rename or {})
+def _parse_rename(rename: Any) -> dict[str, str]:
+    if rename is None:
+        return {}
+    if isinstance(rename, Mapping) and all(isinstance(x, str) for x in (*rename, *rename.values())):
+        return dict(rename)
+    raise ArgumentTypeError(f"rename takes {{name in the source: new name}}, not {rename!r}")
 
 
 def _as_path(path: str, names: Collection[str]) -> str:
+    """`path`, with its dots read as slashes unless it matches one of `names` as it is."""
     return path if any(is_under(name, path) for name in names) else str(path).replace(".", "/")
 
 
 def _is_among(names: Collection[str], paths: Iterable[str]) -> bool:
+    """Whether any of `names` is one of `paths`, or lies under one."""
     return any(is_under(name, _as_path(path, names)) for name in names for path in paths)
 
 

@@ -1,4 +1,4 @@
-"""NumPy's `.npz` and `.npy` files. Headers come first, to refuse objects and absurd sizes."""
+"""Reads `.npz` and `.npy` files. Headers are checked first, to refuse pickles and huge arrays."""
 
 import zipfile
 from contextlib import ExitStack
@@ -7,25 +7,25 @@ from typing import IO, Any
 import numpy as np
 
 from trajstore._arrays import Array
-from trajstore._convert.reader import check_size, reading
+from trajstore._convert.reader import check_size, read_errors
 from trajstore._storage.location import Location
 from trajstore.errors import UnsupportedError
 
 _WHOLE_BYTES = 256 << 20
 
 
-class Archive:
-    """An open `.npz`."""
+class NpzFile:
+    """An open `.npz` file. Small arrays are loaded once, and large ones are read part by part."""
 
-    def __init__(self, place: Location) -> None:
-        self._place = place
+    def __init__(self, location: Location) -> None:
+        self._place = location
         self._kept: dict[str, Array] = {}
         self._streams: dict[str, tuple[IO[bytes], int]] = {}
         """The members that are read part by part, and where their values begin."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, np.dtype[Any]] = {}
-        with reading(place), ExitStack() as stack:
-            self._zip = stack.enter_context(zipfile.ZipFile(stack.enter_context(place.open())))
+        with read_errors(location), ExitStack() as stack:
+            self._zip = stack.enter_context(zipfile.ZipFile(stack.enter_context(location.open())))
             for member in filter(lambda name: name.endswith(".npy"), self._zip.namelist()):
                 name, file = member[:-4], stack.enter_context(self._zip.open(member))
                 shape, is_fortran, self.dtypes[name] = _header(file)
@@ -36,7 +36,7 @@ class Archive:
             self.close = stack.pop_all().close
 
     def array(self, name: str) -> Array:
-        with reading(self._place):
+        with read_errors(self._place):
             _check(f"{name!r} in {self._place}", self.shapes[name], self.dtypes[name])
             if name not in self._kept:
                 with self._zip.open(f"{name}.npy") as file:
@@ -50,7 +50,7 @@ class Archive:
             rows = self.array(name)[start:stop]
         else:
             (file, offset), row = self._streams[name], np.dtype((dtype, shape))
-            with reading(self._place):
+            with read_errors(self._place):
                 file.seek(offset + start * row.itemsize)
                 rows = np.frombuffer(
                     bytearray(file.read((stop - start) * row.itemsize)), row, stop - start
@@ -58,13 +58,13 @@ class Archive:
         return rows.tolist() if dtype.kind in "SU" else rows
 
 
-def loaded_array(place: Location) -> Array:
-    """That of a `.npy` file. One on a disk is mapped, so it may be of any size."""
-    with place.open() as file:
+def load_npy(location: Location) -> Array:
+    """The array of a `.npy` file. A local file is memory-mapped, so it may be of any size."""
+    with location.open() as file:
         shape, _, dtype = _header(file)
-        _check(str(place), () if place.is_local else shape, dtype)
+        _check(str(location), () if location.is_local else shape, dtype)
         file.seek(0)
-        source = place.path if place.is_local and all(shape) and shape else file
+        source = location.path if location.is_local and all(shape) and shape else file
         return np.asarray(np.load(source, None if source is file else "r", allow_pickle=False))
 
 

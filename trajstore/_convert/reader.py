@@ -1,4 +1,4 @@
-"""What the reader of a format provides, and what it is given."""
+"""The interface that the reader of each format implements, and the tools that readers share."""
 
 import math
 import re
@@ -21,15 +21,17 @@ from trajstore.errors import (
     UnsupportedError,
 )
 
-Opened = TypeVar("Opened")
+Resource = TypeVar("Resource")
 
 MAX_BYTES = 8 << 30
-"""For one record, and for one column of one episode: each is held in memory whole."""
+"""The limit for one column of one episode, which is held in memory whole."""
 _LFS = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
 class Choices:
+    """The options of an import that decide how a reader divides and names the data."""
+
     split: str | None = None
     ends: tuple[str | int, ...] | None = None
     episode_by: str | int | None = None
@@ -40,17 +42,17 @@ class Choices:
 
 @dataclass(frozen=True)
 class Leaf:
-    """One column of a record. Nothing is read or decoded until `load` is called."""
+    """One column of one episode of a source. Nothing is read or decoded until `load` is called."""
 
     load: Callable[[], Any]
     has_final: bool = False
     """Whether `load` gives one row more than there are steps."""
     load_next: Callable[[], Any] | None = None
-    """The source's second copy of the column, one step on."""
+    """Loads the column's next values, such as `next_obs`, if the source stores those too."""
 
 
 @dataclass
-class Record:
+class SourceRecord:
     """One episode of a source: row t has an observation, the action there, and its reward."""
 
     leaves: dict[str, Leaf]
@@ -59,24 +61,25 @@ class Record:
     origins: Mapping[str, str] = field(default_factory=dict)
     """The source's own names for the leaves that the reader has renamed."""
     left_out: Collection[str] = ()
-    """Those of the source's columns that are no leaf. It is no mistake to exclude them."""
+    """The source's columns that the reader has dropped. `exclude` may still name them."""
 
 
 class EmptyEpisodeError(CorruptionError):
-    """A record has no steps. A store has no place for it, and loses no step without it."""
+    """An episode of a source has no steps, so the import leaves it out."""
 
 
-class Files:
-    """What one pass over a source has open: for each slot, the thing that was last asked for."""
+class OpenFiles:
+    """The files that one pass over a source has open. Each slot holds one at a time."""
 
     def __init__(self) -> None:
         self._held: dict[Hashable, tuple[Hashable, Any]] = {}
 
-    def held(self, slot: Hashable, key: Hashable, make: Callable[[], Opened]) -> Opened:
+    def get(self, slot: Hashable, key: Hashable, make: Callable[[], Resource]) -> Resource:
+        """The object in `slot`. If it was made for another `key`, it is closed and made anew."""
         if slot not in self._held or self._held[slot][0] != key:
             self._release(slot)
             self._held[slot] = key, make()
-        opened: Opened = self._held[slot][1]
+        opened: Resource = self._held[slot][1]
         return opened
 
     def close(self) -> None:
@@ -89,16 +92,17 @@ class Files:
 
 
 class Reader(ABC):
-    """Numbers the episodes of a source. It holds nothing open, so it forks and pickles."""
+    """Lists and reads the episodes of a source. It holds nothing open, so it can be pickled."""
 
-    takes: ClassVar[Collection[str]] = ()
+    options: ClassVar[Collection[str]] = ()
     """Which of `split`, `ends` and `episode_by` mean something in this format."""
     renames_itself: ClassVar[bool] = False
-    """Whether its records have the names that `rename` gives."""
+    """Whether the reader applies `rename` itself."""
     has_files: ClassVar[bool] = True
+    """False for a source that is in memory."""
 
     ends = "where the format says"
-    """What it took for the ends of episodes. It follows the words "they end"."""
+    """How the ends of episodes were found, in words that complete "They end ..."."""
     metadata: Mapping[str, Any] = {}
     """What describes the whole source, as `Store.set_metadata` takes it."""
 
@@ -106,36 +110,37 @@ class Reader(ABC):
     videos: dict[str, bool]
     """The columns that are decoded from videos, and whether each is a depth map."""
 
-    def __init__(self, place: Location, choices: Choices) -> None:
-        self.place, self.choices = place, choices
+    def __init__(self, location: Location, choices: Choices) -> None:
+        self.location, self.choices = location, choices
         self.videos = {}
 
     @abstractmethod
-    def record(self, number: int, files: Files) -> Record: ...
+    def record(self, number: int, files: OpenFiles) -> SourceRecord: ...
 
     def file(self, number: int) -> Location:
-        """The file that holds an episode, or the most of it."""
-        return self.place
+        """The main file of an episode."""
+        return self.location
 
     def other_files(self, number: int) -> dict[str, Location]:
-        """The files that only one column of an episode needs, by column."""
+        """By column, the files that an episode needs for that column alone, such as videos."""
         return {}
 
     def parts(self) -> Sequence[int]:
-        """The first of each run of episodes that is much cheaper to read in order."""
+        """The first episode of each shard. A shard's episodes are much cheaper to read in order."""
         return range(self.count)
 
-    def chosen_split(self, known: Collection[str]) -> str:
+    def require_split(self, known: Collection[str]) -> str:
+        """The split that the user asked for. Raises unless it is among the `known` ones."""
         if self.choices.split not in known:
             raise ArgumentError(
-                f"{self.place} has no split {self.choices.split!r}; it has {format_names(known)}"
+                f"{self.location} has no split {self.choices.split!r}; it has {format_names(known)}"
             )
         return str(self.choices.split)
 
 
 @contextmanager
-def reading(file: Location) -> Iterator[None]:
-    """Whatever goes wrong while a source is interpreted, the file being read is at fault."""
+def read_errors(file: Location) -> Iterator[None]:
+    """Turn any failure to interpret a source into a trajstore error that names `file`."""
     try:
         yield
     except (ArgumentError, UnsupportedError):
@@ -163,6 +168,7 @@ def _check_downloaded(file: Location) -> None:
 
 
 def check_not_pointer(file: Location, data: bytes) -> None:
+    """Raise if `data`, the start of `file`, is a Git LFS pointer in place of the real file."""
     if data.startswith(_LFS):
         raise MissingFileError(
             f"{file} is a Git LFS pointer, and not the data: run `git lfs pull` there"
@@ -170,26 +176,27 @@ def check_not_pointer(file: Location, data: bytes) -> None:
 
 
 def check_size(what: object, shape: Sequence[int], dtype: Any) -> None:
+    """Raise if an array of this shape is too large to hold in memory."""
     if (size := math.prod(shape) * np.dtype(dtype).itemsize) > MAX_BYTES:
         raise UnsupportedError(
             f"{what} declares {size:,} bytes for one episode; the limit is {MAX_BYTES >> 30} GiB"
         )
 
 
-def naturally(name: str) -> list[Any]:
+def natural_key(name: str) -> list[Any]:
     """A sort key by which "demo_2" comes before "demo_10"."""
     return [int(x) if i % 2 else x for i, x in enumerate(re.split("([0-9]+)", name))]
 
 
-def files_in(place: Location, *suffixes: str) -> list[Location]:
-    """`place` itself if it ends in one of `suffixes`, or else those of its files that do."""
-    if place.name.lower().endswith(suffixes) and not place.is_folder():
-        return [place]
-    names = [name for name in visible(place) if name.lower().endswith(suffixes)]
-    return [place / name for name in names]
+def files_in(location: Location, *suffixes: str) -> list[Location]:
+    """`location` itself if it ends in one of `suffixes`, or else those of its files that do."""
+    if location.name.lower().endswith(suffixes) and not location.is_folder():
+        return [location]
+    names = [name for name in list_names(location) if name.lower().endswith(suffixes)]
+    return [location / name for name in names]
 
 
-def visible(folder: Location) -> list[str]:
-    """The names in a folder, in natural order, without what macOS and tools leave beside them."""
+def list_names(folder: Location) -> list[str]:
+    """The names in a folder, in natural order, without hidden files."""
     names = (name for name in folder.names() if not name.startswith((".", "__MACOSX")))
-    return sorted(names, key=naturally)
+    return sorted(names, key=natural_key)

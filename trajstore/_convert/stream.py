@@ -9,7 +9,7 @@ import numpy as np
 from trajstore._arrays import Ints, integer, ranges, run_lengths
 from trajstore._columns.cells import raw_bytes
 from trajstore._columns.values import StoredValues
-from trajstore._convert.import_source import Dataset
+from trajstore._convert.import_source import ImportSource
 from trajstore._storage.location import PathLike
 from trajstore.episode import Episode
 
@@ -27,25 +27,25 @@ class Stream:
     It is picklable. If it shuffles, each loop has another order.
     """
 
-    def __init__(self, dataset: Dataset, shuffles: bool, seed: int) -> None:
-        self._dataset, self._shuffles, self._seed = dataset, shuffles, seed
+    def __init__(self, dataset: ImportSource, shuffles: bool, seed: int) -> None:
+        self._source, self._shuffles, self._seed = dataset, shuffles, seed
         self._epoch = 0
 
     def __repr__(self) -> str:
-        return f"<Stream {str(self._dataset.reader.place)!r}: {self._dataset.count:,} episodes>"
+        return f"<Stream {str(self._source.reader.location)!r}: {self._source.count:,} episodes>"
 
     def __iter__(self) -> Iterator[Episode]:
         epoch, self._epoch = self._epoch, self._epoch + 1
         episodes = (episode for _, episode in self._numbered(self._order(epoch)))
-        is_in_runs = len(self._dataset.reader.parts()) < self._dataset.reader.count
+        is_in_runs = len(self._source.reader.parts()) < self._source.reader.count
         if self._shuffles and is_in_runs:
-            return _mixed(episodes, np.random.default_rng([self._seed, epoch, 1]))
+            return _shuffle_in_buffer(episodes, np.random.default_rng([self._seed, epoch, 1]))
         return episodes
 
     def _order(self, epoch: int) -> Ints:
-        """The source's numbers. Shuffling keeps those of one shard together."""
-        count = self._dataset.count
-        firsts = np.array(self._dataset.reader.parts(), dtype=np.int64)
+        """The source's episode numbers for an epoch. Shuffling keeps each shard together."""
+        count = self._source.count
+        firsts = np.array(self._source.reader.parts(), dtype=np.int64)
         firsts = firsts[firsts < count]
         order = np.arange(len(firsts))
         if self._shuffles:
@@ -53,8 +53,9 @@ class Stream:
         return ranges(firsts[order], run_lengths(firsts, count)[order])
 
     def _numbered(self, order: Ints) -> Iterator[tuple[int, Episode]]:
+        """The episodes in that order, each with its number in the source."""
         numbers, asked = tee(map(int, order))
-        for item, number in zip(self._dataset.items(asked), numbers, strict=True):
+        for item, number in zip(self._source.items(asked), numbers, strict=True):
             for episode in item.episodes:
                 yield number, episode
 
@@ -84,13 +85,24 @@ def stream(
             are shuffled, and then the episodes within a buffer of 256 MiB.
         seed: For `shuffle`.
     """
-    chosen = format, split, columns, max_episodes, missing, ends, storage_options
-    dataset = Dataset(source, *chosen, exclude, episode_by, rename)
+    dataset = ImportSource(
+        source,
+        format=format,
+        split=split,
+        columns=columns,
+        max_episodes=max_episodes,
+        missing=missing,
+        ends=ends,
+        storage_options=storage_options,
+        exclude=exclude,
+        episode_by=episode_by,
+        rename=rename,
+    )
     return Stream(dataset, bool(shuffle), integer("seed", seed) % 2**128)
 
 
 def weight(episode: Episode) -> int:
-    """About the memory that an episode of a stream takes."""
+    """Roughly the bytes of memory that an episode of a stream takes."""
     size = _EPISODE_BYTES
     for leaf in episode._leaves.values():
         rows = leaf.rows if isinstance(leaf, StoredValues) else leaf
@@ -101,7 +113,10 @@ def weight(episode: Episode) -> int:
     return size
 
 
-def _mixed(episodes: Iterator[Episode], generator: np.random.Generator) -> Iterator[Episode]:
+def _shuffle_in_buffer(
+    episodes: Iterator[Episode], generator: np.random.Generator
+) -> Iterator[Episode]:
+    """Shuffle episodes while holding at most about `SHUFFLE_BYTES` of them."""
     held: list[tuple[Episode, int]] = []
     size = 0
     for episode in episodes:

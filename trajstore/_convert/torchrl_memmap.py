@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
 import numpy as np
@@ -13,11 +13,18 @@ import numpy as np
 from trajstore._arrays import Array, Bools, Ints
 from trajstore._columns.numeric import to_user
 from trajstore._columns.schema import DTYPES, MAX_COLUMNS, MAX_DEPTH, element_dtype
-from trajstore._convert import convention
-from trajstore._convert.lanes import Lanes
+from trajstore._convert import convention, flat
 from trajstore._convert.named import ordering
-from trajstore._convert.named.bundle import Rows
-from trajstore._convert.reader import Choices, Files, Leaf, Reader, Record, check_size, reading
+from trajstore._convert.named.bundle import LazyRows
+from trajstore._convert.reader import (
+    Choices,
+    Leaf,
+    OpenFiles,
+    Reader,
+    SourceRecord,
+    check_size,
+    read_errors,
+)
 from trajstore._display import format_names, keyword
 from trajstore._storage.location import Location
 from trajstore.errors import ArgumentError, UnsupportedError
@@ -34,7 +41,7 @@ _MASK = "collector/mask"
 _BOOKKEEPING = ("index", "collector/traj_ids", _MASK)
 
 
-class _Entry(NamedTuple):
+class _MemmapEntry(NamedTuple):
     file: Location
     """Raw numbers, or the `meta.json` that holds other values."""
     dtype: str | None = None
@@ -42,40 +49,46 @@ class _Entry(NamedTuple):
 
 
 class Memmap(Reader):
-    takes = ("ends",)
+    options = ("ends",)
 
-    def __init__(self, place: Location, choices: Choices) -> None:
-        super().__init__(place, choices)
-        if not place.is_local:
-            raise UnsupportedError(f"a memmap is read from a disk: download {place} first")
-        root = place / "storage" if (place / "storage/storage_metadata.json").exists() else place
+    def __init__(self, location: Location, choices: Choices) -> None:
+        super().__init__(location, choices)
+        if not location.is_local:
+            raise UnsupportedError(f"a memmap is read from a disk: download {location} first")
+        root = (
+            location / "storage"
+            if (location / "storage/storage_metadata.json").exists()
+            else location
+        )
         self._entries = dict(_entries(root, ""))
-        if not (batch := tuple(_json(root / "meta.json")["shape"])):
+        if not (batch := tuple(_read_json(root / "meta.json")["shape"])):
             raise UnsupportedError(f"{root} has no batch size, so there is no telling its steps")
         check_size(root, batch, bool)
         self._lanes = Lanes.of_batch(batch)
         if (storage := root / "storage_metadata.json").exists():
-            writer = _json(file) if (file := root.parent / "writer/metadata.json").exists() else {}
-            self._lanes = Lanes.of_buffer(batch, _json(storage)["len"], writer)
+            writer = (
+                _read_json(file) if (file := root.parent / "writer/metadata.json").exists() else {}
+            )
+            self._lanes = Lanes.of_buffer(batch, _read_json(storage)["len"], writer)
         if len(batch) == 1 and self._lanes.valid:
-            self._lanes = replace(self._lanes, order=self._pulled_apart())
-        self._starts, self._stops, self._complete = self._episodes()
+            self._lanes = replace(self._lanes, order=self._step_order())
+        self._starts, self._stops, self._complete = self._find_episodes()
         self.count = len(self._stops)
         self._blank = [name for name in self._entries if self._has_blank_finals(name)]
 
     @staticmethod
-    def describes(place: Location) -> bool:
-        """Whether a folder's `meta.json` is TensorDict's."""
-        return b'"_type"' in (place / "meta.json").read()
+    def has_tensordict_meta(location: Location) -> bool:
+        """Whether a folder's `meta.json` was written by TensorDict."""
+        return b'"_type"' in (location / "meta.json").read()
 
-    def _pulled_apart(self) -> Ints | None:
-        """The order of the steps, if those of several environments were flattened together."""
+    def _step_order(self) -> Ints | None:
+        """The order that separates environments whose steps alternate. None if none do."""
         lanes = self._lanes
         if "collector/traj_ids" in self._entries:
-            ids = lanes.whole(self._array("collector/traj_ids"))
+            ids = lanes.arrange(self._array("collector/traj_ids"))
             return ordering.numbered(ids).argsort(kind="stable")
         columns = {
-            name: Rows(
+            name: LazyRows(
                 name,
                 (lanes.valid, *entry.shape[1:]),
                 element_dtype(entry.dtype),
@@ -90,7 +103,7 @@ class Memmap(Reader):
     def _steps(self, name: str, start: int, stop: int) -> Array:
         return self._lanes.steps(self._array(name), start, stop)
 
-    def _episodes(self) -> tuple[Ints, Ints, Bools]:
+    def _find_episodes(self) -> tuple[Ints, Ints, Bools]:
         known, ends = self._entries, self.choices.ends
         if ends is None:
             flags = next((some for some in _FLAGS if known.keys() & some), ())
@@ -110,7 +123,7 @@ class Memmap(Reader):
         )
 
     def _has_blank_finals(self, name: str) -> bool:
-        """TorchRL's downloads have an `episode` column, and zeros for the finals that they lack."""
+        """Whether a column's final values are placeholders, as the zeros in TorchRL's downloads."""
         twin = self._entries.get(f"next/{name}")
         is_paired = twin and twin.dtype in DTYPES and twin.file.exists()
         if not is_paired or "episode" not in self._entries or name in (*_OUTCOMES, "done"):
@@ -120,9 +133,9 @@ class Memmap(Reader):
 
     def _array(self, name: str) -> Array:
         file, dtype, shape = self._entries[name]
-        with reading(file):
+        with read_errors(file):
             if dtype is None:
-                return _values(file, self._lanes.batch)
+                return _read_objects(file, self._lanes.batch)
             if dtype not in DTYPES:
                 raise UnsupportedError(f"{file} holds {dtype}, which cannot be stored")
             if shape[: len(self._lanes.batch)] != self._lanes.batch:
@@ -131,13 +144,13 @@ class Memmap(Reader):
                 return np.empty(shape, element_dtype(dtype))
             return np.memmap(file.path, element_dtype(dtype), "r", shape=shape)
 
-    def record(self, number: int, files: Files) -> Record:
+    def record(self, number: int, files: OpenFiles) -> SourceRecord:
         start, stop = int(self._starts[number]), int(self._stops[number])
 
         def load(name: str) -> Any:
             file, dtype, shape = self._entries[name]
             if dtype is None:
-                cells = files.held(name, None, partial(self._array, name))
+                cells = files.get(name, None, partial(self._array, name))
                 return self._lanes.steps(cells, start, stop).tolist()
             array = self._array(name)  # Mapped anew, or what was read would stay resident.
             check_size(file, (stop - start, *shape[len(self._lanes.batch) :]), array.dtype)
@@ -145,32 +158,33 @@ class Memmap(Reader):
 
         leaves = {n: Leaf(partial(load, n)) for n in self._entries if n not in _BOOKKEEPING}
         if any(name.startswith("next/") for name in leaves):
-            # At the root, these say what led to a step. Under `next`, they say what it led to.
+            # A step's own reward and flags are under `next`. The root has the previous step's.
             outcomes = {
                 n: leaves.pop(f"next/{n}") for n in (*_OUTCOMES, "done") if f"next/{n}" in leaves
             }
             leaves |= outcomes
             if "terminated" in outcomes and "truncated" in outcomes:
                 leaves.pop("done", None)
-            leaves = convention.with_next(leaves, {"": "next/"})
+            leaves = convention.pair_with_next(leaves, {"": "next/"})
             leaves |= {n: replace(leaves[n], load_next=None) for n in self._blank if n in leaves}
         is_cut = (
             self._lanes.has_wrapped
             and self._lanes.is_time_first
             and not start % self._lanes.shape[1]
         )
-        return Record(
+        return SourceRecord(
             leaves, {"lacks_beginning": True} if is_cut else {}, bool(self._complete[number])
         )
 
 
-def _json(file: Location) -> Any:
-    with reading(file):
+def _read_json(file: Location) -> Any:
+    with read_errors(file):
         return json.loads(file.read())
 
 
-def _entries(folder: Location, prefix: str) -> Iterator[tuple[str, _Entry]]:
-    described = _json(folder / "meta.json")
+def _entries(folder: Location, prefix: str) -> Iterator[tuple[str, _MemmapEntry]]:
+    """The path and description of each array under a TensorDict's folder."""
+    described = _read_json(folder / "meta.json")
     if prefix.count("/") > MAX_DEPTH or len(described) > MAX_COLUMNS:
         raise RecursionError
     if "LazyStacked" in str(described.get("_type")):
@@ -186,16 +200,16 @@ def _entries(folder: Location, prefix: str) -> Iterator[tuple[str, _Entry]]:
                 else entry["dtype"].removeprefix("torch.")
             )
             file = folder / names.get(f"{key}.memmap", f"{key}.memmap")
-            yield prefix + key, _Entry(file, dtype, tuple(entry["shape"]))
+            yield prefix + key, _MemmapEntry(file, dtype, tuple(entry["shape"]))
         elif "NonTensor" in entry.get("type", ""):
-            yield prefix + key, _Entry(folder / names.get(key, key) / "meta.json")
+            yield prefix + key, _MemmapEntry(folder / names.get(key, key) / "meta.json")
         elif "type" in entry:
             yield from _entries(folder / names.get(key, key), f"{prefix}{key}/")
 
 
-def _values(file: Location, batch: tuple[int, ...]) -> Array:
-    """Text and the like, as an object array of the batch's shape."""
-    described = _json(file)
+def _read_objects(file: Location, batch: tuple[int, ...]) -> Array:
+    """A non-tensor entry, such as text, as an object array of the batch's shape."""
+    described = _read_json(file)
     if "data" not in described or any(x.endswith((".pickle", ".pkl")) for x in file.parent.names()):
         raise UnsupportedError(f"{file.parent} holds a pickle, which can run code")
     cells = [described["data"]]
@@ -204,3 +218,92 @@ def _values(file: Location, batch: tuple[int, ...]) -> Array:
     for size in batch:
         cells = [x for cell in cells for x in (cell if isinstance(cell, list) else [cell] * size)]
     return np.fromiter(cells, object).reshape(batch)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Views a batch as `[lanes, time, ...]`, with a lane for each environment or trajectory.
+
+    The batch's first axis is a ring buffer, in which `valid` rows from `oldest` on hold data.
+    """
+
+    batch: tuple[int, ...]
+    is_time_first: bool
+    """If False, time is the last axis, and each row of the ring is a whole lane."""
+    valid: int
+    oldest: int = 0
+    has_wrapped: bool = False
+    order: Ints | None = None
+    """If environments alternate in a single lane, the order that separates their steps."""
+
+    @classmethod
+    def of_batch(cls, batch: tuple[int, ...]) -> Self:
+        return cls(batch, len(batch) == 1, batch[0])
+
+    @classmethod
+    def of_buffer(cls, batch: tuple[int, ...], length: int, writer: dict[str, Any]) -> Self:
+        """The lanes of a replay buffer's storage.
+
+        TorchRL does not save a storage's `ndim`, but if that is 2, `length` counts steps and not
+        rows.
+        """
+        rows, envs = batch[0], math.prod(batch[1:])
+        cursor, written = writer.get("cursor", 0), writer.get("write_count", 0)
+        if len(batch) > 1 and "cursor" not in writer and length < rows and not length % envs:
+            raise ValueError("without writer/metadata.json, there is no telling which axis is time")
+        counts_steps = length > rows or (written < rows and length == cursor * envs)
+        is_time_first = len(batch) == 1 or counts_steps
+        if not 0 <= (valid := length // envs if is_time_first else length) <= rows:
+            raise ValueError(f"it declares {length} rows, and has room for {rows}")
+        oldest = cursor % rows if valid == rows else 0
+        return cls(batch, is_time_first, valid, oldest, bool(oldest) or written > rows)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        if self.is_time_first:
+            return math.prod(self.batch[1:]), self.valid
+        return self.valid * math.prod(self.batch[1:-1]), self.batch[-1]
+
+    def arrange(self, array: Array) -> Array:
+        """A whole array of the batch as `[lanes, time, values]`."""
+        times = np.arange(self.valid) if self.order is None else self.order
+        rows = array[(times + self.oldest) % self.batch[0]]
+        size = math.prod(array.shape[len(self.batch) :])
+        if self.is_time_first:
+            return rows.reshape(*self.shape[::-1], size).swapaxes(0, 1)
+        return rows.reshape(*self.shape, size)
+
+    def steps(self, array: Array, start: int, stop: int) -> Array:
+        """A copy of some steps of one lane. `start` and `stop` count through all lanes."""
+        lane, first = divmod(start, self.shape[1])
+        times = np.arange(first, first + stop - start)
+        times = times if self.order is None else self.order[times]
+        index: list[Any]
+        if self.is_time_first:
+            index = [times, *np.unravel_index(lane, self.batch[1:])]
+        else:
+            index = [*np.unravel_index(lane, (self.valid, *self.batch[1:-1])), times]
+        return np.asarray(array[((index[0] + self.oldest) % self.batch[0], *index[1:])])
+
+    def episodes(
+        self, flags: list[Array], numbers: list[Array], mask: Array | None, limits: Sequence[int]
+    ) -> tuple[Ints, Ints, Bools]:
+        """Each episode's start, stop and completeness, from columns of the whole batch.
+
+        An episode ends where one of the `flags` is set, or after one of the `limits` of steps. It
+        is cut off where one of the `numbers` changes, at `mask`'s padding, and at its lane's end.
+        """
+        is_end, is_cut = (np.zeros(self.shape, dtype=bool) for _ in range(2))
+        for column in map(self.arrange, flags):
+            is_end |= column.any(axis=2)
+        for column in map(self.arrange, numbers if mask is None else [*numbers, mask]):
+            is_cut[:, :-1] |= (column[:, 1:] != column[:, :-1]).any(axis=2)
+        if not flags:  # Without flags, only the tail of an unnumbered stream is incomplete.
+            is_end |= is_cut
+            is_end[:, -1:] |= bool(numbers) or not self.is_time_first
+        is_cut[:, -1:] = True
+        stops, _ = flat.episode_stops((is_end | is_cut).ravel(), limits)
+        starts = np.append(0, stops)[:-1]
+        complete = is_end.ravel()[stops - 1] | np.isin(stops - starts, limits)
+        kept = slice(None) if mask is None else self.arrange(mask).any(axis=2).ravel()[starts]
+        return starts[kept], stops[kept], complete[kept]

@@ -1,6 +1,6 @@
-"""Frames of video files, through PyAV: as their packets where those can be kept, else decoded."""
+"""Reads video files with PyAV: as packets where a store can keep those, or else as pixels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
 from typing import Any
@@ -12,38 +12,43 @@ from trajstore._columns import images
 from trajstore._columns.codecs import Config
 from trajstore._columns.schema import Column
 from trajstore._columns.values import StoredValues
-from trajstore._columns.video import frames_of
-from trajstore._convert.reader import check_size, reading
-from trajstore._convert.survey import Survey
+from trajstore._columns.video import DECODERS, MAX_SIDE, VideoStream, frames_of
+from trajstore._convert.reader import check_size, read_errors
 from trajstore._storage.location import Location
 from trajstore.errors import SchemaError, needs_extra
 
 _BLOCK_BYTES = 128 << 20
-# Others, such as playlists, can make FFmpeg open files and URLs that the user never named.
+# Other containers, such as playlists, can make FFmpeg open files that the user never named.
 _CONTAINERS = "mov,mp4,matroska,webm,avi"
+
+MAX_KEPT_GROUP = 32
+"""The most frames between keyframes in a copied video. A random read decodes half as many."""
+
+_IDR = 5
+_EMPTY_FRAME_BYTES = 8  # MPEG-4 can say "no frame here" in a packet as small as that.
 
 
 class VideoFile:
     """An open video. `times` are those of its frames, in seconds from the first."""
 
-    def __init__(self, place: Location, is_depth: bool = False) -> None:
-        av = _library()
-        self.place = place
-        with reading(place):
-            self._file = place.open()
+    def __init__(self, location: Location, is_depth: bool = False) -> None:
+        av = _import_av()
+        self.location = location
+        with read_errors(location):
+            self._file = location.open()
             try:
                 self._container = av.open(self._file, options={"format_whitelist": _CONTAINERS})
                 self._stream = stream = self._container.streams.video[0]
-                self._survey = survey = Survey(stream, self._packets())
-                if (count := len(survey.stamps)) < stream.frames or not count:
+                self._index = index = PacketIndex(stream, self._packets())
+                if (count := len(index.stamps)) < stream.frames or not count:
                     raise ValueError(f"it is cut short: {count} of {stream.frames} frames")
             except BaseException:
                 self._file.close()
                 raise
-            self._stamps = np.sort(survey.stamps[survey.is_shown])
+            self._stamps = np.sort(index.stamps[index.is_shown])
             self.times: Floats = (self._stamps - self._stamps[0]) * float(stream.time_base)
-        self.obstacle = "they hold depth" if is_depth else survey.obstacle
-        """Why its packets cannot be kept, if they cannot."""
+        self.why_not_copyable = "they hold depth" if is_depth else index.why_not_copyable
+        """Why a store cannot keep the packets, or None if it can."""
         codec = stream.codec_context
         codec.thread_type = "AUTO"
         self._converter = av.video.reformatter.VideoReformatter()
@@ -60,8 +65,8 @@ class VideoFile:
         return (x for x in self._container.demux(self._stream) if x.size and not x.is_corrupt)
 
     def cells(self, numbers: Ints) -> Array:
-        """The frames with these numbers, which must not fall, as packets."""
-        stamps, keyframes = self._survey.stamps, self._survey.keyframes
+        """The frames with these ascending `numbers`, as packets."""
+        stamps, keyframes = self._index.stamps, self._index.keyframes
         wanted = stamps.searchsorted(self._stamps[numbers])
         first = keyframes[keyframes.searchsorted(wanted[0], "right") - 1]
         self._container.seek(int(stamps[first]), stream=self._stream)
@@ -69,13 +74,13 @@ class VideoFile:
         packets = list(islice(following, wanted[-1] + 1 - first))
         if [packet.pts for packet in packets] != stamps[first : wanted[-1] + 1].tolist():
             raise ValueError("its index does not lead to its packets")
-        frames = frames_of(self._survey.stream, packets)
+        frames = frames_of(self._index.stream, packets)
         return np.fromiter((frames[at] for at in wanted - first), object, len(wanted))
 
     def frames(self, numbers: Ints) -> Iterator[Array]:
-        """The frames with these numbers, which must not fall."""
+        """The frames with these ascending `numbers`, as pixels."""
         wanted = self._stamps[numbers].tolist()
-        decoded = self._from(wanted[0])
+        decoded = self._decode_from(wanted[0])
         frame = next(decoded, None)
         for stamp in wanted:
             while frame is not None and frame.pts < stamp:
@@ -85,8 +90,8 @@ class VideoFile:
             pixels = self._converter.reformat(frame, format=self._format).to_ndarray()
             yield pixels.reshape(self.column.shape)
 
-    def _from(self, stamp: int) -> Iterator[Any]:
-        """Frames from `stamp` or before. With open groups of pictures, a seek can land too late."""
+    def _decode_from(self, stamp: int) -> Iterator[Any]:
+        """Decode from `stamp` or earlier. With open GOPs a seek can land late, so it backs off."""
         back = 0
         while True:
             self._container.seek(stamp - back, stream=self._stream)
@@ -97,14 +102,18 @@ class VideoFile:
             back = 2 * back + int(1 / self._stream.time_base)
 
 
-def frame_count(place: Location) -> int:
-    """As its header gives it, or 0."""
+def frame_count(location: Location) -> int:
+    """The number of frames that a video's header declares, or 0."""
     options = {"format_whitelist": _CONTAINERS}
-    with reading(place), place.open() as file, _library().open(file, options=options) as container:
+    with (
+        read_errors(location),
+        location.open() as file,
+        _import_av().open(file, options=options) as container,
+    ):
         return int(container.streams.video[0].frames)
 
 
-def _library() -> Any:
+def _import_av() -> Any:
     with needs_extra("formats"):
         import av
     return av
@@ -117,18 +126,18 @@ class Clip:
     video: VideoFile
     numbers: Ints
 
-    def kept(self) -> StoredValues:
-        """As the source's own packets."""
-        with reading(self.video.place):
+    def load_packets(self) -> StoredValues:
+        """The frames as the source's own packets."""
+        with read_errors(self.video.location):
             return StoredValues(self.video.column, self.video.cells(self.numbers))
 
     def load(self, name: str, config: Config | None) -> Array | StoredValues:
-        """As pixels or, if `config` is one for images, encoded: then a few are raw at a time."""
+        """The frames as pixels or, if `config` is an image codec's, encoded block by block."""
         column, frames = self.video.column, self.video.frames(self.numbers)
         row = np.dtype((column._array_dtype, column.shape))
         if not config or not images.is_codec(config):
-            check_size(self.video.place, (len(self.numbers), *column.shape), column.dtype)
-            with reading(self.video.place):
+            check_size(self.video.location, (len(self.numbers), *column.shape), column.dtype)
+            with read_errors(self.video.location):
                 return np.fromiter(frames, row, len(self.numbers))
         try:
             images.check_column(column, config)
@@ -136,9 +145,64 @@ class Clip:
             raise SchemaError(f"column {name!r} {error}") from None
         group = config.get("keyframe_interval", 1)
         files, count = [], group * max(1, _BLOCK_BYTES // (group * row.itemsize))
-        with reading(self.video.place):
+        with read_errors(self.video.location):
             while block := list(islice(frames, count)):
                 files.append(
                     images.encoded(column, config, images.pixel_cells(column, np.stack(block)))
                 )
         return StoredValues(column, np.concatenate(files))
+
+
+class PacketIndex:
+    """The times and keyframes of a video's packets, and whether a store can copy them."""
+
+    def __init__(self, stream: Any, packets: Iterable[Any]) -> None:
+        context = stream.codec_context
+        self.stream = VideoStream(
+            codec=context.codec.canonical_name,
+            setup=bytes(context.extradata or b""),
+            height=context.height,
+            width=context.width,
+            color_range=int(context.color_range),
+            colorspace=int(context.colorspace),
+        )
+        seen = [(x.pts, not x.is_discard, x.is_keyframe, self._is_independent(x)) for x in packets]
+        stamps, is_shown, is_keyframe, is_plain = np.array(seen, np.int64).reshape(-1, 4).T
+        self.stamps, self.is_shown = stamps, is_shown > 0
+        """For each packet in the file's order, its time and whether its frame is shown."""
+        self.keyframes = np.flatnonzero(is_keyframe)
+        self.why_not_copyable = self._why_not_copyable(
+            bool(context.has_b_frames), bool(is_plain.all())
+        )
+
+    def _why_not_copyable(self, may_reorder: bool, are_plain: bool) -> str | None:
+        if self.stream.codec not in DECODERS:
+            return f"their codec is {self.stream.codec}"
+        if max(self.stream.height, self.stream.width) > MAX_SIDE:
+            return f"they are over {MAX_SIDE:,} pixels a side"
+        if may_reorder or (np.diff(self.stamps) <= 0).any():
+            return "their frames are reordered"
+        if not are_plain or 0 not in self.keyframes[:1]:
+            return "they cannot be decoded from each keyframe alone"
+        longest = np.diff(self.keyframes, append=len(self.stamps)).max()
+        return f"their keyframes are {longest} apart" if longest > MAX_KEPT_GROUP else None
+
+    def _is_independent(self, packet: Any) -> bool:
+        """Whether a packet gives one frame and, if it is a keyframe, needs no earlier packet."""
+        if self.stream.codec == "mpeg4":
+            return bool(packet.size > _EMPTY_FRAME_BYTES)
+        if self.stream.codec == "h264" and packet.is_keyframe:
+            # Containers also mark frames from which a decoder only recovers gradually.
+            return _IDR in _unit_types(self.stream.setup, bytes(packet))
+        return True
+
+
+def _unit_types(setup: bytes, packet: bytes) -> Iterator[int]:
+    """The types of an H.264 packet's NAL units, which follow their sizes or start codes."""
+    if setup[:1] != b"\x01":
+        yield from (unit[0] & 31 for unit in packet.split(b"\0\0\1")[1:] if unit)
+        return
+    width, at = (setup[4] & 3) + 1, 0
+    while at + width < len(packet):
+        yield packet[at + width] & 31
+        at += width + int.from_bytes(packet[at : at + width])

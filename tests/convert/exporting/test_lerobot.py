@@ -20,7 +20,8 @@ from tests.convert.exporting.robots import (
     steps,
 )
 from trajstore._app.cli import main
-from trajstore._convert.lerobot import paths, videos
+from trajstore._convert.lerobot import features as layout
+from trajstore._convert.lerobot import video_export
 from trajstore._read import selection
 
 
@@ -42,7 +43,7 @@ def test_an_edited_store_comes_back_whole(path, tmp_path, monkeypatch, is_small)
     if is_small:  # Blocks end inside groups, and each episode gets its own files and chunk.
         monkeypatch.setattr(selection, "BLOCK_BYTES", 8000)
         for limit in ("DATA_FILE_BYTES", "VIDEO_FILE_BYTES", "FILES_A_CHUNK"):
-            monkeypatch.setattr(paths, limit, 1)
+            monkeypatch.setattr(layout, limit, 1)
     back = round_trip(store, tmp_path)
     assert_columns(back, store)
     for ours, theirs in zip(store, back, strict=True):
@@ -66,9 +67,9 @@ def test_other_programs_packets_are_copied(tmp_path, encoder, colours):
 def test_a_file_ends_before_its_times_grow_too_coarse(path, tmp_path):
     store = robot(path, trajstore.Video())
     assert_columns(round_trip(store, tmp_path, fps=0.03), store, [CAMERA])
-    rows = pq.read_table(tmp_path / "out" / paths.EPISODES_PATH).to_pydict()
+    rows = pq.read_table(tmp_path / "out" / layout.EPISODES_PATH).to_pydict()
     assert rows[f"videos/{KEY}/file_index"] == [0, 1, 1]
-    assert max(rows[f"videos/{KEY}/to_timestamp"]) <= videos.MAX_SECONDS
+    assert max(rows[f"videos/{KEY}/to_timestamp"]) <= video_export.MAX_SECONDS
 
 
 @pytest.mark.parametrize("cause", ["padded", "grey", "resized", "skips", "only some"])

@@ -9,7 +9,7 @@ import pytest
 
 import trajstore
 from tests.columns.frames import drawn, number
-from trajstore._convert import hdf5_file
+from trajstore._convert import hdf5
 from trajstore._read import selection
 
 ATTRS = {"seed": 2**63 + 1, "options": {"goal": [[1.5, 2]], "who": "é"}, "tags": ["a", "b"]}
@@ -94,7 +94,7 @@ def test_what_is_lost_is_named(store, tmp_path, caplog):
 
 def test_ctrl_c_in_any_write_leaves_nothing(store, tmp_path, monkeypatch):
     store.append(episode(0, 3))
-    write, writes = hdf5_file._Patient.write, []
+    write, writes = hdf5._DeferringFile.write, []
 
     def interrupted(file, data):
         writes.append(None)
@@ -102,7 +102,7 @@ def test_ctrl_c_in_any_write_leaves_nothing(store, tmp_path, monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return write(file, data)
 
-    monkeypatch.setattr(hdf5_file._Patient, "write", interrupted)
+    monkeypatch.setattr(hdf5._DeferringFile, "write", interrupted)
     fatal = 0
     store.to_minari(tmp_path / "whole-v0")
     for fatal in range(1, len(writes) + 1):

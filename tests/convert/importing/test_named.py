@@ -477,7 +477,7 @@ def test_a_column_that_has_lost_rows_is_named(tmp_path, imported):
 
 def test_a_large_array_is_read_part_by_part(tmp_path, imported, monkeypatch):
     monkeypatch.setattr(numpy_files, "_WHOLE_BYTES", 0)
-    monkeypatch.setattr(numpy_files.Archive, "array", None)
+    monkeypatch.setattr(numpy_files.NpzFile, "array", None)
     check(imported(save(tmp_path / "a.npz", only(steps(), "dones", "next_obs"))), has_finals=True)
 
 

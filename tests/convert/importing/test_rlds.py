@@ -39,7 +39,7 @@ def test_rare_features_read_as_tfds_reads_them(imported):
             steps = list(map(flatten, theirs["steps"]))
             for name in steps[0]:
                 ours = episode[name.replace("is_terminal", "terminated")]
-                assert convention.plain(ours) == [step[name] for step in steps], name
+                assert convention.to_json(ours) == [step[name] for step in steps], name
             assert episode["truncated"].tolist() == [x["is_last"] > x["is_terminal"] for x in steps]
     kinds = {name.partition("/")[2]: str(column) for name, column in store.schema.items()}
     assert kinds["depth"] == "uint16[6, 8, 1] image"
@@ -59,7 +59,7 @@ def test_every_schema_of_open_x_is_read(samples, tmp_path, imported):
             if key.startswith("steps/"):
                 assert_same(episode[key[6:].replace("is_terminal", "terminated")], values)
             else:
-                assert attrs[key.removeprefix("episode_metadata/")] == convention.plain(values)
+                assert attrs[key.removeprefix("episode_metadata/")] == convention.to_json(values)
 
 
 def test_real_frames_pass_through_and_splits_are_announced(samples, imported, caplog):

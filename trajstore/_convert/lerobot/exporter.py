@@ -1,62 +1,71 @@
-"""Puts the parts of a LeRobot dataset together, and describes them in `meta/`."""
+"""Exports a LeRobot dataset: writes its videos and steps, then describes them in `meta/`."""
 
 import io
 import json
+import math
 from fractions import Fraction
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from trajstore._convert import losses
-from trajstore._convert.destination import new_path
-from trajstore._convert.episode_blocks import attributes
-from trajstore._convert.lerobot import features, paths, step_export, videos
-from trajstore._convert.lerobot.statistics import statistics
-from trajstore._convert.lerobot.tasks import Tasks, as_list, subtasks_of
+from trajstore._columns.kinds import kind_of
+from trajstore._convert import export
+from trajstore._convert.export import Notices, episode_attrs, new_path
+from trajstore._convert.lerobot import data_export, features, video_export
+from trajstore._convert.lerobot.data_export import Tasks, as_list, subtasks_of
 from trajstore._display import keyword, progress_bar
-from trajstore._read.selection import Selection
+from trajstore._read.selection import Selection, block
+from trajstore._read.stats import MAX_ELEMENTS, stats
 from trajstore._storage.location import PathLike
 from trajstore.errors import ArgumentError
 
 _MIN_FPS, _MAX_FPS = 0.001, 10_000
 _MAX_DENOMINATOR = 10_000
 
+_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_SAMPLED_FRAMES = 256
+_SAMPLED_SIDE = 150
+
 
 def to_lerobot(selection: Selection, dest: PathLike, fps: float | None) -> None:
-    selection = losses.exportable(selection, "LeRobot", features.holds)
-    schema, notices, tasks = selection.schema, losses.Notices(), Tasks(selection)
-    attrs = [attributes(selection, position) for position in range(selection.num_episodes)]
-    general = _general(selection, attrs)
-    rate = _rate(general.get("fps") if fps is None else fps)
-    keys = features.keys(selection, float(rate), tasks.column is not None, notices)
-    cameras = [x for x in keys if schema[x].kind == "image" and features.is_camera(schema[x])]
+    selection = export.check_exportable(selection, "LeRobot", features.holds)
+    schema, notices, tasks = selection.schema, export.Notices(), Tasks(selection)
+    attrs = [episode_attrs(selection, position) for position in range(selection.num_episodes)]
+    general = _dataset_wide_values(selection, attrs)
+    rate = _check_fps(general.get("fps") if fps is None else fps)
+    keys = features.feature_keys(selection, float(rate), tasks.column is not None, notices)
+    cameras = [x for x in keys if kind_of(schema[x]).has_files and features.is_camera(schema[x])]
     total = selection.num_steps * (1 + len(cameras))
     with new_path(dest) as root:
         with progress_bar(dest, total, "rows") as bar:
-            copies = (videos.copy(selection, x, root, keys[x], rate, notices, bar) for x in cameras)
+            copies = (
+                video_export.copy_camera(selection, x, root, keys[x], rate, notices, bar)
+                for x in cameras
+            )
             copied = {name: video for name, video in zip(cameras, copies, strict=True) if video}
             in_tables = {name: key for name, key in keys.items() if name not in copied}
-            files = step_export.write(selection, root, in_tables, float(rate), tasks, bar)
+            files = data_export.write_steps(selection, root, in_tables, float(rate), tasks, bar)
 
         rows = _episode_rows(selection, tasks, files, {keys[x]: copied[x] for x in copied})
         _write_episodes(root, rows, attrs, general, notices)
         tasks.write(root, notices)
-        _write_json(root / "meta/stats.json", statistics(selection, keys, notices))
+        _write_json(root / "meta/stats.json", _statistics(selection, keys, notices))
         described = {}
         for name, key in keys.items():
             video = copied[name].info if name in copied else None
-            described[key] = features.described(schema[name], selection.names.get(name), video)
+            described[key] = features.describe(schema[name], selection.names.get(name), video)
             if (depth := _depths(selection).get(name)) is not None:
                 described[key]["info"] = (video or {}) | features.depth_details(depth, bool(video))
         info = _info(selection, described, rate, general.get("robot_type"), len(tasks.indices))
         _write_json(root / "meta/info.json", info)  # Last, since nothing opens without it.
     _note_losses(selection, keys, notices)
-    notices.tell()
+    notices.log()
 
 
-def _general(selection: Selection, attrs: list[dict[str, Any]]) -> dict[str, Any]:
+def _dataset_wide_values(selection: Selection, attrs: list[dict[str, Any]]) -> dict[str, Any]:
     """`fps` and `robot_type`: from the metadata, or from attributes that all episodes share."""
     metadata, found = selection.state.settings.metadata, {}
     for key in ("fps", "robot_type"):
@@ -68,13 +77,13 @@ def _general(selection: Selection, attrs: list[dict[str, Any]]) -> dict[str, Any
 
 
 def _depths(selection: Selection) -> dict[str, dict[str, Any]]:
-    """What an import keeps of each depth camera, such as its range."""
+    """The settings of each depth camera, such as its range, as an import stored them."""
     found = selection.state.settings.metadata.get("depth")
     is_by_column = isinstance(found, dict) and all(isinstance(x, dict) for x in found.values())
     return dict(found or {}) if is_by_column else {}
 
 
-def _rate(fps: Any) -> Fraction:
+def _check_fps(fps: Any) -> Fraction:
     if fps is None:
         raise ArgumentError(
             f"LeRobot needs the steps a second, and the metadata lacks it: give {keyword('fps')}"
@@ -85,16 +94,21 @@ def _rate(fps: Any) -> Fraction:
 
 
 def _episode_rows(
-    selection: Selection, tasks: Tasks, files: list[int], copied: dict[str, videos.Copied]
+    selection: Selection,
+    tasks: Tasks,
+    files: list[int],
+    copied: dict[str, video_export.CopiedVideo],
 ) -> list[dict[str, Any]]:
     rows, first = [], 0
     for number, end in enumerate(selection.ends.tolist()):
         row = {"episode_index": number, "tasks": list(tasks.of_episodes[number])}
         row |= {"length": end - first, "dataset_from_index": first, "dataset_to_index": end}
-        places: dict[str, Any] = {"data": paths.address(files[number])}
-        places |= {f"videos/{key}": video.places[number] for key, video in copied.items()}
-        places |= {"meta/episodes": paths.address(0)}
-        rows.append(row | {f"{at}/{key}": x for at in places for key, x in places[at].items()})
+        addresses: dict[str, Any] = {"data": features.address(files[number])}
+        addresses |= {f"videos/{key}": video.addresses[number] for key, video in copied.items()}
+        addresses |= {"meta/episodes": features.address(0)}
+        rows.append(
+            row | {f"{at}/{key}": x for at in addresses for key, x in addresses[at].items()}
+        )
         first = end
     return rows
 
@@ -104,9 +118,9 @@ def _write_episodes(
     rows: list[dict[str, Any]],
     attrs: list[dict[str, Any]],
     general: dict[str, Any],
-    notices: losses.Notices,
+    notices: export.Notices,
 ) -> None:
-    """Attributes are further columns of this table, which LeRobot reads and leaves alone."""
+    """Write the list of episodes. Attributes become further columns, which LeRobot ignores."""
     import pyarrow.parquet
 
     table, taken, mixed = pa.Table.from_pylist(rows), [], []
@@ -122,11 +136,13 @@ def _write_episodes(
             mixed.append(key)
         else:
             table = table.append_column(key, column)
-    notices.about(
+    notices.add_list(
         taken, "These attributes were left out, since LeRobot keeps such names for itself"
     )
-    notices.about(mixed, "These attributes were left out, since their values are not of one type")
-    pyarrow.parquet.write_table(table, paths.new_file(root, paths.EPISODES_PATH, 0))
+    notices.add_list(
+        mixed, "These attributes were left out, since their values are not of one type"
+    )
+    pyarrow.parquet.write_table(table, features.new_file(root, features.EPISODES_PATH, 0))
 
 
 def _are_tasks_of(listed: Any, row: dict[str, Any]) -> bool:
@@ -151,7 +167,9 @@ def _as_column(values: list[Any]) -> Any:
 def _info(
     selection: Selection, described: dict[str, Any], rate: Fraction, robot: Any, tasks: int
 ) -> dict[str, Any]:
-    own = {key: {"dtype": x, "shape": [1], "names": None} for key, x in features.OWN.items()}
+    own = {
+        key: {"dtype": x, "shape": [1], "names": None} for key, x in features.OWN_COLUMNS.items()
+    }
     has_videos = any(feature["dtype"] == "video" for feature in described.values())
     return {
         "codebase_version": "v3.0",
@@ -159,13 +177,13 @@ def _info(
         "total_episodes": selection.num_episodes,
         "total_frames": selection.num_steps,
         "total_tasks": tasks,
-        "chunks_size": paths.FILES_A_CHUNK,
-        "data_files_size_in_mb": paths.DATA_FILE_BYTES >> 20,
-        "video_files_size_in_mb": paths.VIDEO_FILE_BYTES >> 20,
-        "fps": paths.as_number(rate),
+        "chunks_size": features.FILES_A_CHUNK,
+        "data_files_size_in_mb": features.DATA_FILE_BYTES >> 20,
+        "video_files_size_in_mb": features.VIDEO_FILE_BYTES >> 20,
+        "fps": features.as_number(rate),
         "splits": {"train": f"0:{selection.num_episodes}"},
-        "data_path": paths.DATA_PATH,
-        "video_path": paths.VIDEO_PATH if has_videos else None,
+        "data_path": features.DATA_PATH,
+        "video_path": features.VIDEO_PATH if has_videos else None,
         "features": described | own,
     }
 
@@ -174,24 +192,67 @@ def _write_json(file: Path, value: Any) -> None:
     file.write_text(json.dumps(value, indent=4))
 
 
-def _note_losses(selection: Selection, keys: dict[str, str], notices: losses.Notices) -> None:
+def _note_losses(selection: Selection, keys: dict[str, str], notices: export.Notices) -> None:
     schema, episodes = selection.schema, selection.episodes
-    losses.note_conversions(schema, notices)
+    export.note_conversions(schema, notices)
     finals = [name for name, column in schema.items() if column.final]
-    notices.about(finals, "LeRobot has no place for the final values of")
+    notices.add_list(finals, "LeRobot has no place for the final values of")
     incomplete = episodes.id[~episodes.complete].tolist()
-    notices.about(incomplete, "LeRobot cannot mark as incomplete the episodes")
+    notices.add_list(incomplete, "LeRobot cannot mark as incomplete the episodes")
     single = [name for name in keys if schema[name].shape == (1,)]
-    notices.about(single, "Columns of the shape [1] are scalars in LeRobot")
+    notices.add_list(single, "Columns of the shape [1] are scalars in LeRobot")
     pictures = [name for name in keys if features.is_camera(schema[name])]
     deep = [name for name in pictures if schema[name].dtype == "uint16"]
-    notices.about(
+    notices.add_list(
         deep, "LeRobot 0.4 reads 16-bit PNG as int16, so view as uint16 what it gives for"
     )
-    arrays = [name for name in keys if schema[name].kind == "image" and name not in pictures]
-    notices.about(arrays, "LeRobot's pictures cannot hold these, so they were written as arrays")
+    arrays = [name for name in keys if kind_of(schema[name]).has_files and name not in pictures]
+    notices.add_list(arrays, "LeRobot's pictures cannot hold these, so they were written as arrays")
     held = {"fps", "robot_type", "names"}
     held |= {"subtasks"} if subtasks_of(selection) else set()
     held |= {"depth"} if _depths(selection) else set()
     others = [key for key in selection.state.settings.metadata if key not in held]
-    notices.about(others, "LeRobot has no place for the metadata")
+    notices.add_list(others, "LeRobot has no place for the metadata")
+
+
+def _statistics(selection: Selection, keys: dict[str, str], notices: Notices) -> dict[str, Any]:
+    """The contents of `meta/stats.json`, by which LeRobot's policies normalise."""
+    found = {}
+    numeric: list[str] = []
+    too_wide: list[str] = []
+    for name, key in keys.items():
+        column = selection.schema[name]
+        if features.is_camera(column):
+            found[key] = _camera_statistics(selection, name)
+        elif column._is_array:
+            fits = kind_of(column).is_image or math.prod(column.shape) <= MAX_ELEMENTS
+            (numeric if fits else too_wide).append(name)
+    notices.add_list(too_wide, f"There are no statistics of columns over {MAX_ELEMENTS:,} wide")
+    summaries = stats(selection, numeric, list(_QUANTILES.values())) if numeric else {}
+    for name, summary in summaries.items():
+        wanted = ("min", "max", "mean", "std", *_QUANTILES)
+        found[keys[name]] = {x: np.atleast_1d(summary[x]).tolist() for x in wanted}
+        found[keys[name]]["count"] = [selection.num_steps]
+    return found
+
+
+def _camera_statistics(selection: Selection, name: str) -> dict[str, Any]:
+    """Statistics by channel from a sample of pixels, with uint8 scaled to 0..1 as in LeRobot."""
+    column = selection.schema[name]
+    levels, channels = np.iinfo(column._array_dtype).max + 1, [*column.shape, 1][2]
+    stride = max(1, max(column.shape[:2]) // _SAMPLED_SIDE)
+    frames = min(selection.num_steps, _SAMPLED_FRAMES)
+    counts = np.zeros((channels, levels), np.int64)
+    for row in np.linspace(0, selection.num_steps - 1, frames).round():
+        [frame] = block(selection, {name: column}, int(row), 1).columns[name]
+        for channel, pixels in enumerate(frame[::stride, ::stride].reshape(-1, channels).T):
+            counts[channel] += np.bincount(pixels, minlength=levels)
+
+    values = np.arange(levels) / (255 if column.dtype == "uint8" else 1)
+    total, ranks = counts[0].sum(), counts.cumsum(axis=1)
+    mean = counts @ values / total
+    variance = (counts * (values - mean[:, None]) ** 2).sum(axis=1) / total
+    found = {"mean": mean, "std": np.sqrt(variance)}
+    for label, fraction in {"min": 0, "max": 1, **_QUANTILES}.items():
+        found[label] = values[(ranks > fraction * (total - 1)).argmax(axis=1)]
+    return {label: x.reshape(-1, 1, 1).tolist() for label, x in found.items()} | {"count": [frames]}

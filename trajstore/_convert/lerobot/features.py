@@ -1,25 +1,27 @@
-"""Which of LeRobot's features each column becomes."""
+"""The layout of an exported LeRobot dataset: the feature for each column, and the file paths."""
 
 from collections import Counter
+from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column
-from trajstore._convert import losses
+from trajstore._convert import export
 from trajstore._display import format_names
 from trajstore._read.selection import Selection, blocks, rows_per_block
 from trajstore.errors import SchemaError
 
-OWN = {
+OWN_COLUMNS = {
     "timestamp": "float32",
     "frame_index": "int64",
     "episode_index": "int64",
     "index": "int64",
     "task_index": "int64",
 }
-"""The columns by which LeRobot finds its way. An export always computes them."""
+"""LeRobot's own index columns, with their dtypes. An export always computes them."""
 TOLERANCE = 1e-4
 """The seconds by which LeRobot lets a frame miss its timestamp."""
 
@@ -27,24 +29,32 @@ _COUNTERS = ("frame_index", "episode_index", "index")
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
 _MAX_AXES = 5
 
+DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+EPISODES_PATH = "meta/episodes/chunk-000/file-000.parquet"
+FILES_A_CHUNK = 1000
+DATA_FILE_BYTES = 100 << 20
+VIDEO_FILE_BYTES = 200 << 20
+
 
 def holds(column: Column) -> bool:
-    return losses.is_plain(column) and len(column.shape) <= _MAX_AXES
+    """Whether LeRobot can hold a column."""
+    return export.is_plain(column) and len(column.shape) <= _MAX_AXES
 
 
 def is_camera(column: Column) -> bool:
-    """Whether it becomes pictures. Pillow, which reads them for LeRobot, would spoil others."""
-    if column.kind == "tensor":
+    """Whether a column is exported as pictures. LeRobot's reader, Pillow, would spoil others."""
+    if column._is_array and not kind_of(column).has_files:
         is_frame = len(column.shape) == 3 and column.shape[2] in (1, 3)
         return column.dtype == "uint8" and is_frame
     is_depth = column.dtype == "uint16" and column.shape[2:] in ((), (1,))
-    return column.kind == "image" and (column.dtype == "uint8" or is_depth)
+    return kind_of(column).has_files and (column.dtype == "uint8" or is_depth)
 
 
-def keys(
-    selection: Selection, fps: float, has_tasks: bool, notices: losses.Notices
+def feature_keys(
+    selection: Selection, fps: float, has_tasks: bool, notices: export.Notices
 ) -> dict[str, str]:
-    """The feature's name for each column that is written as it is."""
+    """LeRobot's name for each column, leaving out those that the export computes anew."""
     schema = selection.schema
     replaced = []
     if all(name in schema and schema[name].dtype == "int64" for name in _COUNTERS):
@@ -53,17 +63,19 @@ def keys(
         replaced.append("timestamp")
     is_whole = selection.num_steps == selection.episodes.stop.sum()
     if not is_whole or not _is_counted_from_0(selection, replaced):
-        notices.about(replaced, "LeRobot counts from 0 without gaps, so these were numbered anew")
+        notices.add_list(
+            replaced, "LeRobot counts from 0 without gaps, so these were numbered anew"
+        )
 
     found = {}
     for name in schema:
-        if name in replaced or (name == "task" and schema[name].kind == "text"):
+        if name in replaced or (name == "task" and kind_of(schema[name]).is_text):
             continue
         key = f"next.{name}" if name in _OUTCOMES else name.replace("/", ".")
         if name == "terminated" and not schema.keys() & {"done", "next.done"}:
             key = "next.done"  # LeRobot's learners read this, and an import undoes it.
-        if key in OWN or key == "task":
-            while key in OWN or key == "task" or key in schema:
+        if key in OWN_COLUMNS or key == "task":
+            while key in OWN_COLUMNS or key == "task" or key in schema:
                 key = f"source_{key}"
             notices.add(f"LeRobot has its own {name!r}, so the store's was written as {key!r}.")
         found[name] = key
@@ -77,7 +89,7 @@ def keys(
 
 
 def _is_step_over_fps(selection: Selection, fps: float) -> bool:
-    """Whether the store's timestamps say nothing that the steps' numbers do not."""
+    """Whether each of the store's timestamps is just its step's number divided by `fps`."""
     column = selection.schema["timestamp"]
     if column.dtype not in ("float32", "float64") or column.shape not in ((), (1,)):
         return False
@@ -99,10 +111,10 @@ def _is_counted_from_0(selection: Selection, replaced: list[str]) -> bool:
     return True
 
 
-def described(
+def describe(
     column: Column, names: list[str] | None, video: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """Its entry in `meta/info.json`."""
+    """A column's entry in `meta/info.json`."""
     if is_camera(column):
         shape, axes = [*column.shape, 1][:3], ["height", "width", "channels"]
         picture = {"dtype": "image", "shape": shape, "names": axes}
@@ -112,5 +124,21 @@ def described(
 
 
 def depth_details(parameters: dict[str, Any], is_video: bool) -> dict[str, Any]:
-    """For the `info` of a depth camera's entry."""
+    """The `info` of a depth camera's entry in `meta/info.json`."""
     return parameters | {"is_depth_map": True} | ({"video.is_depth_map": True} if is_video else {})
+
+
+def address(number: int) -> dict[str, int]:
+    """The chunk index and file index of the file with that number."""
+    return {"chunk_index": number // FILES_A_CHUNK, "file_index": number % FILES_A_CHUNK}
+
+
+def new_file(root: Path, template: str, number: int, camera: str = "") -> Path:
+    file = root / template.format(video_key=camera, **address(number))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
+
+
+def as_number(rate: Fraction) -> float:
+    """A rate as an int if it is whole, as LeRobot's own tools expect."""
+    return rate.numerator if rate.denominator == 1 else float(rate)

@@ -1,4 +1,4 @@
-"""A LeRobot dataset as records."""
+"""Imports a LeRobot dataset of version 1, 2 or 3."""
 
 import logging
 import re
@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from trajstore._arrays import run_starts
 from trajstore._convert import convention
-from trajstore._convert.lerobot import cameras, catalogue, columns, lists, store_metadata
-from trajstore._convert.lerobot.cameras import Shot
-from trajstore._convert.lerobot.catalogue import Entry, numbers_of
-from trajstore._convert.lerobot.info import Info
-from trajstore._convert.lerobot.step_files import Run, Steps
-from trajstore._convert.reader import Choices, Files, Leaf, Reader, Record
+from trajstore._convert.lerobot import cameras, catalogue, data_files, meta
+from trajstore._convert.lerobot.cameras import VideoSpan
+from trajstore._convert.lerobot.catalogue import EpisodeEntry, format_episodes
+from trajstore._convert.lerobot.data_files import DataFile, EpisodeRows
+from trajstore._convert.lerobot.meta import Info
+from trajstore._convert.reader import Choices, Leaf, OpenFiles, Reader, SourceRecord
 from trajstore._convert.video_files import Clip, VideoFile
 from trajstore._display import keyword
 from trajstore._storage.location import Location
@@ -27,76 +27,78 @@ logger = logging.getLogger("trajstore")
 
 
 class LeRobot(Reader):
-    takes = ("split",)
+    options = ("split",)
     ends = "where 'episode_index' changes"
 
-    def __init__(self, place: Location, choices: Choices) -> None:
-        super().__init__(place, choices)
-        self._info = info = Info(place)
-        self._told: set[str] = set()
-        self._tasks_file, self._tasks = lists.texts(info, "task")
+    def __init__(self, location: Location, choices: Choices) -> None:
+        super().__init__(location, choices)
+        self._info = info = Info(location)
+        self._warned: set[str] = set()
+        self._tasks_file, self._tasks = meta.read_texts(info, "task")
         if not self._tasks and info.version > 1:
             logger.warning(
                 "%s is missing or empty, so 'task_index' has no texts.", self._tasks_file
             )
-        self._all = catalogue.entries(info)
+        self._entries = catalogue.entries(info)
         if info.version == 1:
-            self._shots = self._shots_in_steps()
+            self._spans = self._spans_in_steps()
         else:
-            self._shots = {key: cameras.shots(info, self._all, key) for key in info.cameras}
+            self._spans = {key: cameras.spans(info, self._entries, key) for key in info.cameras}
         if info.version == 2:
             self.ends = "where their files do"
-        self._positions = self._chosen()
+        self._positions = self._split_positions()
         self.count = len(self._positions)
 
-        self._names = columns.nested([*info.features, *self._shots])
-        self.videos = {self._names[key]: info.is_depth(key) for key in self._shots}
+        self._names = data_files.column_names([*info.features, *self._spans])
+        self.videos = {self._names[key]: info.is_depth(key) for key in self._spans}
         standard = convention.standard_names(set(self._names.values()))
         stored = {
             key: name if name in choices.rename else standard[name]
             for key, name in self._names.items()
         }
-        self.metadata = store_metadata.described(info, stored)
+        self.metadata = meta.store_metadata(info, stored)
         self._warn_of_done()
 
-    def _shots_in_steps(self) -> dict[str, list[Shot]]:
-        """In version 1, a camera's column has the path of a video and a time in it."""
-        shots: dict[str, list[Shot]] = {}
-        with closing(Files()) as files:
-            for entry in self._all:
-                steps = files.held("steps", entry.file, partial(Steps, entry.file))
+    def _spans_in_steps(self) -> dict[str, list[VideoSpan]]:
+        """The videos of version 1, where a camera's column holds a video's path and a time."""
+        spans: dict[str, list[VideoSpan]] = {}
+        with closing(OpenFiles()) as files:
+            for entry in self._entries:
+                steps = files.get("steps", entry.file, partial(DataFile, entry.file))
                 for field in steps.schema:
-                    if columns.has_fields(field.type, "path", "timestamp"):
+                    if data_files.has_fields(field.type, "path", "timestamp"):
                         first = pa.chunked_array(steps.chunks(field.name, entry.runs[0].rows[:1]))
-                        file = self.place / first[0]["path"].as_py()
-                        shots.setdefault(field.name, []).append(Shot(file))
-        return shots
+                        file = self.location / first[0]["path"].as_py()
+                        spans.setdefault(field.name, []).append(VideoSpan(file))
+        return spans
 
-    def _chosen(self) -> list[int]:
+    def _split_positions(self) -> list[int]:
         """The positions of the split's episodes."""
-        everything = list(range(len(self._all)))
+        everything = list(range(len(self._entries)))
         if self.choices.split is None:
             return everything
         whole = {"train": f"0:{len(everything)}"} if self._info.version == 1 else {}
-        splits, spans = self._info.fields.object("splits", whole), {}
-        name = self.chosen_split(splits.values)
+        splits, ranges = self._info.fields.object("splits", whole), {}
+        name = self.require_split(splits.values)
         for key in splits.values:
             if match := re.fullmatch(r"\s*([0-9]+)\s*:\s*([0-9]+)\s*", str(splits.values[key])):
-                spans[key] = range(int(match[1]), int(match[2]))
-        if name not in spans:
-            raise splits.wrong(name, "a range of episodes, such as '0:50'")
-        if list(spans.values()) == [range(len(everything))]:  # It counts, whatever the numbers.
+                ranges[key] = range(int(match[1]), int(match[2]))
+        if name not in ranges:
+            raise splits.error(name, "a range of episodes, such as '0:50'")
+        if list(ranges.values()) == [range(len(everything))]:  # One split has all, even with gaps.
             return everything
-        if left := [x for x in self._all if not any(x.number in span for span in spans.values())]:
-            logger.warning("No split in %s has %s.", self._info.file, numbers_of(left))
-        return [at for at in everything if self._all[at].number in spans[name]]
+        if left := [
+            x for x in self._entries if not any(x.number in span for span in ranges.values())
+        ]:
+            logger.warning("No split in %s has %s.", self._info.file, format_episodes(left))
+        return [at for at in everything if self._entries[at].number in ranges[name]]
 
     def _warn_of_done(self) -> None:
         keys = list(self._info.features)
-        if self._all and (self.place.is_local or not keys):
+        if self._entries and (self.location.is_local or not keys):
             with (
-                suppress(MissingFileError, CorruptionError),  # It is reported in its turn.
-                closing(Steps(self._all[0].file)) as steps,
+                suppress(MissingFileError, CorruptionError),  # Reading the episode will report it.
+                closing(DataFile(self._entries[0].file)) as steps,
             ):
                 keys = steps.schema.names
         is_terminated = convention.standard_names(keys).get("next.done") == "terminated"
@@ -107,26 +109,26 @@ class LeRobot(Reader):
                 keyword("rename"),
             )
 
-    def _tell(self, topic: str, notice: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
+    def _warn_once(self, topic: str, notice: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             logger.warning("%s Other episodes like it are not named.", notice)
 
     def file(self, number: int) -> Location:
-        return self._all[self._positions[number]].file
+        return self._entries[self._positions[number]].file
 
     def other_files(self, number: int) -> dict[str, Location]:
         at = self._positions[number]
-        return {self._names[key]: shots[at].file for key, shots in self._shots.items()}
+        return {self._names[key]: spans[at].file for key, spans in self._spans.items()}
 
     def parts(self) -> list[int]:
         paths = np.array([self.file(number).path for number in range(self.count)], dtype=object)
         return list(run_starts(paths).tolist())
 
-    def record(self, number: int, files: Files) -> Record:
+    def record(self, number: int, files: OpenFiles) -> SourceRecord:
         at = self._positions[number]
-        entry = self._located(self._all[at], files)
-        opened = [_opened(files, run.file, slot) for slot, run in enumerate(entry.runs)]
+        entry = self._locate(self._entries[at], files)
+        opened = [_open_data_file(files, run.file, slot) for slot, run in enumerate(entry.runs)]
 
         def array(key: str) -> Any:
             parts = zip(opened, entry.runs, strict=True)
@@ -135,42 +137,46 @@ class LeRobot(Reader):
             )
 
         def column(key: str) -> Any:
-            return columns.values(key, array(key), self._info.shapes.get(key, ()), self.place)
+            return data_files.column_values(
+                key, array(key), self._info.shapes.get(key, ()), self.location
+            )
 
         present = opened[0].schema.names
-        keys = [key for key in present if key not in self._shots and not key.startswith("__")]
-        names = columns.nested([*keys, *self._shots]) | self._names
+        keys = [key for key in present if key not in self._spans and not key.startswith("__")]
+        names = data_files.column_names([*keys, *self._spans]) | self._names
         leaves = {names[key]: Leaf(partial(column, key)) for key in keys}
         self._check_length(entry, leaves)
         if self._tasks and "task_index" in leaves and "task" not in leaves:
             leaves["task"] = Leaf(partial(self._task_texts, entry, leaves["task_index"]))
 
         def clip(key: str) -> Clip:
-            shot, times = self._shots[key][at], np.arange(entry.length) / self._info.fps
-            if shot.fault:
-                raise CorruptionError(shot.fault)
+            span, times = self._spans[key][at], np.arange(entry.length) / self._info.fps
+            if span.fault:
+                raise CorruptionError(span.fault)
             if self._info.version == 1:
                 times = _times_in_video(key, array(key))
             elif "timestamp" in keys:
                 times = np.ravel(column("timestamp")).astype(np.float64)
-            video = files.held(
-                key, shot.file, partial(VideoFile, shot.file, self.videos[names[key]])
+            video = files.get(
+                key, span.file, partial(VideoFile, span.file, self.videos[names[key]])
             )
-            return Clip(video, shot.frame_numbers(video.times, times, self._info.fps))
+            return Clip(video, span.frame_numbers(video.times, times, self._info.fps))
 
-        leaves |= {names[key]: Leaf(partial(clip, key)) for key in self._shots}
+        leaves |= {names[key]: Leaf(partial(clip, key)) for key in self._spans}
         attrs = {k: x for k, x in entry.row.values.items() if "/" not in k and "dataset_" not in k}
         attrs.pop("length", None)
         attrs |= {"episode_index": entry.number, "fps": self._info.fps}
-        return Record(leaves, attrs | {"robot_type": self._info.fields.values.get("robot_type")})
+        return SourceRecord(
+            leaves, attrs | {"robot_type": self._info.fields.values.get("robot_type")}
+        )
 
-    def _located(self, entry: Entry, files: Files) -> Entry:
-        """With its runs."""
+    def _locate(self, entry: EpisodeEntry, files: OpenFiles) -> EpisodeEntry:
+        """The entry with its `runs` filled in. Raises if its steps cannot be found."""
         if not entry.runs and not entry.fault:
             try:
-                entry = replace(entry, runs=self._runs(entry, _opened(files, entry.file)))
+                entry = replace(entry, runs=self._runs(entry, _open_data_file(files, entry.file)))
             except (MissingFileError, CorruptionError):
-                other = self._surveyed.get(entry.number)
+                other = self._scanned_entries.get(entry.number)
                 if other is None or not (other.runs or other.fault):
                     raise
                 entry = other
@@ -178,8 +184,8 @@ class LeRobot(Reader):
             raise CorruptionError(entry.fault)
         return entry
 
-    def _runs(self, entry: Entry, steps: Steps) -> tuple[Run, ...]:
-        runs = [Run(entry.number, entry.file, range(steps.count), None)] * bool(steps.count)
+    def _runs(self, entry: EpisodeEntry, steps: DataFile) -> tuple[EpisodeRows, ...]:
+        runs = [EpisodeRows(entry.number, entry.file, range(steps.count), None)] * bool(steps.count)
         if self._info.version == 3:
             runs = [run for run in steps.runs() if run.episode == entry.number]
             runs = [run for run in runs if entry.length in (0, len(run.rows))]
@@ -192,16 +198,16 @@ class LeRobot(Reader):
         return tuple(runs)
 
     @cached_property
-    def _surveyed(self) -> dict[int, Entry]:
-        """Of a dataset with too many remote files to look into them all beforehand."""
-        if self._info.version != 3 or any(entry.runs for entry in self._all):
+    def _scanned_entries(self) -> dict[int, EpisodeEntry]:
+        """The episodes by number, from a late scan of a dataset with many remote files."""
+        if self._info.version != 3 or any(entry.runs for entry in self._entries):
             return {}
-        found = catalogue.surveyed(self._info, self._all)
-        rows = {entry.number: entry.row for entry in self._all}
+        found = catalogue.scan_data_files(self._info, self._entries)
+        rows = {entry.number: entry.row for entry in self._entries}
         return {entry.number: entry for entry in found if entry.row is rows.get(entry.number)}
 
-    def _check_length(self, entry: Entry, leaves: dict[str, Leaf]) -> None:
-        """Steps that count from 0 without a gap are an episode, whatever the list says."""
+    def _check_length(self, entry: EpisodeEntry, leaves: dict[str, Leaf]) -> None:
+        """Raise if the listed length is wrong, unless `frame_index` shows that no step is lost."""
         if (declared := entry.row.count("length", entry.length)) == entry.length:
             return
         mismatch = (
@@ -211,9 +217,9 @@ class LeRobot(Reader):
         counter = np.ravel(leaves["frame_index"].load()) if "frame_index" in leaves else ()
         if not np.array_equal(counter, np.arange(entry.length)):
             raise CorruptionError(f"{mismatch}, and no 'frame_index' shows that they are all")
-        self._tell("length", f"{mismatch}. Their 'frame_index' has no gap, so they are taken.")
+        self._warn_once("length", f"{mismatch}. Their 'frame_index' has no gap, so they are taken.")
 
-    def _task_texts(self, entry: Entry, indices: Leaf) -> list[Any]:
+    def _task_texts(self, entry: EpisodeEntry, indices: Leaf) -> list[Any]:
         numbers = np.ravel(indices.load()).tolist()
         if not (unknown := set(numbers) - self._tasks.keys()):
             return [self._tasks[number] for number in numbers]
@@ -221,14 +227,14 @@ class LeRobot(Reader):
         own = entry.row.values.get("tasks")
         if len(set(numbers)) > 1 or not isinstance(own, list) or len(own) != 1:
             raise CorruptionError(lack)
-        self._tell(
+        self._warn_once(
             "task", f"{lack}, so episode {entry.number} has its task from {entry.row.where}."
         )
         return own * len(numbers)
 
 
-def _opened(files: Files, file: Location, slot: int = 0) -> Steps:
-    return files.held(("steps", slot), file, partial(Steps, file))
+def _open_data_file(files: OpenFiles, file: Location, slot: int = 0) -> DataFile:
+    return files.get(("steps", slot), file, partial(DataFile, file))
 
 
 def _times_in_video(key: str, array: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from trajstore._arrays import Bools, Ints
 from trajstore._convert.named import motion, ordering, spellings
 from trajstore._convert.named.boundaries import Cuts
-from trajstore._convert.named.steps import Steps
+from trajstore._convert.named.steps import RunSteps
 
 _PROBED_ROWS = 16
 _JUMP = 3  # Times the usual change from one observation to the next.
@@ -31,7 +31,7 @@ class Suspects(NamedTuple):
     """For the first few, whether the data shows a reset there."""
 
 
-def suspects(steps: Steps, cuts: Cuts) -> Suspects | None:
+def suspects(steps: RunSteps, cuts: Cuts) -> Suspects | None:
     """None if one of them is surely a step."""
     rows = cuts.rows
     is_end = steps.any_set(steps.flags(*spellings.END_FLAGS))[rows]
@@ -69,7 +69,7 @@ def _follows(pair: ordering.Pair, rows: Ints, position: int) -> bool:
     return bool(ordering.same_rows(pair[0].read(row, row + 1), pair[1].read(before, before + 1))[0])
 
 
-def _precede_a_start(steps: Steps, rows: Ints, positions: Ints) -> Bools:
+def _precede_a_start(steps: RunSteps, rows: Ints, positions: Ints) -> Bools:
     """For each position, whether the observations show that an episode starts a row later."""
     values = motion.observations(steps.columns, "fiu")
     if values is None:

@@ -7,7 +7,7 @@ import numpy as np
 from trajstore._arrays import Bools, Ints, run_starts
 from trajstore._convert import flat
 from trajstore._convert.named import motion, ordering, series, spellings
-from trajstore._convert.named.steps import Steps, is_label, named_column
+from trajstore._convert.named.steps import RunSteps, is_label, named_column
 from trajstore._convert.reader import Choices
 from trajstore._display import keyword, python_or_shell
 from trajstore.errors import ArgumentError
@@ -46,7 +46,7 @@ class Cuts:
         return np.diff(self.stops, prepend=0)
 
 
-def cut(steps: Steps, choices: Choices) -> Cuts:
+def cut(steps: RunSteps, choices: Choices) -> Cuts:
     order, is_break, labels = series.ordered(steps, choices)
     how = f"where {labels!r} changes" if labels else "at the end of each environment's rows"
     if choices.ends is not None:
@@ -70,7 +70,7 @@ def marks_beginnings(name: str, is_set: Bools) -> bool:
 
 
 def _as_asked(
-    steps: Steps, ends: tuple[str | int, ...], order: Ints, is_break: Bools, how: str
+    steps: RunSteps, ends: tuple[str | int, ...], order: Ints, is_break: Bools, how: str
 ) -> Cuts:
     is_end = np.zeros(steps.count, bool)
     reasons = [how] if how else []
@@ -106,7 +106,7 @@ def _as_asked(
         reasons.append(f"where {name!r} says")
         spent.append(name)
     limits = [end for end in ends if isinstance(end, int)]
-    stops, _ = flat.bounds(is_end | is_break, limits)
+    stops, _ = flat.episode_stops(is_end | is_break, limits)
     is_at_limit = np.isin(np.diff(stops, prepend=0), limits)
     complete = is_end[stops - 1] | is_at_limit | (not ends)
     if limits:
@@ -114,7 +114,7 @@ def _as_asked(
     return Cuts(stops, complete, order, " or ".join(reasons), spent, are_at_flags=are_at_flags)
 
 
-def _is_label_of_runs(steps: Steps, name: str) -> bool:
+def _is_label_of_runs(steps: RunSteps, name: str) -> bool:
     """A flag may have other values than 1, but then it is 0 on most rows."""
     if not is_label(steps.columns[name]):
         return False
@@ -123,7 +123,7 @@ def _is_label_of_runs(steps: Steps, name: str) -> bool:
     return not steps.is_flag(name) and (steps.values(name) == 0).mean() < 0.5
 
 
-def _as_declared(steps: Steps, order: Ints, is_break: Bools, labels: str | None) -> Cuts | None:
+def _as_declared(steps: RunSteps, order: Ints, is_break: Bools, labels: str | None) -> Cuts | None:
     """By what can only mean episodes. Flags then say no more than whether each ended."""
     for role in ("lengths", "splits"):
         for name in spellings.all_named(role, steps.run.columns):
@@ -154,7 +154,7 @@ def _as_declared(steps: Steps, order: Ints, is_break: Bools, labels: str | None)
     return Cuts(stops, _ended(steps, order, stops), order, reason)
 
 
-def _stops_among_finals(steps: Steps, name: str) -> Ints | None:
+def _stops_among_finals(steps: RunSteps, name: str) -> Ints | None:
     """From a start flag that has a row for each observation, the final ones too."""
     rows = steps.run.columns[name]
     if len(rows) <= steps.count + 1 or not rows.is_scalar:
@@ -165,7 +165,7 @@ def _stops_among_finals(steps: Steps, name: str) -> Ints | None:
     return lengths.cumsum() if fits else None
 
 
-def _ended(steps: Steps, order: Ints, stops: Ints) -> Bools:
+def _ended(steps: RunSteps, order: Ints, stops: Ints) -> Bools:
     """Only flags that are set at a time limit too can tell that an episode was cut off."""
     names = steps.flags(*spellings.END_FLAGS)
     is_set = steps.any_set(names)[order][stops - 1]
@@ -174,7 +174,7 @@ def _ended(steps: Steps, order: Ints, stops: Ints) -> Bools:
     return is_set if cover_all and is_set.mean() >= 0.5 else np.ones(len(stops), bool)
 
 
-def _restarts(steps: Steps, order: Ints) -> Bools:
+def _restarts(steps: RunSteps, order: Ints) -> Bools:
     """After which rows the step counter begins again."""
     if steps.counter is not None:
         numbers = steps.values(steps.counter)[order]
@@ -190,7 +190,7 @@ def _restarts(steps: Steps, order: Ints) -> Bools:
     return np.zeros(steps.count, bool)
 
 
-def _flags_of_no_end(steps: Steps) -> list[str]:
+def _flags_of_no_end(steps: RunSteps) -> list[str]:
     """Beside D4RL's own flags, a further one such as `dones` may mark something else."""
     own = [name for name in steps.flags(*spellings.END_FLAGS) if name in spellings.D4RL_FLAGS]
     further = [name for name in steps.flags("done", "going_on") if name != "episode_terminals"]
@@ -204,7 +204,7 @@ def _flags_of_no_end(steps: Steps) -> list[str]:
     return further
 
 
-def _tells_of_success(steps: Steps, order: Ints, is_set: Bools) -> bool:
+def _tells_of_success(steps: RunSteps, order: Ints, is_set: Bools) -> bool:
     """Whether a flag stays set to the end, with no reset that the next observations show."""
     first = int(is_set.argmax())
     if not first or not is_set[first:].all():
@@ -217,7 +217,7 @@ def ends_at(names: list[str]) -> str:
     return python_or_shell(f"ends={names}", f"--ends {' '.join(names) or 'none'}")
 
 
-def _as_flagged(steps: Steps, order: Ints, is_break: Bools) -> Cuts:
+def _as_flagged(steps: RunSteps, order: Ints, is_break: Bools) -> Cuts:
     ignored = _flags_of_no_end(steps)
     names = [name for name in steps.flags(*spellings.END_FLAGS) if name not in ignored]
     is_set, restarts = steps.any_set(names)[order], _restarts(steps, order)

@@ -18,14 +18,14 @@ KEPT_BYTES = 256 << 20
 
 
 @dataclass(eq=False)
-class Rows:
+class LazyRows:
     label: str
     """What errors call it."""
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     """`object` for anything but numbers of one shape."""
     between: Callable[[int, int], Any]
-    inner: Callable[[int], dict[str, "Rows"]] | None = None
+    inner: Callable[[int], dict[str, "LazyRows"]] | None = None
     """For a table's column of lists: the items in one row, by their paths below its name."""
     is_ragged: bool = False
     is_pickle: bool = False
@@ -66,8 +66,8 @@ class Rows:
         if values.dtype.kind == "U":
             values = np.char.lower(values) == "true"
         if spellings.is_inverted(name):
-            return flat.flags(values == 0)
-        return flat.flags(np.nan_to_num(values))
+            return flat.any_in_row(values == 0)
+        return flat.any_in_row(np.nan_to_num(values))
 
     def take(self, rows: Ints) -> Any:
         first, last = int(rows.min()), int(rows.max())
@@ -86,7 +86,7 @@ class Rows:
 class Bundle:
     """What a file, or a part of one, holds."""
 
-    columns: dict[str, Rows] = field(default_factory=dict)
+    columns: dict[str, LazyRows] = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)
     groups: dict[str, Callable[[], "Bundle"]] = field(default_factory=dict)
     """If it has a part for each episode: those, in order."""
@@ -101,6 +101,6 @@ class Bundle:
                 self.add(key, f"{key!r} in {label}", values[key])
         elif values.ndim:
             rows = values.tolist() if values.dtype.kind in "SU" else values
-            self.columns[name] = Rows.of(label, rows)
+            self.columns[name] = LazyRows.of(label, rows)
         else:
             self.attrs[name] = values

@@ -7,9 +7,9 @@ import numpy as np
 
 from trajstore._convert.named import autoreset, boundaries, doubts, folders, groups, runs, spellings
 from trajstore._convert.named.boundaries import Cuts
-from trajstore._convert.named.layout import Layout, Run
-from trajstore._convert.named.steps import Steps
-from trajstore._convert.reader import Files, reading
+from trajstore._convert.named.layout import RunLocation, SourceLayout
+from trajstore._convert.named.steps import RunSteps
+from trajstore._convert.reader import OpenFiles, read_errors
 from trajstore._display import format_names
 from trajstore.errors import ArgumentError, CorruptionError, MissingFileError
 
@@ -20,7 +20,7 @@ logger = logging.getLogger("trajstore")
 
 
 class Division:
-    def __init__(self, layout: Layout, files: Files) -> None:
+    def __init__(self, layout: SourceLayout, files: OpenFiles) -> None:
         self._layout = layout
         self._cuts: list[Cuts] | None = None
         """For each run. None if each is one episode."""
@@ -43,7 +43,7 @@ class Division:
     def run_of(self, episode: int) -> int:
         return int(self.firsts.searchsorted(episode, "right")) - 1
 
-    def cuts_of(self, at: int, files: Files) -> Cuts:
+    def cuts_of(self, at: int, files: OpenFiles) -> Cuts:
         if self._cuts is not None:
             return self._cuts[at]
         steps = self._layout.steps(self._layout.runs[at], files)
@@ -61,12 +61,12 @@ class Division:
             logger.warning("%s.", doubt.message)
             self._has_warned = True
 
-    def _is_each_an_episode(self, files: Files) -> bool:
+    def _is_each_an_episode(self, files: OpenFiles) -> bool:
         layout, first = self._layout, self._layout.runs[0]
         if layout.is_file_an_episode:
             return True
         if first.lane:
-            return runs.anchor(layout.bundle(Run(first.place), files)).inner is not None
+            return runs.anchor(layout.bundle(RunLocation(first.location), files)).inner is not None
         if first.group and re.search("[0-9]", first.group):
             return True
         if len(layout.runs) == 1 and not first.group:
@@ -74,13 +74,13 @@ class Division:
         self._checks_each = not self._some_hold_several(files)
         return self._checks_each
 
-    def _some_hold_several(self, files: Files) -> bool:
+    def _some_hold_several(self, files: OpenFiles) -> bool:
         """Reading each of many files twice would take long, so this asks only the first ones."""
         probed = self._layout.runs[:_PROBED_RUNS]
         divided, found_doubts = 0, []
         for run in probed:
             try:
-                with reading(run.place):
+                with read_errors(run.location):
                     steps = self._layout.steps(run, files)
                     cuts = self._cut(steps)
                     if folders.is_divided(cuts) and folders.is_confirmed(steps, cuts):
@@ -96,15 +96,15 @@ class Division:
             self._report(doubt, is_first=at == 0)
         return False
 
-    def _cut(self, steps: Steps) -> Cuts:
+    def _cut(self, steps: RunSteps) -> Cuts:
         return boundaries.cut(steps, self._layout.choices) if steps.count else _NO_CUTS
 
-    def _cut_all(self, files: Files, is_asked: bool) -> None:
+    def _cut_all(self, files: OpenFiles, is_asked: bool) -> None:
         layout = self._layout
         is_alone = len(layout.runs) == 1
         all_cuts, suspects = [], []
         for run in layout.runs:
-            with reading(run.place):
+            with read_errors(run.location):
                 steps = layout.steps(run, files)
                 cuts = self._cut(steps)
                 if not is_asked and steps.count:
@@ -116,7 +116,7 @@ class Division:
                     cuts.spent.append(str(steps.counter))
                 all_cuts.append(cuts)
                 suspects.append(autoreset.suspects(steps, cuts))
-        self._cuts = autoreset.without_reset_rows(all_cuts, suspects, layout.place)
+        self._cuts = autoreset.without_reset_rows(all_cuts, suspects, layout.location)
 
         reasons = [cuts.reason for cuts in all_cuts if cuts.reason]
         if reasons:
@@ -127,7 +127,7 @@ class Division:
                 cuts.complete[:] = True
 
 
-def _tell_of_ignored(steps: Steps, cuts: Cuts) -> None:
+def _tell_of_ignored(steps: RunSteps, cuts: Cuts) -> None:
     logger.warning(
         "In %s, %s cuts nothing, since no other flag and no jump of the observations agrees with "
         "it. Pass %s if it marks ends too.",
@@ -137,7 +137,7 @@ def _tell_of_ignored(steps: Steps, cuts: Cuts) -> None:
     )
 
 
-def _counts_steps(steps: Steps, cuts: Cuts) -> bool:
+def _counts_steps(steps: RunSteps, cuts: Cuts) -> bool:
     """Whether the counter only gives each step's position, as in our own tables."""
     if steps.counter not in ("step", "_step"):
         return False

@@ -10,7 +10,7 @@ import numpy as np
 from trajstore._arrays import Ints, run_lengths, run_starts
 from trajstore._convert.named import motion, ordering, spellings
 from trajstore._convert.named.boundaries import Cuts, ends_at
-from trajstore._convert.named.steps import Steps, is_label
+from trajstore._convert.named.steps import RunSteps, is_label
 from trajstore._display import keyword, python_or_shell
 from trajstore.errors import ArgumentError
 
@@ -35,7 +35,7 @@ class Doubt(NamedTuple):
         return f"{self.evidence}. Pass {self.advice}"
 
 
-def check(steps: Steps, cuts: Cuts, is_whole_source: bool) -> None:
+def check(steps: RunSteps, cuts: Cuts, is_whole_source: bool) -> None:
     """For cuts that the user did not ask for. It raises where the data speaks against them."""
     _check_order(steps, cuts)
     _check_labels(steps, cuts)
@@ -63,7 +63,7 @@ def check(steps: Steps, cuts: Cuts, is_whole_source: bool) -> None:
         )
 
 
-def of_one_episode(steps: Steps, signs: Iterable[Doubt], otherwise: str) -> Doubt | None:
+def of_one_episode(steps: RunSteps, signs: Iterable[Doubt], otherwise: str) -> Doubt | None:
     """The strongest of the signs that a run holds several episodes, put into a sentence."""
     sign = max(signs, key=lambda sign: sign.is_confirmed, default=None)
     if sign is None:
@@ -83,13 +83,13 @@ def _alternating(count: int) -> str:
     return python_or_shell(f"episode_by={count}", f"--episode-by {count}")
 
 
-def _with_limit(steps: Steps, limit: int | str) -> str:
+def _with_limit(steps: RunSteps, limit: int | str) -> str:
     ends = [*steps.flags(*spellings.END_FLAGS), limit]
     python = ", ".join([*map(repr, ends[:-1]), str(limit)])
     return python_or_shell(f"ends=[{python}]", f"--ends {' '.join(map(str, ends))}")
 
 
-def _check_order(steps: Steps, cuts: Cuts) -> None:
+def _check_order(steps: RunSteps, cuts: Cuts) -> None:
     """A sample from a replay buffer has flags and next observations, but no episodes."""
     if steps.pair is None or steps.count < _MANY or cuts.order is not None or cuts.labels:
         return
@@ -104,7 +104,7 @@ def _check_order(steps: Steps, cuts: Cuts) -> None:
         )
 
 
-def _check_labels(steps: Steps, cuts: Cuts) -> None:
+def _check_labels(steps: RunSteps, cuts: Cuts) -> None:
     """Logs that were joined repeat their labels, and so do episodes that were logged in parts."""
     if cuts.labels is None or cuts.order is None or steps.counter or steps.pair:
         return
@@ -118,7 +118,7 @@ def _check_labels(steps: Steps, cuts: Cuts) -> None:
         )
 
 
-def _of_repeated_steps(steps: Steps, cuts: Cuts) -> Doubt | None:
+def _of_repeated_steps(steps: RunSteps, cuts: Cuts) -> Doubt | None:
     """A log of several agents has a row for each of them at each step."""
     if steps.counter is None:
         return None
@@ -143,7 +143,7 @@ def _of_repeated_steps(steps: Steps, cuts: Cuts) -> Doubt | None:
     return Doubt(evidence, f"{advice}, {otherwise}", is_confirmed=cuts.labels is not None)
 
 
-def _check_alternation(steps: Steps) -> None:
+def _check_alternation(steps: RunSteps) -> None:
     observations = motion.observations(steps.columns)
     if observations is None:
         return
@@ -162,7 +162,7 @@ def _check_alternation(steps: Steps) -> None:
             )
 
 
-def _check_side(steps: Steps, cuts: Cuts) -> None:
+def _check_side(steps: RunSteps, cuts: Cuts) -> None:
     """CleanRL's `dones` is set beside the observation after a reset."""
     names, flagged = steps.flags(*spellings.END_FLAGS), cuts.stops[:-1] - 1
     flagged = flagged[flagged > 0]
@@ -182,11 +182,11 @@ def _check_side(steps: Steps, cuts: Cuts) -> None:
         )
 
 
-def _at_flags(steps: Steps) -> str:
+def _at_flags(steps: RunSteps) -> str:
     return ends_at(steps.flags(*spellings.END_FLAGS))
 
 
-def _check_short(steps: Steps, cuts: Cuts) -> None:
+def _check_short(steps: RunSteps, cuts: Cuts) -> None:
     """A flag that is set on one row after another may mean success, or several environments."""
     is_short = (cuts.lengths == 1) & cuts.complete
     if not cuts.are_at_flags or not is_short[1:].any():
@@ -212,7 +212,7 @@ def _check_short(steps: Steps, cuts: Cuts) -> None:
         logger.warning("%s.", doubt)
 
 
-def _other_ends(steps: Steps) -> str:
+def _other_ends(steps: RunSteps) -> str:
     names = steps.flags(*spellings.END_FLAGS)
     is_set = steps.any_set(names)
     starts = run_starts(is_set)
@@ -227,13 +227,13 @@ def _other_ends(steps: Steps) -> str:
     return f"the step limit as {keyword('ends')} if the environment was not reset there"
 
 
-def _declared_count(steps: Steps) -> int | None:
+def _declared_count(steps: RunSteps) -> int | None:
     names = spellings.all_named("count", steps.run.attrs)
     count = steps.run.attrs[names[0]] if names else None
     return int(count) if isinstance(count, int | np.integer | np.ndarray) else None
 
 
-def _signs_of_more(steps: Steps) -> Iterator[Doubt]:
+def _signs_of_more(steps: RunSteps) -> Iterator[Doubt]:
     """Each is what speaks for several episodes, and the keyword that would find them."""
     columns = steps.run.columns
     yield from signs_in_columns(steps)
@@ -255,7 +255,7 @@ def _signs_of_more(steps: Steps) -> Iterator[Doubt]:
         yield Doubt(f"it describes {count:,} episodes", advice)
 
 
-def signs_in_columns(steps: Steps) -> list[Doubt]:
+def signs_in_columns(steps: RunSteps) -> list[Doubt]:
     """The columns that look like a flag, a label or a counter, though no cut came of them."""
     signs = []
     for name in _plain_labels(steps):
@@ -265,20 +265,20 @@ def signs_in_columns(steps: Steps) -> list[Doubt]:
     return [sign for sign in signs if sign is not None]
 
 
-def _plain_labels(steps: Steps) -> list[str]:
+def _plain_labels(steps: RunSteps) -> list[str]:
     """The columns with one number or text a step, but for observations, actions and rewards."""
     skipped = spellings.all_of(("observation", "action", "reward"), steps.columns)
     names = [name for name in steps.columns if name not in skipped and "/" not in name]
     return [name for name in names if is_label(steps.columns[name])]
 
 
-def _is_confirmed(steps: Steps, name: str, starts: Ints) -> bool:
+def _is_confirmed(steps: RunSteps, name: str, starts: Ints) -> bool:
     return bool(spellings.LIKE_AN_EPISODE.fullmatch(name)) or motion.jumps_before(
         steps.columns, starts
     )
 
 
-def _as_flag(steps: Steps, name: str) -> Doubt | None:
+def _as_flag(steps: RunSteps, name: str) -> Doubt | None:
     if not steps.is_flag(name):
         return None
     is_set = steps.any_set([name])
@@ -292,7 +292,7 @@ def _as_flag(steps: Steps, name: str) -> Doubt | None:
     return Doubt(f"{name!r} looks like a flag that divides it", keyword("ends", name), is_confirmed)
 
 
-def _as_label(steps: Steps, name: str) -> Doubt | None:
+def _as_label(steps: RunSteps, name: str) -> Doubt | None:
     values = steps.values(name)
     if values.dtype.kind == "b" or (values.dtype.kind == "f" and not (values % 1 == 0).all()):
         return None
@@ -305,7 +305,7 @@ def _as_label(steps: Steps, name: str) -> Doubt | None:
     return Doubt(evidence, keyword("episode_by", name), _is_confirmed(steps, name, starts))
 
 
-def _as_counter(steps: Steps, name: str) -> Doubt | None:
+def _as_counter(steps: RunSteps, name: str) -> Doubt | None:
     values = steps.values(name)
     if values.dtype.kind not in "iu" or name == steps.counter or values.max() <= 1:
         return None
@@ -316,7 +316,7 @@ def _as_counter(steps: Steps, name: str) -> Doubt | None:
     return Doubt(f"{name!r} counts steps, and begins again", _rename(name, "step"), is_confirmed)
 
 
-def _as_longer_flag(steps: Steps, name: str) -> Doubt | None:
+def _as_longer_flag(steps: RunSteps, name: str) -> Doubt | None:
     rows = steps.run.columns[name]
     if len(rows) != steps.count + 1 or not rows.is_scalar:
         return None
@@ -330,7 +330,7 @@ def _as_longer_flag(steps: Steps, name: str) -> Doubt | None:
     return Doubt(f"{name!r} is set within it, and has one row too many", advice)
 
 
-def _regular_jumps(steps: Steps) -> int | None:
+def _regular_jumps(steps: RunSteps) -> int | None:
     """The step limit, if the observations show resets at its multiples and hardly elsewhere."""
     observations = motion.observations(steps.columns)
     if observations is None:

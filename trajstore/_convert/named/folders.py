@@ -5,7 +5,7 @@ import numpy as np
 from trajstore._convert.named import boundaries, doubts, motion, spellings
 from trajstore._convert.named.boundaries import Cuts
 from trajstore._convert.named.doubts import Doubt
-from trajstore._convert.named.steps import Steps
+from trajstore._convert.named.steps import RunSteps
 from trajstore._convert.reader import Choices
 from trajstore._display import keyword
 
@@ -15,7 +15,7 @@ def is_divided(cuts: Cuts) -> bool:
     return bool((cuts.lengths > 1).sum() > 1)
 
 
-def is_confirmed(steps: Steps, cuts: Cuts) -> bool:
+def is_confirmed(steps: RunSteps, cuts: Cuts) -> bool:
     """Whether more speaks for the cuts than a flag, which may also mark a success."""
     if not cuts.are_at_flags or cuts.order is not None:
         return True
@@ -24,7 +24,7 @@ def is_confirmed(steps: Steps, cuts: Cuts) -> bool:
     return bool(cuts.complete[-1]) or motion.jumps_before(steps.columns, cuts.stops[:-1])
 
 
-def doubt(steps: Steps, choices: Choices) -> Doubt | None:
+def doubt(steps: RunSteps, choices: Choices) -> Doubt | None:
     """What speaks against taking the file for one episode."""
     # Next observations may be large, and the import compares them anyway where it reads them.
     steps.pair = None
@@ -45,7 +45,7 @@ def _is_held(cuts: Cuts) -> bool:
     return bool(np.any(cuts.lengths[1:-1] == 1))
 
 
-def _keyword_for(steps: Steps, cuts: Cuts) -> str:
+def _keyword_for(steps: RunSteps, cuts: Cuts) -> str:
     """The one that cuts every file as this one was cut."""
     if cuts.labels and len(np.unique(steps.values(cuts.labels))) > 1:
         return keyword("episode_by", cuts.labels)

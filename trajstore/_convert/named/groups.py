@@ -7,7 +7,7 @@ from functools import partial
 
 from trajstore._convert.named import spellings
 from trajstore._convert.named.bundle import Bundle
-from trajstore._convert.reader import naturally
+from trajstore._convert.reader import natural_key
 from trajstore._display import keyword, python_or_shell
 
 AS_EPISODES = "group"
@@ -53,7 +53,7 @@ def grouped(names: list[str]) -> dict[str, dict[str, str]]:
     has_own_steps = has_steps(names) or spellings.all_named("reward", names)
     if not groups or has_own_steps or not all(map(has_steps, groups.values())):
         return {}
-    return {name: groups[name] for name in sorted(groups, key=naturally)}
+    return {name: groups[name] for name in sorted(groups, key=natural_key)}
 
 
 def are_few_and_unnamed(keys: Collection[str]) -> bool:

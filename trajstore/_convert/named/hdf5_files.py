@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from trajstore._convert import flat, hdf5
-from trajstore._convert.named.bundle import Bundle, Rows
+from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._convert.named.groups import (
     AS_EPISODES,
     EPISODE_KEY,
@@ -15,7 +15,7 @@ from trajstore._convert.named.groups import (
     grouped,
     has_steps,
 )
-from trajstore._convert.reader import Choices, naturally, reading
+from trajstore._convert.reader import Choices, natural_key, read_errors
 from trajstore._storage.location import Location
 from trajstore.errors import ArgumentError
 
@@ -23,9 +23,9 @@ _BLOCK_BYTES = 1 << 20
 _MAX_KEY_DEPTH = 4
 
 
-def opened(place: Location, choices: Choices) -> Bundle:
+def opened(location: Location, choices: Choices) -> Bundle:
     with ExitStack() as stack:
-        root = stack.enter_context(hdf5.opened(place))
+        root = stack.enter_context(hdf5.open_file(location))
         attrs = hdf5.attributes(root)
         while len(keys := list(root)) == 1 and _is_wrapper(hdf5.member(root, keys[0])):
             root = root[keys[0]]
@@ -33,9 +33,9 @@ def opened(place: Location, choices: Choices) -> Bundle:
         is_like_zarr = set(keys) == {"data", "meta"}  # As diffusion_policy has it.
         bundle = Bundle(attrs=dict(attrs))
         if has_steps(keys):
-            bundle.groups = _groups_under_keys(place, root, choices, bundle.attrs)
+            bundle.groups = _groups_under_keys(location, root, choices, bundle.attrs)
         elif not (is_like_zarr and has_steps(root["data"])):
-            bundle.groups = _groups(place, root, choices, bundle.attrs)
+            bundle.groups = _groups(location, root, choices, bundle.attrs)
         if not bundle.groups:
             arrays = hdf5.arrays(root)
             if is_like_zarr:
@@ -46,19 +46,19 @@ def opened(place: Location, choices: Choices) -> Bundle:
 
 
 def described_in(file: Location) -> dict[str, Any]:
-    with reading(file):
+    with read_errors(file):
         described = json.loads(file.read())
     return described if isinstance(described, dict) else {file.name[:-5]: described}
 
 
 def _groups_under_keys(
-    place: Location, root: Any, choices: Choices, attrs: dict[str, Any]
+    location: Location, root: Any, choices: Choices, attrs: dict[str, Any]
 ) -> dict[str, Any]:
     """For `obs/0`, `obs/1`, `actions/0` and so on. `attrs` gets what is said of all episodes."""
     holders, others = _holders(root, "")
     if not has_steps(holders) or has_steps(others):
         return {}
-    keys = sorted({key for holder in holders.values() for key in holder}, key=naturally)
+    keys = sorted({key for holder in holders.values() for key in holder}, key=natural_key)
 
     def episode(key: str) -> Bundle:
         arrays: dict[str, Any] = {}
@@ -77,8 +77,8 @@ def _groups_under_keys(
             is_said = choices.ends is not None or choices.episode_by is not None
             if is_said or shared & lengths.pop():  # Agents may share a reward or a flag.
                 return {}
-            raise ArgumentError(agents_question(place))
-    attrs |= hdf5.small(others)
+            raise ArgumentError(agents_question(location))
+    attrs |= hdf5.read_small(others)
     return {key: partial(episode, key) for key in keys}
 
 
@@ -105,9 +105,11 @@ def _is_wrapper(node: Any) -> bool:
     return hasattr(node, "keys") and not has_steps(node) and node.name.count("/") < 4
 
 
-def _groups(place: Location, root: Any, choices: Choices, attrs: dict[str, Any]) -> dict[str, Any]:
+def _groups(
+    location: Location, root: Any, choices: Choices, attrs: dict[str, Any]
+) -> dict[str, Any]:
     """`attrs` gets what the root says of all episodes."""
-    nodes = {key: hdf5.member(root, key) for key in sorted(root, key=naturally)}
+    nodes = {key: hdf5.member(root, key) for key in sorted(root, key=natural_key)}
     groups = [key for key, node in nodes.items() if hasattr(node, "keys")]
     episodes = [key for key in groups if has_steps(nodes[key])]
     layouts = {tuple(nodes[key]) for key in groups}
@@ -115,8 +117,8 @@ def _groups(place: Location, root: Any, choices: Choices, attrs: dict[str, Any])
         episodes = groups  # Their columns have no names that we know, but they are all alike.
     numbered = grouped([key for key in nodes if key not in groups])
     taken = {*groups, *(name for members in numbered.values() for name in members.values())}
-    attrs |= hdf5.small({key: node for key, node in nodes.items() if key not in taken})
-    described = _described_beside(place)
+    attrs |= hdf5.read_small({key: node for key, node in nodes.items() if key not in taken})
+    described = _described_beside(location)
 
     def in_group(key: str) -> Bundle:
         own = {"group": key} | hdf5.attributes(root[key]) | described.get(key, {})
@@ -130,11 +132,11 @@ def _groups(place: Location, root: Any, choices: Choices, attrs: dict[str, Any])
     return {key: partial(with_number, members) for key, members in numbered.items()}
 
 
-def _described_beside(place: Location) -> dict[str, dict[str, Any]]:
+def _described_beside(location: Location) -> dict[str, dict[str, Any]]:
     """By group, what ManiSkill says of each episode in a JSON file of the same name."""
-    file = place.parent / f"{place.name.rpartition('.')[0]}.json"
+    file = location.parent / f"{location.name.rpartition('.')[0]}.json"
     described = described_in(file) if file.exists() else {}
-    with reading(file):
+    with read_errors(file):
         episodes = described.pop("episodes", [])
         numbered = [episode for episode in episodes if "episode_id" in episode]
         return {f"traj_{episode['episode_id']}": described | episode for episode in numbered}
@@ -144,24 +146,26 @@ def _arrays(arrays: dict[str, Any], attrs: dict[str, Any], choices: Choices) -> 
     bundle = Bundle(attrs=dict(attrs))
     for name, array in arrays.items():
         if array.shape and array.dtype.names:
-            bundle.add(name, f"{name!r} in {array.file.filename}", hdf5.whole(array, choices))
+            bundle.add(name, f"{name!r} in {array.file.filename}", hdf5.read_all(array, choices))
         elif array.shape and not name.startswith("metadata/"):
             label = f"{name!r} in {array.file.filename}"
-            bundle.columns[name] = Rows(label, array.shape, array.dtype, _reader(array, choices))
+            bundle.columns[name] = LazyRows(
+                label, array.shape, array.dtype, _reader(array, choices)
+            )
         elif "/policy/" not in name:  # D4RL keeps the weights that made the data there.
-            bundle.attrs |= hdf5.small({name.removeprefix("metadata/"): array})
+            bundle.attrs |= hdf5.read_small({name.removeprefix("metadata/"): array})
     return bundle
 
 
 def _reader(array: Any, choices: Choices) -> Any:
-    chunked: list[flat.Chunked] = []
+    chunked: list[flat.ChunkReader] = []
 
     def between(start: int, stop: int) -> Any:
         if not chunked:
             hdf5.check_written(array, choices)
             rows_in_block = _BLOCK_BYTES * len(array) // (array.nbytes or 1)
             rows = array.chunks[0] if array.chunks else rows_in_block
-            chunked.append(flat.Chunked(array, max(rows, 1), array.__getitem__))
-        return hdf5.converted(chunked[0](start, stop) if start < stop else array[:0])
+            chunked.append(flat.ChunkReader(array, max(rows, 1), array.__getitem__))
+        return hdf5.convert_rows(chunked[0](start, stop) if start < stop else array[:0])
 
     return between

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 from trajstore._arrays import run_starts
 from trajstore._convert import convention, hdf5
-from trajstore._convert.named import containers, padding, runs, spellings, tables
+from trajstore._convert.named import file_kinds, padding, runs, spellings, tables
 from trajstore._convert.named.bundle import Bundle
-from trajstore._convert.named.steps import Steps
-from trajstore._convert.reader import Choices, Files, files_in, reading, visible
+from trajstore._convert.named.steps import RunSteps
+from trajstore._convert.reader import Choices, OpenFiles, files_in, list_names, read_errors
 from trajstore._display import format_names, keyword
 from trajstore._storage.location import Location
 from trajstore.errors import ArgumentError, MissingFileError
 
 _SHARD = re.compile("part-[0-9]|[0-9]-of-[0-9]")
-_NOT_JSON = tuple(suffix for suffix in containers.SUFFIXES if suffix not in tables.JSON_SUFFIXES)
+_NOT_JSON = tuple(suffix for suffix in file_kinds.SUFFIXES if suffix not in tables.JSON_SUFFIXES)
 _KINDS = (hdf5.SUFFIXES, (".npz",), _NOT_JSON, tables.JSON_SUFFIXES)
 """Of a folder's files, only those of the first kind that it has are read."""
 
@@ -30,10 +30,10 @@ class Lane(NamedTuple):
     position: int
 
 
-class Run(NamedTuple):
+class RunLocation(NamedTuple):
     """Where a series of steps lies."""
 
-    place: Location
+    location: Location
     group: str | None = None
     lane: Lane | None = None
 
@@ -44,61 +44,63 @@ class Run(NamedTuple):
         return "group" if self.group else "folder or file"
 
 
-class Layout:
+class SourceLayout:
     def __init__(
-        self, place: Location, choices: Choices, is_file_an_episode: bool, table: Any = None
+        self, location: Location, choices: Choices, is_file_an_episode: bool, table: Any = None
     ) -> None:
-        """`table` is an Arrow table, for a source that is in memory and only named by `place`."""
-        self.place, self.choices = place, choices
+        """`table` is an Arrow table, for a source in memory that is only named by `location`."""
+        self.location, self.choices = location, choices
         self.is_file_an_episode = is_file_an_episode
         self._table = table
         self._parsed = tables.Parsed()
-        self.places = _places_in(place) if table is None else [place]
+        self.locations = _locations_in(location) if table is None else [location]
         self.are_shards = False
-        self.runs: list[Run] = []
+        self.runs: list[RunLocation] = []
 
     @property
     def is_hdf5(self) -> bool:
-        return self.places[0].name.endswith(hdf5.SUFFIXES)
+        return self.locations[0].name.endswith(hdf5.SUFFIXES)
 
     @property
     def _is_table(self) -> bool:
-        return self.places[0].name.lower().endswith(tables.SUFFIXES)
+        return self.locations[0].name.lower().endswith(tables.SUFFIXES)
 
-    def find_runs(self, files: Files) -> None:
-        first = self.bundle(Run(self.places[0]), files)
+    def find_runs(self, files: OpenFiles) -> None:
+        first = self.bundle(RunLocation(self.locations[0]), files)
         if first.groups:
-            for place in self.places:
-                self.runs += [Run(place, group) for group in self._held(place, files).groups]
+            for location in self.locations:
+                self.runs += [
+                    RunLocation(location, group) for group in self._held(location, files).groups
+                ]
             return
         if not first.columns or not len(runs.anchor(first)):
-            raise ArgumentError(f"{self.places[0]} has no steps")
-        with reading(self.places[0]):
+            raise ArgumentError(f"{self.locations[0]} has no steps")
+        with read_errors(self.locations[0]):
             axis = self._lane_axis(first)
         if axis is not None:
-            for place in self.places:
-                count = runs.anchor(self.bundle(Run(place), files)).shape[axis]
-                self.runs += [Run(place, lane=Lane(axis, at)) for at in range(count)]
-        elif self._is_table and len(self.places) > 1 and self._go_on_in_each_other():
+            for location in self.locations:
+                count = runs.anchor(self.bundle(RunLocation(location), files)).shape[axis]
+                self.runs += [RunLocation(location, lane=Lane(axis, at)) for at in range(count)]
+        elif self._is_table and len(self.locations) > 1 and self._go_on_in_each_other():
             self.are_shards = True
-            self.runs = [Run(self.place)]
+            self.runs = [RunLocation(self.location)]
         else:
-            self.runs = [Run(place) for place in self.places]
+            self.runs = [RunLocation(location) for location in self.locations]
 
-    def bundle(self, run: Run, files: Files) -> Bundle:
+    def bundle(self, run: RunLocation, files: OpenFiles) -> Bundle:
         """Under the names that the user gives its columns."""
-        with reading(run.place):
-            return files.held("run", run, partial(self._made, run, files))
+        with read_errors(run.location):
+            return files.get("run", run, partial(self._made, run, files))
 
-    def steps(self, run: Run, files: Files) -> Steps:
-        return Steps(self.bundle(run, files), run.place)
+    def steps(self, run: RunLocation, files: OpenFiles) -> RunSteps:
+        return RunSteps(self.bundle(run, files), run.location)
 
-    def _made(self, run: Run, files: Files) -> Bundle:
-        bundle = self._held(run.place, files)
+    def _made(self, run: RunLocation, files: OpenFiles) -> Bundle:
+        bundle = self._held(run.location, files)
         if run.group is not None:
             bundle = bundle.groups[run.group]()
         if not bundle.groups:
-            names = convention.renamed(bundle.columns, self.choices.rename, run.place)
+            names = convention.apply_renames(bundle.columns, self.choices.rename, run.location)
             columns = {names[name]: rows for name, rows in bundle.columns.items()}
             labels = {names[name]: found for name, found in bundle.names.items()}
             bundle = Bundle(columns, bundle.attrs, names=labels)
@@ -108,29 +110,29 @@ class Layout:
             bundle = padding.without_unused_room(bundle, len(runs.anchor(bundle)))
         return replace(bundle, close=lambda: None)
 
-    def _held(self, place: Location, files: Files) -> Bundle:
-        return files.held("bundle", place, partial(self._opened, place))
+    def _held(self, location: Location, files: OpenFiles) -> Bundle:
+        return files.get("bundle", location, partial(self._opened, location))
 
-    def _opened(self, place: Location) -> Bundle:
+    def _opened(self, location: Location) -> Bundle:
         if self._table is not None:
-            return tables.of_table(str(place), self._table)
+            return tables.of_table(str(location), self._table)
         if self.are_shards:
-            return tables.opened(self.places, self._parsed)
-        has_several = len(self.places) > 1
+            return tables.opened(self.locations, self._parsed)
+        has_several = len(self.locations) > 1
         array_name = "observation" if has_several else None
-        bundle = containers.opened(place, self.choices, self._parsed, array_name)
+        bundle = file_kinds.opened(location, self.choices, self._parsed, array_name)
         if self.is_file_an_episode:
             bundle.groups = {}
         return bundle
 
-    def _may_be_buffer(self, bundle: Bundle, run: Run) -> bool:
-        is_alone = len(self.places) == 1 and run.group is None and not bundle.groups
+    def _may_be_buffer(self, bundle: Bundle, run: RunLocation) -> bool:
+        is_alone = len(self.locations) == 1 and run.group is None and not bundle.groups
         if not is_alone or self.is_file_an_episode or not bundle.columns:
             return False
         return runs.anchor(bundle).inner is None
 
     def _lane_axis(self, first: Bundle) -> int | None:
-        asked, source = self.choices.episode_by, self.places[0]
+        asked, source = self.choices.episode_by, self.locations[0]
         axis = runs.AXES.get(str(asked))
         if axis is not None and len(runs.anchor(first).shape) < 2:
             raise ArgumentError(f"{keyword('episode_by', str(asked))} needs arrays of two axes")
@@ -138,18 +140,18 @@ class Layout:
             return axis
         if self.choices.ends == () and runs.anchor(first).inner is None:
             return None
-        if len(self.places) > 1 and not self._is_table:
+        if len(self.locations) > 1 and not self._is_table:
             return runs.sure_lane_axis(first)
         return runs.lane_axis(first, source)
 
     def _go_on_in_each_other(self) -> bool:
         """Whether the tables are parts of one, and not logs that each number their own episodes."""
-        are_named_so = bool(_SHARD.search(self.places[0].name))
+        are_named_so = bool(_SHARD.search(self.locations[0].name))
         asked = self.choices.episode_by
         labels = []
-        for place in self.places[:2]:
-            with reading(place), closing(Files()) as files:
-                steps = self.steps(Run(place), files)
+        for location in self.locations[:2]:
+            with read_errors(location), closing(OpenFiles()) as files:
+                steps = self.steps(RunLocation(location), files)
                 name = str(asked) if asked in steps.columns else steps.label_column("episode")
                 if name is None:
                     return are_named_so and bool(steps.flags(*spellings.END_FLAGS))
@@ -160,17 +162,17 @@ class Layout:
         return are_named_so or first[0] != second[0]
 
 
-def _places_in(place: Location) -> list[Location]:
+def _locations_in(location: Location) -> list[Location]:
     """The files, or the folders, that each hold some of the steps."""
-    files = _of_one_kind(files_in(place, *containers.SUFFIXES))
+    files = _of_one_kind(files_in(location, *file_kinds.SUFFIXES))
     are_columns = files and all(file.name.endswith(".npy") for file in files)
-    if tables.shards_in(place) or (are_columns and not _are_numbered(files)):
-        return [place]
+    if tables.shards_in(location) or (are_columns and not _are_numbered(files)):
+        return [location]
     if files:
         return files
-    folders = [place / name for name in visible(place) if (place / name).is_folder()]
+    folders = [location / name for name in list_names(location) if (location / name).is_folder()]
     if not folders:
-        raise MissingFileError(f"{place} has no file of named arrays, and no table")
+        raise MissingFileError(f"{location} has no file of named arrays, and no table")
     return folders
 
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from trajstore._arrays import Array, Ints
 from trajstore._convert.named import spellings
-from trajstore._convert.named.bundle import KEPT_BYTES, Rows
+from trajstore._convert.named.bundle import KEPT_BYTES, LazyRows
 
 _LEAST_ROWS = 8
 _CONFIRMING_JUMP = 2  # Times the usual change, at rows that something else has singled out.
 
 
-def observations(columns: Mapping[str, Rows], kinds: str = "f") -> Array | None:
+def observations(columns: Mapping[str, LazyRows], kinds: str = "f") -> Array | None:
     """As `[steps, values]`, if they are enough numbers of those kinds of dtype to tell by."""
     name = spellings.first_under("observation", columns)
     if name is None:
@@ -31,7 +31,7 @@ def usual(all_changes: Array) -> float:
     return float(np.quantile(all_changes, 0.75))
 
 
-def jumps_before(columns: Mapping[str, Rows], starts: Ints) -> bool:
+def jumps_before(columns: Mapping[str, LazyRows], starts: Ints) -> bool:
     """Whether most of these rows are far from the row before."""
     values = observations(columns)
     if values is None:

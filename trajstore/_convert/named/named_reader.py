@@ -11,10 +11,17 @@ from trajstore._arrays import run_starts
 from trajstore._convert import convention
 from trajstore._convert.named import records, resets, runs, spellings
 from trajstore._convert.named.boundaries import Cuts
-from trajstore._convert.named.bundle import Bundle, Rows
+from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._convert.named.division import Division
-from trajstore._convert.named.layout import Layout
-from trajstore._convert.reader import Choices, EmptyEpisodeError, Files, Reader, Record, reading
+from trajstore._convert.named.layout import SourceLayout
+from trajstore._convert.reader import (
+    Choices,
+    EmptyEpisodeError,
+    OpenFiles,
+    Reader,
+    SourceRecord,
+    read_errors,
+)
 from trajstore._storage.location import Location
 from trajstore.errors import Error
 
@@ -24,16 +31,16 @@ logger = logging.getLogger("trajstore")
 
 
 class Named(Reader):
-    takes = ("ends", "episode_by")
+    options = ("ends", "episode_by")
     renames_itself = True
     _is_file_an_episode: ClassVar[bool] = False
 
-    def __init__(self, place: Location, choices: Choices, table: Any = None) -> None:
-        super().__init__(place, choices)
-        self._layout = layout = Layout(place, choices, self._is_file_an_episode, table)
+    def __init__(self, location: Location, choices: Choices, table: Any = None) -> None:
+        super().__init__(location, choices)
+        self._layout = layout = SourceLayout(location, choices, self._is_file_an_episode, table)
         self._shifts: resets.Shifts = {}
         self._has_told_of_infos = False
-        with closing(Files()) as files:
+        with closing(OpenFiles()) as files:
             layout.find_runs(files)
             self._division = Division(layout, files)
             self.ends = self._division.ends
@@ -45,12 +52,12 @@ class Named(Reader):
         labelled = {standard[spelled[name]]: labels for name, labels in first.names.items()}
         self.metadata = {"names": labelled} if labelled else {}
 
-    def _found_shifts(self, files: Files) -> resets.Shifts:
+    def _found_shifts(self, files: OpenFiles) -> resets.Shifts:
         """Those on which the first episodes agree."""
         found: list[resets.Shifts] = []
         for number in range(min(self.count, _PROBED_EPISODES)):
             try:
-                with reading(self.file(number)):
+                with read_errors(self.file(number)):
                     leaves = self.record(number, files).leaves
                     if "action" in leaves and len(leaves["action"].load()) < 2:
                         continue
@@ -64,21 +71,21 @@ class Named(Reader):
         logger.warning(
             "Each episode of %s has a row without an action. Its other rows are the steps, and "
             "its last observation is the final one.",
-            self.place,
+            self.location,
         )
         return found[0]
 
     def file(self, number: int) -> Location:
-        return self._layout.runs[self._division.run_of(number)].place
+        return self._layout.runs[self._division.run_of(number)].location
 
     def parts(self) -> list[int]:
         """A file's episodes are read fastest in order, unless it is one that can seek."""
         if self._layout.is_hdf5:
             return list(range(self.count))
-        paths = np.array([run.place.path for run in self._layout.runs], dtype=object)
+        paths = np.array([run.location.path for run in self._layout.runs], dtype=object)
         return list(self._division.firsts[run_starts(paths)].tolist())
 
-    def record(self, number: int, files: Files) -> Record:
+    def record(self, number: int, files: OpenFiles) -> SourceRecord:
         at = self._division.run_of(number)
         position = number - int(self._division.firsts[at])
         run = self._layout.runs[at]
@@ -89,13 +96,13 @@ class Named(Reader):
         cuts = self._division.cuts_of(at, files)
         rows = cuts.rows_of(position)
 
-        attrs = self._origin(run.place) | bundle.attrs
+        attrs = self._origin(run.location) | bundle.attrs
         columns = self._wanted_columns(bundle, cuts)
         if cuts.labels:
             label = columns.pop(cuts.labels).read(rows[0], rows[0] + 1)
             attrs[cuts.labels.lstrip("_")] = np.ravel(label)[0]
         leaves, own_attrs = records.shares(columns, count, cuts, position)
-        leaves = convention.with_next(leaves, spellings.next_paths(leaves))
+        leaves = convention.pair_with_next(leaves, spellings.next_paths(leaves))
 
         spelled = self._spelled(bundle)
         left_out = bundle.columns.keys() - leaves.keys()
@@ -105,16 +112,18 @@ class Named(Reader):
             raise EmptyEpisodeError("it has an observation, but no step")
         if self._shifts:
             leaves = resets.aligned(leaves, self._shifts)
-        return Record(leaves, attrs | own_attrs, bool(cuts.complete[position]), origins, left_out)
+        return SourceRecord(
+            leaves, attrs | own_attrs, bool(cuts.complete[position]), origins, left_out
+        )
 
-    def _origin(self, place: Location) -> dict[str, Any]:
+    def _origin(self, location: Location) -> dict[str, Any]:
         """The attribute that names an episode's file or folder, where that tells something."""
-        is_one_of_many = len(self._layout.places) > 1 and not self._layout.are_shards
+        is_one_of_many = len(self._layout.locations) > 1 and not self._layout.are_shards
         if not is_one_of_many:
             return {}
-        return {"folder" if place.is_folder() else "file": place.name}
+        return {"folder" if location.is_folder() else "file": location.name}
 
-    def _wanted_columns(self, bundle: Bundle, cuts: Cuts) -> dict[str, Rows]:
+    def _wanted_columns(self, bundle: Bundle, cuts: Cuts) -> dict[str, LazyRows]:
         columns = {name: rows for name, rows in bundle.columns.items() if name not in cuts.spent}
         # imitation pickles each step's `infos`, in files that are otherwise plain.
         if "indices" in cuts.spent and "infos" in columns and columns["infos"].is_pickle:
@@ -132,7 +141,7 @@ class Named(Reader):
             names = spellings.all_named(role, roots)
             if names and role not in roots:
                 renamed[names[0]] = role
-        return convention.renamed(bundle.columns, renamed, None)
+        return convention.apply_renames(bundle.columns, renamed, None)
 
 
 class FileAnEpisode(Named):

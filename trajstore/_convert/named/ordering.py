@@ -7,18 +7,18 @@ import numpy as np
 
 from trajstore._arrays import Array, Bools, Ints
 from trajstore._convert.named import spellings
-from trajstore._convert.named.bundle import Rows
+from trajstore._convert.named.bundle import LazyRows
 
 MAX_PERIOD = 4096
 
 _BLOCK_BYTES = 32 << 20
 _PROBED_ROWS = 64
 
-Pair = tuple[Rows, Rows]
+Pair = tuple[LazyRows, LazyRows]
 """Observations, and the source's copy of them a step later."""
 
 
-def observation_pair(columns: Mapping[str, Rows]) -> Pair | None:
+def observation_pair(columns: Mapping[str, LazyRows]) -> Pair | None:
     """The widest that can be compared, since a narrow one may stay the same at a reset."""
     pairs = []
     for path, other in spellings.next_paths(columns).items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from trajstore._arrays import Array, Bools
 from trajstore._convert.named import spellings
-from trajstore._convert.named.bundle import Bundle, Rows
+from trajstore._convert.named.bundle import Bundle, LazyRows
 
 _BLOCK_ROWS = 1024
 
@@ -39,7 +39,7 @@ def _only(run: Bundle, full: int, start: int, stop: int) -> Bundle:
     return replace(run, columns=columns)
 
 
-def _counted_from(rows: Rows, first: int, start: int, stop: int) -> Any:
+def _counted_from(rows: LazyRows, first: int, start: int, stop: int) -> Any:
     return rows.read(first + start, first + stop)
 
 
@@ -66,7 +66,7 @@ def _real_rows(run: Bundle, full: int) -> tuple[int, int]:
     return 0, full
 
 
-def _scalars(run: Bundle, full: int) -> dict[str, Rows]:
+def _scalars(run: Bundle, full: int) -> dict[str, LazyRows]:
     return {name: x for name, x in run.columns.items() if len(x) == full and x.is_scalar}
 
 
@@ -91,7 +91,7 @@ def _masked_rows(run: Bundle, full: int, is_end: Bools) -> tuple[int, int] | Non
     return None
 
 
-def _numbers(run: Bundle, full: int) -> dict[str, Rows]:
+def _numbers(run: Bundle, full: int) -> dict[str, LazyRows]:
     numeric = {name: x for name, x in run.columns.items() if x.dtype.kind in "biuf"}
     return {name: x for name, x in numeric.items() if len(x) in (full, full + 1)}
 
@@ -113,7 +113,7 @@ def _is_filling(run: Bundle, full: int, start: int) -> bool:
     return True
 
 
-def _has_vectors(numbers: dict[str, Rows]) -> bool:
+def _has_vectors(numbers: dict[str, LazyRows]) -> bool:
     return any(rows.dtype.kind == "f" and not rows.is_scalar for rows in numbers.values())
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from trajstore._convert.named import spellings
 from trajstore._convert.named.boundaries import Cuts
-from trajstore._convert.named.bundle import Rows
+from trajstore._convert.named.bundle import LazyRows
 from trajstore._convert.reader import Leaf
 from trajstore.errors import CorruptionError
 
@@ -16,7 +16,7 @@ _MAX_ATTRIBUTE_SIZE = 1024
 
 
 def shares(
-    columns: Mapping[str, Rows], count: int, cuts: Cuts, position: int
+    columns: Mapping[str, LazyRows], count: int, cuts: Cuts, position: int
 ) -> tuple[dict[str, Leaf], dict[str, Any]]:
     """The leaves and attributes of the episode at that position, in a run of `count` steps."""
     rows = cuts.rows_of(position)
@@ -45,20 +45,20 @@ def shares(
     return leaves, attrs
 
 
-def _observations_without_copy(columns: Mapping[str, Rows]) -> list[str]:
+def _observations_without_copy(columns: Mapping[str, LazyRows]) -> list[str]:
     """A copy of the next observations gives the final ones by itself."""
     roots = {name.partition("/")[0] for name in columns}
     uncopied = set(spellings.all_named("observation", roots)) - spellings.next_paths(columns).keys()
     return [name for name in columns if name.partition("/")[0] in uncopied]
 
 
-def _describes(column: Rows, steps: int, episodes: int) -> bool:
+def _describes(column: LazyRows, steps: int, episodes: int) -> bool:
     """Whether it is about the episodes or the file, and is not a column that has lost rows."""
     shape = column.shape[1:] if len(column) == episodes else column.shape
     is_small = np.prod(shape, dtype=object) <= _MAX_ATTRIBUTE_SIZE
     return bool(is_small) and (len(column) in (0, 1, episodes) or 2 * len(column) < steps)
 
 
-def _refuse(column: Rows, steps: int) -> None:
+def _refuse(column: LazyRows, steps: int) -> None:
     column.read(0, min(1, len(column)))  # A pickle has a refusal of its own.
     raise CorruptionError(f"{column.label} has {len(column):,} rows, but there are {steps:,} steps")

@@ -40,7 +40,7 @@ def shifts(leaves: Mapping[str, Leaf]) -> Shifts:
 
 
 def _without_nan(rows: Any) -> slice | None:
-    is_there = flat.flags(~np.isnan(rows))
+    is_there = flat.any_in_row(~np.isnan(rows))
     for kept in (_BUT_FIRST, _BUT_LAST):
         if is_there[kept].all() and not is_there.all():
             return kept

@@ -9,7 +9,7 @@ import numpy as np
 
 from trajstore._arrays import Bools
 from trajstore._convert.named import padding, spellings
-from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, Rows
+from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, LazyRows
 from trajstore._convert.named.ordering import observation_pair, same_rows
 from trajstore._display import keyword, python_or_shell
 from trajstore.errors import ArgumentError
@@ -25,7 +25,7 @@ _CHANNELS = (1, 3, 4)
 logger = logging.getLogger("trajstore")
 
 
-def anchor(bundle: Bundle) -> Rows:
+def anchor(bundle: Bundle) -> LazyRows:
     """A column that has just one row for each step, or else the first of the usual length."""
     for role in ("action", "reward"):
         if name := spellings.first_under(role, bundle.columns):
@@ -214,7 +214,7 @@ def lane(bundle: Bundle, axis: int, number: int) -> Bundle:
     return run if anchor(bundle).is_ragged else padding.removed(run, len(anchor(run)))
 
 
-def _of_lane(rows: Rows, axis: int, number: int, start: int, stop: int) -> Any:
+def _of_lane(rows: LazyRows, axis: int, number: int, start: int, stop: int) -> Any:
     if axis == 0:
         return rows.read(number, number + 1)[0][start:stop]
     steps = rows.whole()[start:stop] if rows.nbytes <= KEPT_BYTES else rows.read(start, stop)

@@ -4,12 +4,12 @@ import numpy as np
 
 from trajstore._arrays import Bools, Ints, run_starts
 from trajstore._convert.named import groups, ordering, runs, spellings
-from trajstore._convert.named.steps import Steps, named_column
+from trajstore._convert.named.steps import RunSteps, named_column
 from trajstore._convert.reader import Choices
 from trajstore.errors import ArgumentError
 
 
-def ordered(steps: Steps, choices: Choices) -> tuple[Ints, Bools, str | None]:
+def ordered(steps: RunSteps, choices: Choices) -> tuple[Ints, Bools, str | None]:
     """The rows in order; after which of them a series ends; and the column of episodes' labels."""
     asked, rows = choices.episode_by, np.arange(steps.count)
     labels = steps.label_column("episode") if choices.ends is None else None
@@ -37,7 +37,7 @@ def ordered(steps: Steps, choices: Choices) -> tuple[Ints, Bools, str | None]:
     return order, is_break, labels
 
 
-def _by_environment(steps: Steps, series: Ints) -> Ints:
+def _by_environment(steps: RunSteps, series: Ints) -> Ints:
     """Environments that take turns only after an end need not be pulled apart."""
     name = steps.label_column("environment")
     if name is None:
@@ -50,7 +50,7 @@ def _by_environment(steps: Steps, series: Ints) -> Ints:
     return ordering.paired(series, environments)
 
 
-def _by_agent(steps: Steps, series: Ints) -> Ints:
+def _by_agent(steps: RunSteps, series: Ints) -> Ints:
     """Agents that act at the same step have a series each. Those that take turns share one."""
     name = steps.label_column("agent")
     clock = steps.counter or steps.label_column("clock")
@@ -63,7 +63,7 @@ def _by_agent(steps: Steps, series: Ints) -> Ints:
     return ordering.paired(series, agents) if len(moves) > len(moments) else series
 
 
-def _numbered(steps: Steps, name: str) -> Ints:
+def _numbered(steps: RunSteps, name: str) -> Ints:
     labels = steps.values(name)
     is_empty = labels == "" if labels.dtype.kind == "U" else labels != labels
     if is_empty.any() and not is_empty.all():

@@ -7,12 +7,12 @@ import numpy as np
 
 from trajstore._arrays import Array, Bools, Ints
 from trajstore._convert.named import ordering, runs, spellings
-from trajstore._convert.named.bundle import Bundle, Rows
+from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._display import format_names, keyword
 from trajstore.errors import ArgumentError
 
 
-class Steps:
+class RunSteps:
     """A run, and what its columns tell of its episodes."""
 
     def __init__(self, run: Bundle, source: object) -> None:
@@ -76,14 +76,14 @@ class Steps:
         return stops if fits else None
 
 
-def is_label(rows: Rows) -> bool:
+def is_label(rows: LazyRows) -> bool:
     if rows.is_scalar or rows.is_pickle or len(rows.shape) > 1:
         return rows.is_scalar
     first = rows.read(0, 1)
     return isinstance(first, list) and isinstance(first[0], str)
 
 
-def named_column(steps: Steps, argument: str, name: str) -> str:
+def named_column(steps: RunSteps, argument: str, name: str) -> str:
     """A column by its name in the source, or by the one that it gets in a store."""
     columns = steps.run.columns
     synonyms = spellings.all_named(name, columns) if name in spellings.RENAMED else []

@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from trajstore._columns.schema import MAX_COLUMNS
-from trajstore._convert import arrow_rows, convention, csv_file
-from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, Rows
-from trajstore._convert.reader import MAX_BYTES, Files, check_size, reading
+from trajstore._convert import arrow_tables, convention, csv_file
+from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, LazyRows
+from trajstore._convert.reader import MAX_BYTES, OpenFiles, check_size, read_errors
 from trajstore._read.step_table import MAX_LABELS
 from trajstore._storage.location import Location
 from trajstore.errors import UnsupportedError
@@ -77,7 +77,7 @@ def shards_in(folder: Location) -> list[Location]:
     """The files of what Hugging Face's `save_to_disk` wrote, if it is that."""
     if not (file := folder / "state.json").exists():
         return []
-    with reading(file):
+    with read_errors(file):
         state = json.loads(file.read())
         return [folder / shard["filename"] for shard in state.get("_data_files", ())]
 
@@ -88,7 +88,7 @@ def opened(files: Sequence[Location], parsed: Parsed) -> Bundle:
     labels: list[list[str]] = []
     with ExitStack() as stack:
         for file in files:
-            with reading(file):
+            with read_errors(file):
                 found, more = _parts(file, stack, parsed)
             labels.append(found)
             parts += more
@@ -113,7 +113,7 @@ def _parts(file: Location, stack: ExitStack, parsed: Parsed) -> tuple[list[str],
 
         def column(group: int, label: str) -> Any:
             check_size(file, [parquet.metadata.row_group(group).total_byte_size], "u1")
-            with reading(file), file.open() as again:
+            with read_errors(file), file.open() as again:
                 options = {"metadata": parquet.metadata, "page_checksum_verification": True}
                 reader = pyarrow.parquet.ParquetFile(again, **options)
                 return reader.read_row_group(group, [label], use_threads=False)[label]
@@ -141,14 +141,14 @@ def _bundle(source: str, labels: list[str], parts: list[_Part]) -> Bundle:
         raise UnsupportedError(f"{source} has two columns of one name, or over {MAX_LABELS:,}")
     parts = [part for part in parts if part.length]
     firsts = np.cumsum([0, *(part.length for part in parts)])
-    kept = Files()
+    kept = OpenFiles()
 
     def between(label: str, start: int, stop: int) -> Any:
         """It keeps the last part of each column, which the next episode shares."""
         pieces = []
         first_part = firsts.searchsorted(start, "right") - 1
         for at in range(first_part, firsts.searchsorted(stop)):
-            column = kept.held(label, at, partial(parts[at].column, label))
+            column = kept.get(label, at, partial(parts[at].column, label))
             pieces += column[max(start - firsts[at], 0) : stop - firsts[at]].chunks
         return pa.chunked_array(pieces).combine_chunks()
 
@@ -166,14 +166,17 @@ def _bundle(source: str, labels: list[str], parts: list[_Part]) -> Bundle:
 
 def _columns(
     source: str, label: str, count: int, between: Callable[[int, int], Any]
-) -> dict[str, Rows]:
+) -> dict[str, LazyRows]:
     """One for each leaf of an Arrow column, whose first rows tell what it holds."""
 
     def leaves(start: int, stop: int) -> dict[str, Any]:
         array = between(start, stop)
         if _is_picture(array.type):
             return {label: array.field("bytes")}
-        return {name: x for name, _, x in arrow_rows.fields(label, pa.field("", array.type), array)}
+        return {
+            name: x
+            for name, _, x in arrow_tables.leaf_fields(label, pa.field("", array.type), array)
+        }
 
     def values(name: str, start: int, stop: int) -> Any:
         array = leaves(start, stop)[name]
@@ -181,18 +184,18 @@ def _columns(
             array = array.fill_null(pa.scalar(np.nan, array.type))
         if pa.types.is_timestamp(array.type):  # Arrow holds a time with a zone as one in UTC.
             array = array.cast(pa.timestamp(array.type.unit))
-        rows = arrow_rows.rows(name, array)
+        rows = arrow_tables.to_rows(name, array)
         are_frames = isinstance(rows, list) and convention.are_frames(rows)
         return convention.frames(name, rows) if are_frames else rows
 
-    def inner(name: str, row: int) -> dict[str, Rows]:
+    def inner(name: str, row: int) -> dict[str, LazyRows]:
         items = leaves(row, row + 1)[name].flatten()
         return _columns(source, name, len(items), lambda start, stop: items[start:stop])
 
     columns = {}
     for name, head in leaves(0, min(count, 64)).items():
         shape, dtype, is_ragged = _form(head)
-        rows = Rows(f"{name!r} in {source}", (count, *shape), dtype, partial(values, name))
+        rows = LazyRows(f"{name!r} in {source}", (count, *shape), dtype, partial(values, name))
         if shape:
             rows.inner, rows.is_ragged = partial(inner, name), is_ragged
         columns[name] = rows
@@ -220,7 +223,7 @@ def _form(array: Any) -> tuple[tuple[int, ...], np.dtype[Any], bool]:
 
 def _join_elements(bundle: Bundle) -> None:
     """Columns such as `pose[0,1]` or `action[grip]`, as our own tables have, become one again."""
-    spread: dict[str, dict[str, Rows]] = defaultdict(dict)
+    spread: dict[str, dict[str, LazyRows]] = defaultdict(dict)
     for label, rows in bundle.columns.items():
         element = _ELEMENT.fullmatch(label)
         if element and len(rows.shape) == 1 and rows.is_scalar:
@@ -237,7 +240,7 @@ def _join_elements(bundle: Bundle) -> None:
         parts = list(elements.values())
         dtype = np.result_type(*(part.dtype for part in parts))
         whole_shape = (len(parts[0]), *shape)
-        joined = Rows(parts[0].label, whole_shape, dtype, partial(_stacked, parts, shape))
+        joined = LazyRows(parts[0].label, whole_shape, dtype, partial(_stacked, parts, shape))
         members = set(parts)
         columns = {}
         for label, rows in bundle.columns.items():
@@ -258,5 +261,5 @@ def _shape_of(keys: list[str]) -> tuple[int, ...] | None:
     return shape if keys == [",".join(map(str, index)) for index in np.ndindex(shape)] else None
 
 
-def _stacked(parts: list[Rows], shape: tuple[int, ...], start: int, stop: int) -> Any:
+def _stacked(parts: list[LazyRows], shape: tuple[int, ...], start: int, stop: int) -> Any:
     return np.stack([part.read(start, stop) for part in parts], axis=1).reshape(-1, *shape)

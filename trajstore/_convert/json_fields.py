@@ -1,4 +1,4 @@
-"""The JSON that describes a dataset, read so that an error names the file and the field."""
+"""Reads the JSON that describes a dataset, with errors that name the file and the field."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from trajstore._convert.reader import check_not_pointer, reading
+from trajstore._convert.reader import check_not_pointer, read_errors
 from trajstore._storage.location import Location
 from trajstore.errors import CorruptionError
 
@@ -19,26 +19,27 @@ _REQUIRED: Any = object()
 
 @dataclass(frozen=True)
 class Fields:
-    """A JSON object. Null counts as absent, and a number may be written as text."""
+    """A JSON object with typed getters. Null counts as absent, and a number may be text."""
 
     where: str
     values: Mapping[str, Any]
     prefix: str = ""
-    """The path to it from the top of its document."""
+    """The path from the top of the document to this object, for messages."""
 
     @classmethod
-    def of(cls, file: Location) -> "Fields":
-        with reading(file):
-            return cls.parsed(str(file), _text_of(file))
+    def read(cls, file: Location) -> "Fields":
+        with read_errors(file):
+            return cls.parse(str(file), _read_text(file))
 
     @classmethod
-    def lines(cls, file: Location) -> list["Fields"]:
-        with reading(file):
-            lines = enumerate(re.split("\r\n|\r|\n", _text_of(file)), 1)
-            return [cls.parsed(f"line {n} of {file}", line) for n, line in lines if line.strip()]
+    def read_lines(cls, file: Location) -> list["Fields"]:
+        """The objects of a JSON Lines file."""
+        with read_errors(file):
+            lines = enumerate(re.split("\r\n|\r|\n", _read_text(file)), 1)
+            return [cls.parse(f"line {n} of {file}", line) for n, line in lines if line.strip()]
 
     @classmethod
-    def parsed(cls, where: str, text: str) -> "Fields":
+    def parse(cls, where: str, text: str) -> "Fields":
         try:
             values = json.loads(text)
         except json.JSONDecodeError as error:
@@ -53,52 +54,55 @@ class Fields:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def wrong(self, key: str, expected: str) -> CorruptionError:
+    def error(self, key: str, expected: str) -> CorruptionError:
+        """The error for a field that does not hold what is `expected`."""
         found = reprlib.repr(self.values.get(key))
         return CorruptionError(
             f"{self.prefix + key!r} in {self.where} must be {expected}, not {found}"
         )
 
     def text(self, key: str, default: str = _REQUIRED) -> str:
-        return self._read(key, default, "text", lambda value: _checked(value, str))
+        return self._get(key, default, "text", lambda value: _require(value, str))
 
     def number(self, key: str, default: float = _REQUIRED) -> float:
-        return self._read(key, default, "a number", _number)
+        return self._get(key, default, "a number", _number)
 
     def integer(self, key: str, default: int = _REQUIRED) -> int:
-        return self._read(key, default, "a whole number", _integer)
+        return self._get(key, default, "a whole number", _integer)
 
     def count(self, key: str, default: int = _REQUIRED) -> int:
+        """A whole number that is not negative."""
         number = self.integer(key, default)
         if key in self and number < 0:
-            raise self.wrong(key, "at least 0")
+            raise self.error(key, "at least 0")
         return number
 
     def flag(self, key: str) -> bool:
-        return self._read(key, False, "true or false", _flag)
+        return self._get(key, False, "true or false", _flag)
 
     def integers(self, key: str, default: list[int] = _REQUIRED) -> list[int]:
         def each(value: Any) -> list[int]:
-            return [_integer(item) for item in _checked(value, list)]
+            return [_integer(item) for item in _require(value, list)]
 
-        return self._read(key, default, "a list of whole numbers", each)
+        return self._get(key, default, "a list of whole numbers", each)
 
     def items(self, key: str, default: list[Any] = _REQUIRED) -> list[Any]:
-        return self._read(key, default, "a list", lambda value: _checked(value, list))
+        return self._get(key, default, "a list", lambda value: _require(value, list))
 
     def object(self, key: str, default: dict[str, Any] = _REQUIRED) -> "Fields":
-        values = self._read(key, default, "a JSON object", lambda value: _checked(value, dict))
+        values = self._get(key, default, "a JSON object", lambda value: _require(value, dict))
         return Fields(self.where, values, f"{self.prefix}{key}/")
 
     def members(self) -> dict[str, "Fields"]:
-        """The objects that it holds, by their keys."""
+        """This object's values, which must be objects too, by key."""
         return {key: self.object(key) for key in self.values}
 
     def objects(self, key: str) -> list["Fields"]:
+        """A list of objects."""
         numbered = {str(number): item for number, item in enumerate(self.items(key))}
         return list(Fields(self.where, numbered, f"{self.prefix}{key}/").members().values())
 
-    def _read(
+    def _get(
         self, key: str, default: Value, expected: str, convert: Callable[[Any], Value]
     ) -> Value:
         if key not in self:
@@ -108,10 +112,10 @@ class Fields:
         try:
             return convert(self.values[key])
         except (TypeError, ValueError, OverflowError):
-            raise self.wrong(key, expected) from None
+            raise self.error(key, expected) from None
 
 
-def _text_of(file: Location) -> str:
+def _read_text(file: Location) -> str:
     data = file.read()
     check_not_pointer(file, data)
     try:
@@ -122,7 +126,7 @@ def _text_of(file: Location) -> str:
         ) from None
 
 
-def _checked(value: Any, kind: type[Value]) -> Value:
+def _require(value: Any, kind: type[Value]) -> Value:
     if not isinstance(value, kind):
         raise TypeError
     return value

@@ -11,9 +11,9 @@ import numpy as np
 from trajstore._columns.schema import flatten
 from trajstore._convert import hdf5
 from trajstore._convert.named import groups, hdf5_files, tables
-from trajstore._convert.named.bundle import Bundle, Rows
-from trajstore._convert.numpy_files import Archive, loaded_array
-from trajstore._convert.reader import Choices, files_in, reading
+from trajstore._convert.named.bundle import Bundle, LazyRows
+from trajstore._convert.numpy_files import NpzFile, load_npy
+from trajstore._convert.reader import Choices, files_in, read_errors
 from trajstore._storage.location import Location
 from trajstore.errors import UnsupportedError
 
@@ -22,44 +22,46 @@ SUFFIXES = (".npz", ".npy", *hdf5.SUFFIXES, *tables.SUFFIXES, *TORCH_SUFFIXES)
 
 
 def opened(
-    place: Location, choices: Choices, parsed: tables.Parsed, array_name: str | None = None
+    location: Location, choices: Choices, parsed: tables.Parsed, array_name: str | None = None
 ) -> Bundle:
     """The array in a `.npy` file is named after the file, unless it is given a name."""
-    with reading(place):
-        name = place.name.lower()
-        if place.is_folder():
-            shards = tables.shards_in(place)
-            return tables.opened(shards, parsed) if shards else _folder(place, choices, parsed)
+    with read_errors(location):
+        name = location.name.lower()
+        if location.is_folder():
+            shards = tables.shards_in(location)
+            return tables.opened(shards, parsed) if shards else _folder(location, choices, parsed)
         if name.endswith(tables.SUFFIXES):
-            return tables.opened([place], parsed)
+            return tables.opened([location], parsed)
         if name.endswith(TORCH_SUFFIXES):
-            return _torch(place)
+            return _torch(location)
         if name.endswith(".npy"):
             bundle = Bundle()
-            bundle.add(array_name or place.name[:-4], str(place), loaded_array(place))
+            bundle.add(array_name or location.name[:-4], str(location), load_npy(location))
             return bundle
-        return _npz(place) if name.endswith(".npz") else hdf5_files.opened(place, choices)
+        return _npz(location) if name.endswith(".npz") else hdf5_files.opened(location, choices)
 
 
-def _folder(place: Location, choices: Choices, parsed: tables.Parsed) -> Bundle:
+def _folder(location: Location, choices: Choices, parsed: tables.Parsed) -> Bundle:
     """Its files hold different columns of the same steps, and its JSON files describe them."""
     joined = Bundle()
     with ExitStack() as stack:
-        for file in files_in(place, *SUFFIXES):
+        for file in files_in(location, *SUFFIXES):
             part = opened(file, choices, parsed)
             stack.callback(part.close)
             if part.groups or part.columns.keys() & joined.columns.keys():
-                raise UnsupportedError(f"{place} has several files of the same columns: name one")
+                raise UnsupportedError(
+                    f"{location} has several files of the same columns: name one"
+                )
             joined.columns |= part.columns
             joined.attrs |= part.attrs
-        for file in files_in(place, ".json"):
+        for file in files_in(location, ".json"):
             joined.attrs |= hdf5_files.described_in(file)
         joined.close = stack.pop_all().close
     joined.columns = _without_prefix(joined.columns)
     return joined
 
 
-def _without_prefix(columns: dict[str, Rows]) -> dict[str, Rows]:
+def _without_prefix(columns: dict[str, LazyRows]) -> dict[str, LazyRows]:
     """Files such as `hopper_state.npy` and `hopper_action.npy` all begin with the run's name."""
     shared = commonprefix(list(columns))  # noqa: RUF071 (These are names, and no paths.)
     prefix = shared[: shared.rfind("_") + 1]
@@ -67,25 +69,25 @@ def _without_prefix(columns: dict[str, Rows]) -> dict[str, Rows]:
     return shortened if groups.has_steps(shortened) else columns
 
 
-def _npz(place: Location) -> Bundle:
-    archive = Archive(place)
+def _npz(location: Location) -> Bundle:
+    archive = NpzFile(location)
     bundle = Bundle(close=archive.close)
     for name, shape in archive.shapes.items():
         if shape:
-            label, dtype = f"{name!r} in {place}", archive.dtypes[name]
+            label, dtype = f"{name!r} in {location}", archive.dtypes[name]
             rows = partial(archive.rows, name)
-            bundle.columns[name] = Rows(label, shape, dtype, rows, is_pickle=dtype.hasobject)
+            bundle.columns[name] = LazyRows(label, shape, dtype, rows, is_pickle=dtype.hasobject)
         else:
             bundle.attrs[name] = archive.array(name)
     return groups.with_groups(bundle)
 
 
-def _torch(place: Location) -> Bundle:
+def _torch(location: Location) -> Bundle:
     import pickle
 
     import torch
 
-    with place.open() as file:
+    with location.open() as file:
         try:
             saved = torch.load(file, "cpu", weights_only=True)
         except (pickle.UnpicklingError, EOFError):
@@ -94,8 +96,8 @@ def _torch(place: Location) -> Bundle:
         saved = {f"episode_{number}": episode for number, episode in enumerate(saved)}
     if not isinstance(saved, Mapping):
         raise UnsupportedError(
-            f"{place} is a pickle of more than named tensors, which can run code. If you trust it, "
-            "load it yourself and give its episodes to store.extend()"
+            f"{location} is a pickle of more than named tensors, which can run code. If you trust "
+            "it, load it yourself and give its episodes to store.extend()"
         )
     named = flatten({str(key): value for key, value in saved.items()})
     are_episodes = any(map(_is_ragged, named.values()))
@@ -103,9 +105,9 @@ def _torch(place: Location) -> Bundle:
     for name, value in named.items():
         if are_episodes and isinstance(value, list):
             for number, part in enumerate(value):
-                bundle.add(f"{number}/{name}", f"{name!r} in {place}", _as_array(part))
+                bundle.add(f"{number}/{name}", f"{name!r} in {location}", _as_array(part))
         else:
-            bundle.add(name, f"{name!r} in {place}", _as_array(value))
+            bundle.add(name, f"{name!r} in {location}", _as_array(value))
     return groups.with_groups(bundle)
 
 

@@ -4,6 +4,7 @@ LeRobot finds a step's frame at `from_timestamp + step / fps` in the episode's o
 frames of an episode must follow each other there, but others may lie between two episodes.
 """
 
+import io
 import shutil
 from contextlib import closing
 from fractions import Fraction
@@ -11,12 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trajstore._columns import values
+from trajstore._columns.kinds import DamagedValueError
 from trajstore._columns.schema import Column
-from trajstore._columns.video import Frame
-from trajstore._convert.episode_blocks import Run, runs
-from trajstore._convert.lerobot import paths
-from trajstore._convert.lerobot.mp4 import Mp4
-from trajstore._convert.losses import Notices
+from trajstore._columns.video import DECODERS, Frame, PacketGroup, library
+from trajstore._convert.export import EpisodePart, Notices, episode_parts
+from trajstore._convert.lerobot import features
 from trajstore._read.selection import Selection, rows_per_block
 
 MAX_SECONDS = 1000
@@ -25,9 +25,9 @@ MAX_SECONDS = 1000
 _LEAST_SHRINKAGE = 8  # Packets are taken to be this much smaller than pixels, to size a block.
 
 
-class Copied(NamedTuple):
+class CopiedVideo(NamedTuple):
     info: dict[str, Any]
-    places: list[dict[str, float]]
+    addresses: list[dict[str, float]]
     """The file and the times of each episode."""
 
 
@@ -35,7 +35,7 @@ class _NotCopyableError(Exception):
     """Says why LeRobot would not get the store's pixels from the packets."""
 
 
-def copy(
+def copy_camera(
     selection: Selection,
     name: str,
     root: Path,
@@ -43,8 +43,8 @@ def copy(
     rate: Fraction,
     notices: Notices,
     bar: Any,
-) -> Copied | None:
-    """Returns None, and leaves no file, if the camera has to be written as pictures."""
+) -> CopiedVideo | None:
+    """Copy a camera's packets. Returns None, and leaves no file, if it must become pictures."""
     column, done = selection.schema[name], 0
     schema = {name: column._as_stored}
     try:
@@ -52,13 +52,13 @@ def copy(
             raise _NotCopyableError("it is resized")
         if column.bgr:
             raise _NotCopyableError("red and blue are swapped in its files")
-        with values.damage_in(name), closing(_Camera(column, root, key, rate)) as camera:
-            for run in runs(
+        with values.damage_in(name), closing(_CameraWriter(column, root, key, rate)) as camera:
+            for part in episode_parts(
                 selection, schema, rows_per_block(column._row_bytes // _LEAST_SHRINKAGE)
             ):
-                camera.add(run, run.columns[name].tolist())
-                done += run.stop - run.first
-                bar.update(run.stop - run.first)
+                camera.add(part, part.columns[name].tolist())
+                done += part.stop - part.first
+                bar.update(part.stop - part.first)
     except _NotCopyableError as reason:
         if (folder := root / "videos" / key).exists():
             shutil.rmtree(folder)
@@ -75,28 +75,30 @@ def copy(
             f"An episode of {name!r} lasts over {MAX_SECONDS:,} s and begins between keyframes: "
             f"give LeRobotDataset tolerance_s={0.25 / float(rate):.2g}."
         )
-    return Copied(camera.info, camera.places)
+    return CopiedVideo(camera.info, camera.addresses)
 
 
 def _has_video(selection: Selection, name: str) -> bool:
     column = selection.schema[name]
-    found = runs(selection, {name: column._as_stored}, rows_per_block(column._row_bytes))
-    return any(isinstance(cell, Frame) for run in found for cell in run.columns[name])
+    found = episode_parts(selection, {name: column._as_stored}, rows_per_block(column._row_bytes))
+    return any(isinstance(cell, Frame) for part in found for cell in part.columns[name])
 
 
-class _Camera:
+class _CameraWriter:
+    """Appends each episode's packets to a camera's mp4 files, and notes where they went."""
+
     def __init__(self, column: Column, root: Path, key: str, rate: Fraction) -> None:
         self._column, self._root, self._key, self._rate = column, root, key, rate
         self._file: Mp4 | None = None
         self._number = -1
         self.info: dict[str, Any] = {}
-        self.places: list[dict[str, float]] = []
+        self.addresses: list[dict[str, float]] = []
         self.is_too_long = False
 
-    def add(self, run: Run, cells: list[Any]) -> None:
+    def add(self, part: EpisodePart, cells: list[Any]) -> None:
         if not all(isinstance(cell, Frame) for cell in cells):
             raise _NotCopyableError("only some of its frames are video")
-        file = self._file if run.first and self._file else self._begin(cells[0], run.length)
+        file = self._file if part.first and self._file else self._begin(cells[0], part.length)
         for frame in cells:
             if frame.group.stream != file.stream:
                 raise _NotCopyableError("its codec or settings change within an episode")
@@ -104,14 +106,14 @@ class _Camera:
                 raise _NotCopyableError("an episode skips or repeats frames of its video")
             file.add(frame)
 
-    def _begin(self, first: Frame, length: int) -> Mp4:
+    def _begin(self, first: Frame, length: int) -> "Mp4":
         file, longest = self._file, MAX_SECONDS * self._rate
         if (
             file is None
             or file.stream != first.group.stream
             # HEVC counts pictures on across keyframes, so two videos cannot simply be joined.
             or file.stream.codec == "hevc"
-            or file.size >= paths.VIDEO_FILE_BYTES
+            or file.size >= features.VIDEO_FILE_BYTES
             or file.count + first.number + length > longest
         ):
             file = self._next_file(first)
@@ -122,10 +124,10 @@ class _Camera:
         self.is_too_long |= file.count > 0 and file.count + length > longest
         start, stop = (float(frames / self._rate) for frames in (file.count, file.count + length))
         times = {"from_timestamp": start, "to_timestamp": stop}
-        self.places.append({**paths.address(self._number), **times})
+        self.addresses.append({**features.address(self._number), **times})
         return file
 
-    def _next_file(self, first: Frame) -> Mp4:
+    def _next_file(self, first: Frame) -> "Mp4":
         stream, shape = first.group.stream, self._column.shape
         if shape[2:] != (3,):
             raise _NotCopyableError("it is grey, and LeRobot gives video three channels")
@@ -135,7 +137,7 @@ class _Camera:
             )
         self.close()
         self._number += 1
-        path = paths.new_file(self._root, paths.VIDEO_PATH, self._number, self._key)
+        path = features.new_file(self._root, features.VIDEO_PATH, self._number, self._key)
         self._file = file = Mp4(path, first.group, self._rate)
         self.info = self.info or {
             "video.height": stream.height,
@@ -143,7 +145,7 @@ class _Camera:
             "video.codec": stream.codec,
             "video.pix_fmt": file.pixel_format,
             "video.is_depth_map": False,
-            "video.fps": paths.as_number(self._rate),
+            "video.fps": features.as_number(self._rate),
             "video.channels": 3,
             "has_audio": False,
         }
@@ -153,3 +155,61 @@ class _Camera:
         file, self._file = self._file, None
         if file is not None:
             file.close()
+
+
+class Mp4:
+    """An mp4 file at a constant rate, written from packets that are encoded already."""
+
+    def __init__(self, path: Path, first: PacketGroup, rate: Fraction) -> None:
+        self._av = av = library()
+        self.stream, self.pixel_format = first.stream, _pixel_format(first)
+        self.count = self.size = 0
+        """The frames and bytes so far."""
+        self._tick = 1 / rate
+        self._since_keyframe: list[bytes] = []
+        # Some codecs leave it to the container to say how colours are coded.
+        self._container = av.open(str(path.absolute()), "w", "mp4", {"movflags": "write_colr"})
+        # PyAV starts an encoder for a new stream, which would put in its own set-up bytes. It
+        # starts none for a copy of a stream.
+        with av.open(io.BytesIO(), "w", "mp4") as unused:
+            template = unused.add_stream(self.stream.codec, rate)
+            self._track = self._container.add_stream_from_template(template, opaque=True)
+        self._track.time_base = self._tick
+        context = self._track.codec_context
+        context.height, context.width = self.stream.height, self.stream.width
+        context.pix_fmt, context.extradata = self.pixel_format, self.stream.setup or None
+        context.color_range, context.colorspace = self.stream.color_range, self.stream.colorspace
+
+    def can_take(self, frame: Frame) -> bool:
+        """Whether the file ends in just the packets that `frame` needs before its own."""
+        return not frame.number or frame.group.packets[: frame.number] == self._since_keyframe
+
+    def add(self, frame: Frame) -> None:
+        data = frame.group.packets[frame.number]
+        packet = self._av.Packet(len(data))  # With the padding that parsers read into.
+        packet.update(data)
+        packet.stream, packet.time_base = self._track, self._tick
+        packet.pts, packet.dts, packet.duration = self.count, self.count, 1
+        packet.is_keyframe = not frame.number
+        self._container.mux(packet)
+        self._since_keyframe[frame.number :] = [data]
+        self.count, self.size = self.count + 1, self.size + len(data)
+
+    def close(self) -> None:
+        self._container.close()
+
+
+def _pixel_format(group: PacketGroup) -> str:
+    """The pixel format, which a VP9 file must state and only a decoder can tell."""
+    av = library()
+    context = av.CodecContext.create(DECODERS[group.stream.codec], "r")
+    context.thread_count, context.extradata = 1, group.stream.setup or None
+    packet = av.Packet(len(group.packets[0]))
+    packet.update(group.packets[0])
+    try:
+        pictures = context.decode(packet) + context.decode(None)
+    except av.FFmpegError as error:
+        raise DamagedValueError(f"has a keyframe that cannot be decoded: {error}") from error
+    if not pictures:
+        raise DamagedValueError("has a keyframe that gives no picture")
+    return str(pictures[0].format.name)

@@ -1,36 +1,46 @@
-"""diffusion_policy's and UMI's replay buffer: a Zarr group, as a folder or a zip."""
+"""Imports and exports diffusion_policy's and UMI's replay buffer, which is a Zarr group."""
 
 import logging
 import re
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trajstore._arrays import Floats, Ints
+from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import MAX_COLUMNS, MAX_DEPTH
 from trajstore._convert import flat
-from trajstore._convert.documents import Fields
+from trajstore._convert.export import new_path
+from trajstore._convert.json_fields import Fields
 from trajstore._convert.reader import (
     Choices,
-    Files,
     Leaf,
+    OpenFiles,
     Reader,
-    Record,
+    SourceRecord,
     check_not_pointer,
     check_size,
     files_in,
-    reading,
-    visible,
+    list_names,
+    read_errors,
 )
 from trajstore._convert.video_files import Clip, VideoFile
-from trajstore._display import keyword
-from trajstore._storage.location import Location
-from trajstore.errors import CorruptionError, MissingFileError, UnsupportedError, needs_extra
+from trajstore._display import format_names, keyword, progress_bar
+from trajstore._read.selection import Selection, blocks, rows_per_block
+from trajstore._storage.location import Location, PathLike
+from trajstore.errors import (
+    CorruptionError,
+    MissingFileError,
+    SchemaError,
+    UnsupportedError,
+    needs_extra,
+)
 
 _ENDS = "meta/episode_ends"
 _DOCUMENTS = (".zarray", ".zattrs", ".zgroup", ".zmetadata", "zarr.json")
@@ -39,36 +49,39 @@ _CODECS |= {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quan
 _CODECS |= {f"imagecodecs_{name}" for name in ("jpeg", "jpeg2k", "jpegxl", "png", "webp", "avif")}
 _LATE_STEPS = 10  # A recorder stops its cameras a moment before the robot.
 
+_CHUNK_BYTES = 2 << 20  # As diffusion_policy chooses.
+_TEXT_BYTES = 64
+
 logger = logging.getLogger("trajstore")
 
 
 class ZarrBuffer(Reader):
     ends = "where 'meta/episode_ends' says"
 
-    def __init__(self, place: Location, choices: Choices) -> None:
-        super().__init__(place, choices)
-        with closing(_Group(place, choices)) as group:
+    def __init__(self, location: Location, choices: Choices) -> None:
+        super().__init__(location, choices)
+        with closing(_ZarrGroup(location, choices)) as group:
             ends = group.array(_ENDS)
-            check_size(place, ends.shape, ends.dtype)
+            check_size(location, ends.shape, ends.dtype)
             self._stops = np.append(0, ends[:]).astype(np.int64, casting="same_kind")
             if (np.diff(self._stops) <= 0).any():
-                raise CorruptionError(f"the numbers of {place / _ENDS} do not rise")
+                raise CorruptionError(f"the numbers of {location / _ENDS} do not rise")
             self.count, self._names = len(self._stops) - 1, group.arrays("data")
             self._attrs = {}
             for name in group.arrays("meta"):
                 array = group.array(f"meta/{name}")
                 if f"meta/{name}" != _ENDS and array.shape[:1] == (self.count,):
-                    check_size(place, array.shape, array.dtype)
+                    check_size(location, array.shape, array.dtype)
                     self._attrs[name] = array[:]
             # A recording that was cut off has steps after the last end.
             rows = min((group.rows(f"data/{name}") for name in self._names), default=0)
         self._finished = self.count
         if rows > self._stops[-1]:
             self._stops, self.count = np.append(self._stops, rows), self.count + 1
-        self._folder, self._cameras = place.parent / "videos", {}
-        if place.name == "replay_buffer.zarr" and "timestamp" in self._names:
+        self._folder, self._cameras = location.parent / "videos", {}
+        if location.name == "replay_buffer.zarr" and "timestamp" in self._names:
             videos = [
-                x for n in visible(self._folder)[:1] for x in files_in(self._folder / n, ".mp4")
+                x for n in list_names(self._folder)[:1] for x in files_in(self._folder / n, ".mp4")
             ]
             self._cameras = {f"camera_{x.name.removesuffix('.mp4')}": x.name for x in videos}
             self.videos = dict.fromkeys(self._cameras, False)
@@ -76,32 +89,36 @@ class ZarrBuffer(Reader):
     def other_files(self, number: int) -> dict[str, Location]:
         return {name: self._folder / f"{number}/{file}" for name, file in self._cameras.items()}
 
-    def record(self, number: int, files: Files) -> Record:
-        group = files.held("group", None, partial(_Group, self.place, self.choices))
+    def record(self, number: int, files: OpenFiles) -> SourceRecord:
+        group = files.get("group", None, partial(_ZarrGroup, self.location, self.choices))
         start, stop = self._stops[number : number + 2].tolist()
 
         def load(name: str) -> Any:
-            array, rows = files.held(("array", name), None, partial(group.chunked, f"data/{name}"))
+            array, rows = files.get(
+                ("array", name), None, partial(group.chunk_reader, f"data/{name}")
+            )
             if array.shape[0] < stop:
                 raise ValueError(f"{name!r} has {array.shape[0]:,} rows, and episodes go on after")
-            check_size(f"{name!r} in {self.place}", (stop - start, *array.shape[1:]), array.dtype)
+            check_size(
+                f"{name!r} in {self.location}", (stop - start, *array.shape[1:]), array.dtype
+            )
             values = rows(start, stop)
             return values.tolist() if values.dtype.kind in "OSTU" else values
 
         def clip(name: str, file: Location) -> Clip:
-            video = files.held(("video", name), file, partial(VideoFile, file))
-            with reading(file):
+            video = files.get(("video", name), file, partial(VideoFile, file))
+            with read_errors(file):
                 return Clip(video, _frame_numbers(file, video.times, np.ravel(load("timestamp"))))
 
         leaves = {name: Leaf(partial(load, name)) for name in self._names}
         leaves |= {n: Leaf(partial(clip, n, file)) for n, file in self.other_files(number).items()}
         is_complete = number < self._finished
         attrs = {name: x[number] for name, x in self._attrs.items()} if is_complete else {}
-        return Record(leaves, attrs, is_complete)
+        return SourceRecord(leaves, attrs, is_complete)
 
 
 def _frame_numbers(file: Location, frames: Floats, steps: Floats) -> Ints:
-    """As diffusion_policy pairs them: step k gets the first frame at or after k periods."""
+    """The frame for each step. As in diffusion_policy, step k gets the first from k periods on."""
     period = float(np.median(np.diff(steps))) if len(steps) > 1 else 1.0
     numbers = frames.searchsorted((np.arange(len(steps)) - 1e-3) * period)
     if (late := (numbers == len(frames)).sum()) > _LATE_STEPS:
@@ -111,15 +128,17 @@ def _frame_numbers(file: Location, frames: Floats, steps: Floats) -> Ints:
     return np.minimum(numbers, len(frames) - 1)
 
 
-class _Group:
-    """An open group. Unlike zarr's own stores, it does not take a missing chunk for fill values."""
+class _ZarrGroup:
+    """An open group, in a folder or a zip. Unlike in zarr, a missing chunk is an error."""
 
-    def __init__(self, place: Location, choices: Choices) -> None:
-        self._place, self._fills = place, choices.fills
+    def __init__(self, location: Location, choices: Choices) -> None:
+        self._place, self._fills = location, choices.fills
         self._zip, self._root, self._folders = None, "", defaultdict[str, set[str]](set)
         with ExitStack() as stack:
-            if place.name.endswith(".zip"):
-                self._zip = stack.enter_context(zipfile.ZipFile(stack.enter_context(place.open())))
+            if location.name.endswith(".zip"):
+                self._zip = stack.enter_context(
+                    zipfile.ZipFile(stack.enter_context(location.open()))
+                )
                 self._index([x for x in self._zip.namelist() if not x.startswith("__MACOSX")])
             self.close = stack.pop_all().close
 
@@ -152,8 +171,8 @@ class _Group:
         return data
 
     def _document(self, key: str) -> Fields:
-        """One that is absent has no fields."""
-        return Fields.parsed(str(self._place / key), (self._read(key) or b"{}").decode("utf-8-sig"))
+        """A JSON file of the group, with no fields if the file is absent."""
+        return Fields.parse(str(self._place / key), (self._read(key) or b"{}").decode("utf-8-sig"))
 
     def arrays(self, root: str) -> list[str]:
         """The paths of the arrays under a group."""
@@ -171,7 +190,7 @@ class _Group:
             names = (
                 sorted(self._folders[self._root + path])
                 if self._zip
-                else visible(self._place / path)
+                else list_names(self._place / path)
             )
             if any(re.fullmatch(r"[0-9]+(\.[0-9]+)+|0", name) for name in names) and not (
                 node or self._read(f"{path}/.zgroup")
@@ -199,18 +218,18 @@ class _Group:
                 with needs_extra("images"):
                     import imagecodecs.numcodecs
                 imagecodecs.numcodecs.register_codecs([codec["id"]], verbose=False)
-        store = zarr.storage.MemoryStore(_Keys(self._read), read_only=True)
+        store = zarr.storage.MemoryStore(_LazyFiles(self._read), read_only=True)
         array = zarr.open_array(store, path=path, mode="r")
         check_size(self._place / path, array.chunks, array.dtype)
         return array
 
-    def chunked(self, path: str) -> tuple[Any, flat.Chunked]:
+    def chunk_reader(self, path: str) -> tuple[Any, flat.ChunkReader]:
         array = self.array(path)
-        return array, flat.Chunked(array, array.chunks[0], array.__getitem__)
+        return array, flat.ChunkReader(array, array.chunks[0], array.__getitem__)
 
 
-class _Keys(dict[str, Any]):
-    """What zarr's `MemoryStore` asks of its dict, answered by a function."""
+class _LazyFiles(dict[str, Any]):
+    """A dict for zarr's `MemoryStore` that reads each file when it is asked for."""
 
     def __init__(self, read: Callable[[str], bytes | None]) -> None:
         self._read = read
@@ -221,3 +240,58 @@ class _Keys(dict[str, Any]):
         if (data := self._read(key)) is None:
             raise KeyError(key)
         return cpu.Buffer.from_bytes(data)
+
+
+def to_zarr(selection: Selection, dest: PathLike) -> None:
+    import numcodecs
+    import zarr
+
+    schema = selection.schema
+    kinds = {name: kind_of(column) for name, column in schema.items()}
+    odd = [name for name, kind in kinds.items() if not kind.column._is_array and not kind.is_text]
+    if odd:
+        raise UnsupportedError(f"Zarr takes numbers and text, so leave out {format_names(odd)}")
+    keys = {name: name.replace("/", "_").replace("\\", "_").lstrip(".") for name in schema}
+    counts = Counter(keys.values())
+    if twice := [name for name, key in keys.items() if counts[key] > 1 or not key]:
+        raise SchemaError(
+            f"in a flat group, the columns {format_names(twice)} have no name of their own"
+        )
+    compressor = numcodecs.Blosc("zstd", 5, numcodecs.Blosc.NOSHUFFLE)
+    options: dict[str, Any] = {"compressors": compressor, "config": {"write_empty_chunks": True}}
+    with (
+        new_path(dest) as path,
+        progress_bar(dest, selection.num_steps * len(schema), "rows") as bar,
+    ):
+        # After a failure zarr's other writes go on in the background, and would make the folder
+        # anew. So it writes to memory, and this thread alone to the disk.
+        written: dict[str, Any] = {}
+        root = zarr.open_group(zarr.storage.MemoryStore(written), mode="w", zarr_format=2)
+        root.create_group("meta").create_array("episode_ends", data=selection.ends, **options)
+        data = root.create_group("data")
+        for name, column in schema.items():
+            row_bytes = max(1, column._row_bytes) if column._is_array else _TEXT_BYTES
+            rows = max(1, min(_CHUNK_BYTES // row_bytes, selection.num_steps))
+            array = data.create_array(
+                keys[name],
+                shape=(selection.num_steps, *column.shape),
+                chunks=(rows, *(max(1, size) for size in column.shape)),
+                dtype=str if kinds[name].is_text else kinds[name].numpy_dtype,
+                **options,
+            )
+            # A block is whole chunks, so zarr never needs one that has left its memory.
+            size = rows * max(1, rows_per_block(row_bytes) // rows)
+            first = 0
+            for _, steps, columns in blocks(selection, {name: column}, size):
+                array[first : first + len(steps)] = kinds[name].to_numpy(columns[name])
+                first += len(steps)
+                _move_files(written, path)
+                bar.update(len(steps))
+        _move_files(written, path)
+
+
+def _move_files(files: dict[str, Any], folder: Path) -> None:
+    while files:
+        key, buffer = files.popitem()
+        (folder / key).parent.mkdir(parents=True, exist_ok=True)
+        (folder / key).write_bytes(buffer.to_bytes())
