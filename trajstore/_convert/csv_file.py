@@ -23,6 +23,7 @@ _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 100
 _HEAD_BYTES = 1 << 16
 _MAX_NUMBER_LENGTH = 100
+_MAX_PADDED_CELLS = 1 << 29
 _PROBED_CELLS = 64
 # A spreadsheet saves flags in its user's language.
 _TRUE = ("true", "wahr", "vrai", "vero", "verdadero", "verdadeiro", "waar")
@@ -232,6 +233,11 @@ def _split(data: bytes, delimiter: str, width: int = 1) -> list[Any]:
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
     if uneven:  # Arrow takes rows of one width only, so each other width is read by itself.
+        count = len(table) + sum(map(len, uneven.values()))
+        if count * max(uneven) > _MAX_PADDED_CELLS:
+            raise ArgumentError(
+                f"a CSV file has a row of {max(uneven):,} cells: check its line ends"
+            )
         tables = [table]
         for own_width, rows in uneven.items():
             text = "".join(f"{row.text}\n" for row in rows)
@@ -239,7 +245,7 @@ def _split(data: bytes, delimiter: str, width: int = 1) -> list[Any]:
             tables.append(pa.table({str(at): cells for at, cells in enumerate(columns)}))
         table = pa.concat_tables(tables, promote_options="default")
         moved = [row.number - 1 for rows in uneven.values() for row in rows]
-        positions = np.append(np.delete(np.arange(len(table)), moved), moved)
+        positions = np.append(np.delete(np.arange(count), moved), moved)
         table = table.take(positions.argsort())
     return [cells.chunk(0).fill_null("") for cells in table.combine_chunks().columns]
 

@@ -1,6 +1,5 @@
 """Finds the runs in a bundle that has a row for each episode or environment, and not each step."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,8 +20,6 @@ _SMOOTHER = 2
 _PROBED = 16
 _FEW_STEPS = 10
 _CHANNELS = (1, 3, 4)
-
-logger = logging.getLogger("trajstore")
 
 
 def anchor(bundle: Bundle) -> LazyRows:
