@@ -22,12 +22,16 @@ from trajstore._arrays import integer
 from trajstore._system import IS_WINDOWS
 from trajstore.errors import ArgumentError, Error, WorkerError, needs_extra
 
-_AHEAD = 4  # Tasks under way for each worker. One that is slow holds up the commits, not the work.
+_TASKS_AHEAD = (
+    4  # For each worker. With these waiting, one slow task does not leave the others idle.
+)
 _WATCH_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class Workers:
+    """A job's argument `workers`: a number of processes, or `"ray"`."""
+
     choice: int | Literal["ray"]
 
     def __post_init__(self) -> None:
@@ -47,6 +51,7 @@ class Workers:
         return self.choice == "ray" or self.choice > 1
 
     def count(self) -> int:
+        """The number of processes, or of the cluster's CPUs."""
         if self.choice != "ray":
             return self.choice
         with needs_extra("ray"):
@@ -56,22 +61,27 @@ class Workers:
         return max(1, int(ray.cluster_resources().get("CPU", 1)))
 
     def map(self, function: Callable[[Any], Any], tasks: Sequence[Any]) -> Generator[Any]:
-        """`map(function, tasks)`, in order."""
-        run = _on_ray if self.choice == "ray" else _in_forks
+        """`map(function, tasks)` on the workers, in order. Closing the generator stops them."""
+        run = _map_on_ray if self.choice == "ray" else _map_in_forks
         return run(function, tasks, self.count())
 
 
-def _in_forks(function: Callable[[Any], Any], tasks: Sequence[Any], count: int) -> Generator[Any]:
+def _map_in_forks(
+    function: Callable[[Any], Any], tasks: Sequence[Any], count: int
+) -> Generator[Any]:
     """A fork inherits `function`, so it need not pickle, and the caller's script needs no guard.
 
-    Not on a `ProcessPoolExecutor`: Ctrl-C can leave a future locked, and its shutdown then hangs.
+    The standard library's pools can hang. `ProcessPoolExecutor` does so if Ctrl-C strikes while it
+    holds a lock, or if a worker is killed halfway through a reply; `multiprocessing.Pool` does so
+    whenever a busy worker is killed. Here the driver holds no lock that a thread waits for, and
+    each worker replies on a pipe of its own, which closes when that worker dies.
     """
     context = multiprocessing.get_context("fork")
     positions: SimpleQueue[int | None] = context.SimpleQueue()
     workers: dict[Any, BaseProcess] = {}  # By the pipe on which each replies.
     replies: dict[int, tuple[Any, BaseException | None]] = {}
 
-    def start(position: int) -> int:
+    def submit(position: int) -> int:
         positions.put(position)
         return position
 
@@ -79,13 +89,13 @@ def _in_forks(function: Callable[[Any], Any], tasks: Sequence[Any], count: int) 
         for _ in range(count):
             reading, writing = context.Pipe(duplex=False)
             arguments = (function, tasks, positions, writing, os.getpid())
-            workers[reading] = context.Process(target=_serve, args=arguments)
-            # Python warns of threads, and a progress bar has one.
+            workers[reading] = context.Process(target=_run_worker, args=arguments)
+            # Python warns of a fork in a process with threads, and a progress bar has one.
             with writing, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 workers[reading].start()
-        for position in _ahead(map(start, range(len(tasks))), count):
+        for position in _look_ahead(map(submit, range(len(tasks))), count):
             while position not in replies:
-                replies |= _received(workers)
+                replies |= _receive(workers)
             result, error = replies.pop(position)
             if error is not None:
                 raise error
@@ -103,7 +113,7 @@ def _in_forks(function: Callable[[Any], Any], tasks: Sequence[Any], count: int) 
         positions.close()
 
 
-def _received(pipes: Iterable[Any]) -> dict[int, Any]:
+def _receive(pipes: Iterable[Any]) -> dict[int, Any]:
     """The next replies, by the positions of their tasks."""
     ready: list[Any] = wait(pipes)
     try:
@@ -112,19 +122,15 @@ def _received(pipes: Iterable[Any]) -> dict[int, Any]:
         raise WorkerError("a worker process was killed, perhaps for want of memory") from None
 
 
-def _serve(
+def _run_worker(
     function: Callable[[Any], Any],
     tasks: Sequence[Any],
     positions: "SimpleQueue[int | None]",
     replies: Connection,
     driver: int,
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to all. The driver acts.
-    threading.Thread(target=_end_with, args=(driver,), daemon=True).start()
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # Its thread pool hangs in a fork.
-        torch.manual_seed(int.from_bytes(os.urandom(7)))  # Or all workers would draw alike.
-    np.random.seed()
+    """Run the task at each position in the queue, and reply with its result or exception."""
+    _set_up_worker(driver)
     for position in iter(positions.get, None):
         try:
             reply = function(tasks[position]), None
@@ -133,26 +139,36 @@ def _serve(
         replies.send((position, reply))
 
 
-def _end_with(driver: int) -> None:
-    """A driver that is killed cannot end its workers, but they then get another parent."""
+def _set_up_worker(driver: int) -> None:
+    """Leave Ctrl-C to the driver, end when the driver does, and take new random seeds."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_when_orphaned, args=(driver,), daemon=True).start()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Torch's thread pool hangs in a fork.
+        torch.manual_seed(int.from_bytes(os.urandom(7)))
+    np.random.seed()
+
+
+def _exit_when_orphaned(driver: int) -> None:
+    """End this worker once the driver is killed, which gives the worker another parent."""
     while os.getppid() == driver:
         time.sleep(_WATCH_SECONDS)
     os._exit(1)
 
 
-def _on_ray(function: Callable[[Any], Any], tasks: Sequence[Any], count: int) -> Generator[Any]:
+def _map_on_ray(function: Callable[[Any], Any], tasks: Sequence[Any], count: int) -> Generator[Any]:
     import ray
 
     remote = ray.remote(lambda function, task: function(task))
     shared, started = ray.put(function), set()
 
-    def start(task: Any) -> Any:
+    def submit(task: Any) -> Any:
         reference = remote.remote(shared, task)
         started.add(reference)
         return reference
 
     try:
-        for reference in _ahead(map(start, tasks), count):
+        for reference in _look_ahead(map(submit, tasks), count):
             yield ray.get(reference)
             started.remove(reference)
     except ray.exceptions.RayTaskError as error:
@@ -164,10 +180,11 @@ def _on_ray(function: Callable[[Any], Any], tasks: Sequence[Any], count: int) ->
             ray.cancel(reference)
 
 
-def _ahead(started: Iterator[Any], workers: int) -> Iterator[Any]:
+def _look_ahead(started: Iterator[Any], workers: int) -> Iterator[Any]:
+    """Yield the tasks in order. Advancing `started` submits one, and it is kept a few ahead."""
     waiting: deque[Any] = deque()
     for task in started:
         waiting.append(task)
-        if len(waiting) >= _AHEAD * workers:
+        if len(waiting) >= _TASKS_AHEAD * workers:
             yield waiting.popleft()
     yield from waiting
