@@ -38,7 +38,7 @@ class _ColumnGroup(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         path, names = f"{self._prefix}{key}", self._episode._names
         if path in names:
-            return self._episode._leaf(path)
+            return self._episode._column(path)
         if key not in self:
             raise MissingColumnError(f"no column {path!r}; the columns are {format_names(names)}")
         return _ColumnGroup(self._episode, f"{path}/")
@@ -53,18 +53,18 @@ class _ColumnGroup(Mapping[str, Any]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def _items_to_store(self, but: Container[str] = ()) -> list[tuple[str, Any]]:
-        """Its columns by path, as a store takes them with the least decoding."""
+    def _items_to_store(self, exclude: Container[str] = ()) -> list[tuple[str, Any]]:
+        """The (path, value) of each column in the group, decoded as little as possible."""
         below = (name for name in self._episode._names if name.startswith(self._prefix))
-        columns = self._episode._columns_to_store([name for name in below if name not in but])
+        columns = self._episode._columns_to_store([name for name in below if name not in exclude])
         return [(name.removeprefix(self._prefix), value) for name, value in columns.items()]
 
     def __repr__(self) -> str:
         return f"<columns {format_names(self)} under {self._prefix[:-1]!r}>"
 
 
-class _Tree(dict[str, Any]):
-    """Nested dicts that also take a path."""
+class _FinalValues(dict[str, Any]):
+    """An episode's final values, as nested dicts that also take a path such as `a/b`."""
 
     def __missing__(self, path: str) -> Any:
         try:
@@ -126,7 +126,7 @@ class Episode(_ColumnGroup):
     @cached_property
     def final(self) -> Mapping[str, Any]:
         """For some columns, the value that follows the last step."""
-        return _Tree(nest({name: self._final_value(name) for name in self._finals}))
+        return _FinalValues(nest({name: self._final_value(name) for name in self._finals}))
 
     @property
     def attrs(self) -> Mapping[str, Any]:
@@ -156,10 +156,10 @@ class Episode(_ColumnGroup):
         return nest(self._read(names, first, last))
 
     def __getitem__(self, key: str | slice) -> Any:
-        return self._sliced(key) if isinstance(key, slice) else super().__getitem__(key)
+        return self._slice(key) if isinstance(key, slice) else super().__getitem__(key)
 
-    def _sliced(self, rows: slice) -> "Episode":
-        """A slice counts rows, as it does in a column, whatever the number of the first step."""
+    def _slice(self, rows: slice) -> "Episode":
+        """`episode[rows]`. Rows count from 0, whatever the number of the first step."""
         first, last, stride = rows.indices(self.length)
         if stride != 1 or first >= last:
             raise OutOfRangeError(
@@ -168,14 +168,14 @@ class Episode(_ColumnGroup):
             )
         is_cut = last < self.length
         finals = self._finals_to_store()
-        columns = self._between(first, last + is_cut)
+        columns = self._rows_to_store(first, last + is_cut)
         if is_cut:
-            finals = {name: _last_of(columns[name]) for name in finals}
+            finals = {name: _last_row(columns[name]) for name in finals}
         steps = {name: value[: last - first] for name, value in columns.items()}
         return Episode(steps, finals, self.attrs, complete=self.complete)
 
-    def _between(self, first: int, last: int) -> dict[str, Any]:
-        """Some rows of all columns, as a store takes them."""
+    def _rows_to_store(self, first: int, last: int) -> dict[str, Any]:
+        """Rows `first` to `last` of every column, in a form that a store takes."""
         return {
             name: value[first:last]
             for name, value in self._columns_to_store(list(self._names)).items()
@@ -188,16 +188,16 @@ class Episode(_ColumnGroup):
         """
         new = flatten(columns)
         new_groups = {group for name in new for group in ancestors(name)}
-        gone = set()
+        replaced = set()
         for name in self._names:
             if name in new_groups or any(path in new for path in (name, *ancestors(name))):
-                gone.add(name)
+                replaced.add(name)
         finals = {
-            name: value for name, value in self._finals_to_store().items() if name not in gone
+            name: value for name, value in self._finals_to_store().items() if name not in replaced
         }
         # A column that is replaced keeps its place in the order.
-        leaves = dict.fromkeys(name for name in self._names if name not in gone or name in new)
-        leaves |= dict(self._items_to_store(gone)) | new
+        leaves = dict.fromkeys(name for name in self._names if name not in replaced or name in new)
+        leaves |= dict(self._items_to_store(replaced)) | new
         return Episode(leaves, finals, self.attrs, complete=self.complete)
 
     def __repr__(self) -> str:
@@ -224,45 +224,50 @@ class Episode(_ColumnGroup):
 
     @property
     def _schema(self) -> Schema:
-        """What is known of its columns without looking at their values."""
+        """The columns' types, where they are known without looking at the values."""
         return {}
 
     @property
     def _names(self) -> Mapping[str, Any]:
+        """A mapping whose keys are the paths of all columns."""
         return self._leaves
 
     @cached_property
     def _leaves(self) -> dict[str, Any]:
+        """The columns as they were given, by path."""
         return flatten(self._columns)
 
     @cached_property
     def _finals(self) -> dict[str, Any]:
+        """The final values as they were given, by path."""
         return flatten(self._final, self._names)
 
-    def _leaf(self, name: str) -> Any:
+    def _column(self, name: str) -> Any:
+        """A whole column as the user gets it. It is decoded once, and then kept."""
         if name not in self._loaded:
-            self._loaded[name] = _loaded(name, self._leaves[name])
+            self._loaded[name] = _decode(name, self._leaves[name])
         return self._loaded[name]
 
     def _read(self, names: list[str], start: int, stop: int) -> dict[str, Any]:
-        return {name: _loaded(name, self._leaves[name][start:stop]) for name in names}
+        return {name: _decode(name, self._leaves[name][start:stop]) for name in names}
 
     def _final_value(self, name: str) -> Any:
-        return _loaded(name, self._finals[name])
+        return _decode(name, self._finals[name])
 
-    def _unread(self, names: list[str]) -> dict[str, Any]:
+    def _original_columns(self, names: list[str]) -> dict[str, Any]:
+        """Some columns, not decoded, and so without the user's changes in place."""
         return {name: self._leaves[name] for name in names}
 
     def _columns_to_store(self, names: list[str]) -> dict[str, Any]:
-        """Columns for a store. The user may have changed, in place, those that were read."""
-        leaves = self._unread(names)
+        """Some columns in a form that a store takes, with the user's changes in place."""
+        leaves = self._original_columns(names)
         for name in self._loaded.keys() & leaves.keys():
             if isinstance(leaves[name], StoredValues):
                 leaves[name] = leaves[name].edited(name, self._loaded[name], 1)
         return leaves
 
     def _finals_to_store(self) -> dict[str, Any]:
-        """The same for final values, which the user may also have replaced."""
+        """The final values in a form that a store takes, with the user's changes."""
         if "final" not in vars(self):
             return self._finals
         finals = flatten(self.final, self._names)
@@ -273,18 +278,20 @@ class Episode(_ColumnGroup):
         return finals
 
 
-def _last_of(rows: Any) -> Any:
-    """A pandas Series would take an index for a label."""
+def _last_row(rows: Any) -> Any:
+    """`rows[-1]`, also for a pandas Series, which would take the -1 for a label."""
     return rows[-1] if isinstance(rows, StoredValues) else next(iter(rows[len(rows) - 1 :]))
 
 
 def _is_frame_of(column: Column, value: Any) -> bool:
+    """Whether `column` is an image column, and `value` has the form of one of its frames."""
     if not kind_of(column).has_files or not isinstance(value, np.ndarray):
         return False
     return (value.shape, value.dtype) == (column.shape, column._array_dtype)
 
 
-def _loaded(name: str, value: Any) -> Any:
+def _decode(name: str, value: Any) -> Any:
+    """A value as the user gets it."""
     if not isinstance(value, StoredValues):
         return value
     loaded = value.load(name)
@@ -292,5 +299,6 @@ def _loaded(name: str, value: Any) -> Any:
 
 
 def html_columns(schema: Schema) -> str:
+    """A schema as a table for notebooks."""
     rows = ([name, column, "yes" if column.final else ""] for name, column in schema.items())
     return _display.html_table(["column", "holds", "final"], rows)

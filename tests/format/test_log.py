@@ -126,7 +126,7 @@ def test_features_are_carried_into_later_entries_checkpoints_and_copies(
 ):
     rewrite(first_entry, lambda header: header.update(features=["warp"]))
     with monkeypatch.context() as patch:
-        patch.setattr(header, "KNOWN", frozenset({"warp"}))
+        patch.setattr(header, "KNOWN_FEATURES", frozenset({"warp"}))
         patch.setattr(state, "CHECKPOINT_EVERY", 2)
         filled(path, [1, 1, 1]).copy(tmp_path / "copy")
     assert list((path / "log").glob("*.checkpoint.arrow"))

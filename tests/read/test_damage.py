@@ -81,8 +81,19 @@ def test_a_damaged_log_entry_is_named(path, damage, number, mode):
     filled(path, [2, 2, 2])
     victim = path / "log" / f"{number:020}.arrow"
     DAMAGE[damage](victim)
-    with pytest.raises(trajstore.CorruptionError, match=re.escape(victim.name)):
+    with pytest.raises(trajstore.CorruptionError, match=re.escape(victim.name)) as raised:
         trajstore.open(path, mode)
+    assert raised.value.file.endswith(victim.name)
+
+
+@pytest.mark.parametrize("damage", ["missing", "cut"])
+def test_the_damaged_file_of_a_tag_is_named(path, damage):
+    filled(path, [2]).tag("first")
+    [victim] = (path / "tags").iterdir()
+    DAMAGE[damage](victim)
+    with pytest.raises(trajstore.CorruptionError) as raised:
+        trajstore.open(path, at="first")
+    assert raised.value.file.endswith(victim.name)
 
 
 def test_segments_without_a_log_are_not_taken_for_an_empty_folder(path):

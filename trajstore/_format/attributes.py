@@ -14,44 +14,50 @@ from trajstore._columns import values
 from trajstore._format.index import Index
 from trajstore.errors import CorruptionError, SchemaError
 
-_RUN_BYTES = 4 << 20  # Larger runs are never copied, so that much text takes its memory once.
+_RUN_BYTES = 4 << 20  # Larger runs are never merged, since a copy would double their memory.
 
 
-class _Texts(NamedTuple):
+class _Run(NamedTuple):
     ids: Ints
-    """In order. Where one repeats, the first has the text."""
+    """Sorted. An id repeats for each piece of its episode, and the first row has the text."""
     texts: Any
+    """An Arrow array with a row for each of `ids`."""
 
 
 @dataclass(frozen=True)
 class Attributes:
-    runs: tuple[_Texts, ...] = ()
-    """In the order of their ids. Small ones are merged, so that there are few."""
-    edits: tuple[Mapping[int, str], ...] = ()
-    """Texts that stand in for those of `runs`, the newest last. They are merged likewise."""
-    revision: int = -1
-    """An entry since which no episode's text has changed."""
+    """The attributes of all episodes of one state."""
 
-    def edited(self, texts: Mapping[int, str], number: int) -> "Attributes":
+    runs: tuple[_Run, ...] = ()
+    """The texts that episodes were written with, by id. Small runs are merged, to keep them few."""
+    edits: tuple[Mapping[int, str], ...] = ()
+    """Texts that replace those in `runs`, the newest last. Small edits are merged too."""
+    revision: int = -1
+    """The number of an entry since which no episode's text has changed."""
+
+    def with_edits(self, texts: Mapping[int, str], number: int) -> "Attributes":
+        """The attributes after entry `number` has replaced the `texts` of some episodes."""
         edits = [*self.edits, texts]
         while len(edits) > 1 and 2 * len(edits[-1]) >= len(edits[-2]):
             edits[-2:] = [{**edits[-2], **edits[-1]}]
         return Attributes(self.runs, tuple(edits), number)
 
-    def extended(self, ids: Ints, texts: Any, first_new: int, index: Index) -> "Attributes":
-        """With the `texts` that an entry has beside its pieces' `ids`, for the new episodes."""
+    def with_new_episodes(
+        self, ids: Ints, texts: Any, first_new: int, index: Index
+    ) -> "Attributes":
+        """Add an entry's `texts`, one for each piece's id in `ids`, from the id `first_new` on."""
         if texts is None or texts.null_count == len(texts):
             return self
         is_ordered = ids[0] >= first_new and (ids[1:] >= ids[:-1]).all()
-        if not is_ordered:  # A writer's. A checkpoint's texts stay where they were read.
+        if not is_ordered:  # As from a writer. A checkpoint's texts are in order, and not copied.
             rows = np.flatnonzero(ids >= first_new)
             rows = rows[ids[rows].argsort(kind="stable")]
             ids, texts = ids[rows], texts.take(rows)
         if not len(ids):
             return self
-        runs = [*self.runs, _Texts(ids, texts)]
+        runs = [*self.runs, _Run(ids, texts)]
         while len(runs) > 1 and _should_merge(*runs[-2:]):
-            runs[-2:] = _merged(runs[-2:], index)
+            runs[-2:] = _merge(runs[-2:], index)
         while len(runs) > 1 and runs[0].ids[-1] < index.lowest:  # Its episodes were evicted.
             del runs[0]
         return replace(self, runs=tuple(runs))
@@ -75,18 +81,18 @@ class Attributes:
                 yield from part.slice(start, 1024).to_pylist()
 
     def beside(self, ids: Ints) -> Any:
-        """An Arrow array for the pieces of episodes `ids`, in order. The first has the text."""
+        """An Arrow array with a row for each of the sorted `ids`. A repeated id gets null."""
         return pa.concat_arrays(list(self._parts(ids)), pa.system_memory_pool())
 
     def _parts(self, episodes: Ints) -> Iterator[Any]:
         """Arrow arrays that together have a row for each of `episodes`, null where one repeats."""
         newest = {episode: text for texts in self.edits for episode, text in texts.items()}
-        edited, done = np.sort(np.fromiter(newest, np.int64)), 0
+        with_edits, done = np.sort(np.fromiter(newest, np.int64)), 0
         for part in self._unedited_parts(episodes):
             ids = episodes[done : done + len(part)]
             done += len(part)
             rows = run_starts(ids) if newest else ids[:0]
-            rows = rows[find(edited, ids[rows])[1]]
+            rows = rows[find(with_edits, ids[rows])[1]]
             if len(rows):
                 texts = pa.array([newest[episode] for episode in ids[rows].tolist()], part.type)
                 order = np.arange(len(part))
@@ -108,21 +114,21 @@ class Attributes:
         yield pa.nulls(len(episodes) - done, pa.large_string())
 
 
-def _should_merge(older: _Texts, newer: _Texts) -> bool:
+def _should_merge(older: _Run, newer: _Run) -> bool:
     is_small = older.texts.nbytes + newer.texts.nbytes < _RUN_BYTES
     return is_small and 2 * len(newer.ids) >= len(older.ids)
 
 
-def _merged(runs: list[_Texts], index: Index) -> list[_Texts]:
-    """One run of the episodes that are still there, or none."""
+def _merge(runs: list[_Run], index: Index) -> list[_Run]:
+    """The runs as one, without deleted episodes. The list is empty if no episode is left."""
     ids = np.concatenate([run.ids for run in runs])
     texts = pa.concat_arrays([run.texts for run in runs])
     is_live = index.contains(ids)
-    return [_Texts(ids[is_live], texts.filter(is_live))] if is_live.any() else []
+    return [_Run(ids[is_live], texts.filter(is_live))] if is_live.any() else []
 
 
 def attrs_text(attrs: Mapping[str, Any]) -> str | None:
-    """Attributes as the log keeps them."""
+    """Attributes as the JSON text that the log keeps, or None if there are none."""
     if not isinstance(attrs, Mapping):
         raise SchemaError(f"attrs must be a mapping, not {type(attrs).__name__}")
     try:
@@ -130,7 +136,7 @@ def attrs_text(attrs: Mapping[str, Any]) -> str | None:
     except UnicodeError as error:
         raise SchemaError(f"attrs has text that is not valid Unicode: {error}") from None
     except ValueError as error:
-        raise SchemaError(f"attrs {str(error).partition('. ')[0]}") from None
+        raise SchemaError(f"attrs {error}") from None
 
 
 def parse_attrs(episode_id: int, text: str) -> dict[str, Any]:

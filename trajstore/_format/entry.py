@@ -28,13 +28,13 @@ from trajstore._format.pieces import NO_PIECES, PIECE_COLUMNS
 from trajstore._format.table import Table
 from trajstore.errors import SchemaError
 
-_ALWAYS = {name: dtype for name, dtype in PIECE_COLUMNS.items() if name != "begins"}
+_REQUIRED_COLUMNS = {name: dtype for name, dtype in PIECE_COLUMNS.items() if name != "begins"}
 ARROW_SCHEMA = pa.schema(
-    [pa.field(name, pa.from_numpy_dtype(dtype), False) for name, dtype in _ALWAYS.items()]
+    [pa.field(name, pa.from_numpy_dtype(dtype), False) for name, dtype in _REQUIRED_COLUMNS.items()]
     + [pa.field("attrs", pa.large_string())]
 )
 _BEGINS = pa.field("begins", pa.bool_(), False)
-"""It is there only if it is true for some piece."""
+"""A column that is written only if it is true for some piece."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class Entry:
     attrs: Any = None
     """An Arrow array of JSON texts: null but on the first piece of a new episode."""
     keys: Mapping[str, str] = field(default_factory=dict)
-    """With `schema`: for each column that segments hold under another key than its name, that."""
+    """Given with `schema`: the key in segments of each column whose key is not its name."""
 
 
 def features_of(entry: Entry) -> frozenset[str]:
-    """The additions to the format without which what an entry brings would be misread."""
+    """The named additions to the format that a reader must know to read `entry` correctly."""
     header, pieces = entry.header, entry.pieces
     parts = [part for segment in entry.segments for part in segment.parts]
     uses = {
@@ -78,7 +78,7 @@ def encode(entry: Entry) -> bytes:
     order = ids.argsort()
     pieces = entry.pieces.replace(segment=order[ids[order].searchsorted(entry.pieces.segment)])
     attrs = pa.nulls(len(pieces), pa.large_string()) if entry.attrs is None else entry.attrs
-    columns, fields = [*(pieces.columns[name] for name in _ALWAYS), attrs], ARROW_SCHEMA
+    columns, fields = [*(pieces.columns[name] for name in _REQUIRED_COLUMNS), attrs], ARROW_SCHEMA
     if pieces.begins.any():
         columns, fields = [*columns, pieces.begins], fields.append(_BEGINS)
     schema = fields.with_metadata({"trajstore": json.dumps(header, separators=(",", ":"))})
@@ -96,10 +96,10 @@ def _column_record(name: str, entry: Entry) -> dict[str, Any]:
 def seal(file: io.BytesIO) -> bytes:
     """Put a checksum before an Arrow file's footer, where Arrow's own readers never look.
 
-    That is done in place, since a checkpoint may be hundreds of megabytes.
+    The buffer is changed in place, since a checkpoint may be hundreds of megabytes.
     """
     with file.getbuffer() as data:
-        at = _footer(data)
+        at = _footer_offset(data)
         tail = bytes(data[at:])
         checksum = _checksum(data[:at].toreadonly(), memoryview(tail))
     file.seek(at)
@@ -107,13 +107,13 @@ def seal(file: io.BytesIO) -> bytes:
     return file.getvalue()
 
 
-def check(data: bytes) -> None:
-    file, at = memoryview(data), _footer(data) - 8
+def check_checksum(data: bytes) -> None:
+    file, at = memoryview(data), _footer_offset(data) - 8
     if at < 0 or _checksum(file[:at], file[at + 8 :]) != file[at : at + 8]:
         raise ValueError("its checksum does not match")
 
 
-def _footer(file: bytes | memoryview) -> int:
+def _footer_offset(file: bytes | memoryview) -> int:
     """An Arrow file ends with its footer, the footer's size in 4 bytes, and 6 bytes of magic."""
     return len(file) - 10 - int.from_bytes(file[-10:-6], "little")
 
@@ -123,8 +123,8 @@ def _checksum(head: memoryview, tail: memoryview) -> bytes:
 
 
 def decode(data: bytes) -> Entry:
-    """Raises unless the file is intact and all that it says lies within the limits."""
-    check(data)
+    """Parse a file of the log. Raises unless it is intact, and its numbers are within limits."""
+    check_checksum(data)
     file = pa.ipc.open_file(pa.py_buffer(data), options=pa.ipc.IpcReadOptions(use_threads=False))
     stored = file.schema
     record = json.loads(stored.metadata[b"trajstore"])
@@ -143,11 +143,11 @@ def decode(data: bytes) -> Entry:
     columns = {name: array.to_numpy(zero_copy_only=False) for name, array in arrays.items()}
     columns.setdefault("begins", np.zeros(len(batch), bool))
     keys = {x["name"]: str(x["key"]) for x in record.get("schema", ()) if "key" in x}
-    schema = _schema(record["schema"]) if "schema" in record else None
-    return Entry(header, schema, segments, _placed(Table(**columns), segments), attrs, keys)
+    schema = _parse_schema(record["schema"]) if "schema" in record else None
+    return Entry(header, schema, segments, _check_pieces(Table(**columns), segments), attrs, keys)
 
 
-def _schema(records: list[dict[str, Any]]) -> Schema:
+def _parse_schema(records: list[dict[str, Any]]) -> Schema:
     schema = {
         record["name"]: Column._checked(
             *itemgetter("kind", "dtype", "shape", "final", "bgr")(record)
@@ -161,14 +161,14 @@ def _schema(records: list[dict[str, Any]]) -> Schema:
     return schema
 
 
-def _placed(pieces: Table, segments: tuple[Segment, ...]) -> Table:
-    """Check that the pieces lie inside their segments, and refer to those by id."""
+def _check_pieces(pieces: Table, segments: tuple[Segment, ...]) -> Table:
+    """Check that the pieces lie inside their segments. Returns them with the segments' ids."""
     if not len(pieces):
         return pieces
-    slot, reach = pieces.slot, pieces.row + pieces.length
+    slot, end_row = pieces.slot, pieces.row + pieces.length
     if slot.min() < 0:  # Such a piece's final values are the row after it.
-        is_trimmed = slot == ~reach
-        slot, reach = np.where(is_trimmed, 0, slot), reach + is_trimmed
+        is_trimmed = slot == ~end_row
+        slot, end_row = np.where(is_trimmed, 0, slot), end_row + is_trimmed
     numbers = [pieces.episode, pieces.step, pieces.length, pieces.segment, pieces.row, slot]
     if max(column.view(np.uint64).max() for column in numbers) >= MAX_NUMBER:
         raise ValueError("a piece has a number that is negative or too large")
@@ -176,7 +176,7 @@ def _placed(pieces: Table, segments: tuple[Segment, ...]) -> Table:
     runs = run_starts(pieces.segment)
     records = np.array([(one.id, one.rows, one.pieces) for one in segments], dtype=np.int64)
     ids, rows, slots = records[pieces.segment[runs]].T
-    ends, last_slots = (np.maximum.reduceat(x, runs) for x in (reach, slot))
+    ends, last_slots = (np.maximum.reduceat(x, runs) for x in (end_row, slot))
     if pieces.length.min() < 1 or (ends > rows).any() or (last_slots >= slots).any():
         raise ValueError("a piece lies outside its segment")
     return pieces.replace(segment=ids.repeat(run_lengths(runs, len(pieces))))

@@ -1,6 +1,6 @@
-"""What a file of the log says beside its pieces. `docs/format.md` explains each field.
+"""The JSON header of a file of the log. `docs/format.md` explains each field.
 
-JSON is parsed and checked here, once. Everything above works with these frozen values.
+JSON is parsed and checked here, once. All other code works with these frozen values.
 """
 
 import os
@@ -20,6 +20,12 @@ from trajstore._format.manifest import FILE_NAME
 from trajstore._format.tags import Pin, Tag, Tags
 from trajstore._system import process_exists
 from trajstore.errors import UnsupportedError
+
+FORMAT = 1
+MAX_NUMBER = 1 << 48
+"""Ids, steps and rows stay below this, so that their sums never overflow."""
+
+Record = dict[str, Any]
 
 TIME_FEATURE = "time"
 ATTRS_FEATURE = "attrs"
@@ -41,8 +47,8 @@ KNOWN_FEATURES = frozenset(
     }
 )
 
-
 MAX_WRITERS = 1024
+"""How many writers a state remembers. The one that has been silent longest goes first."""
 SILENT_SECONDS = 3600
 """After this long without a commit, a writer counts as gone."""
 
@@ -56,35 +62,11 @@ class WriterRecord(NamedTuple):
     number: int
     time: float
     running: tuple[int, ...]
-    """Episodes that it will go on with. One listed here and not in the index was deleted."""
-
-
-def writer_name(token: str) -> str:
-    """A name that differs in a forked child, and lets this machine look for the process."""
-    return f"{_MACHINE}-{os.getpid()}-{token}"
-
-
-def is_recording(name: str, record: WriterRecord) -> bool:
-    """A killed writer never says that its episodes have ended, so this has to be found out."""
-    return bool(record.running) and is_alive(name, record)
-
-
-def is_alive(name: str, record: WriterRecord) -> bool:
-    if time.time() - record.time > SILENT_SECONDS:
-        return False
-    local = re.match(rf"{_MACHINE}-([1-9][0-9]{{0,8}})-", name)
-    return local is None or process_exists(int(local[1]))
-
-
-FORMAT = 1
-MAX_NUMBER = 1 << 48
-"""Ids, steps and rows stay below this, so that their sums never overflow."""
-
-Record = dict[str, Any]
+    """The episodes that it will continue. One listed here and not in the index was deleted."""
 
 
 class JobProgress(NamedTuple):
-    """How far the job has come that is making a store."""
+    """Which job is making a store, and how many of its items are done."""
 
     job: str
     done: int
@@ -92,12 +74,14 @@ class JobProgress(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of a store. An entry that has them replaces them all."""
+
     capacity: int | None = None
     encodings: Mapping[str, Config | None] = field(default_factory=dict)
     unfinished: JobProgress | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     unknown: Mapping[str, Any] = field(default_factory=dict)
-    """Those of a later release, which are handed on as they are."""
+    """Settings that a later release wrote, which are handed on as they are."""
 
     @classmethod
     def parse(cls, record: Record) -> Self:
@@ -115,6 +99,7 @@ class Settings:
 
     @property
     def features(self) -> frozenset[str]:
+        """The additions to the format that these settings need."""
         ids = {config["id"] for config in self.encodings.values() if config}
         needed = {codec.FEATURE for codec in (dictionary, video) if codec.CODEC in ids}
         return frozenset(needed | {METADATA_FEATURE} if self.metadata else needed)
@@ -148,9 +133,11 @@ class CheckpointSummary:
             _segment_name(name): Retired(float(since["time"]), _natural(since["size"]))
             for name, since in record["retired"].items()
         }
-        writers = {name: _writer(last) for name, last in record["writers"].items()}
-        pins = {_segment_name(name): _pin(pin) for name, pin in record.get("pins", {}).items()}
-        kept = Tags(_tags(record.get("tags", {})), pins)
+        writers = {name: _parse_writer(last) for name, last in record["writers"].items()}
+        pins = {
+            _segment_name(name): _parse_pin(pin) for name, pin in record.get("pins", {}).items()
+        }
+        kept = Tags(_parse_tags(record.get("tags", {})), pins)
         return cls(
             _natural(record["next_episode"]), retired, writers, int(record["vacuumed"]), kept
         )
@@ -167,6 +154,8 @@ class CheckpointSummary:
 
 @dataclass(frozen=True)
 class Header:
+    """All that an entry says, apart from its schema, segments and pieces."""
+
     # The change, which a commit proposes.
     features: frozenset[str] = frozenset()
     settings: Settings | None = None
@@ -185,7 +174,7 @@ class Header:
     tagged: Mapping[str, Tag] = field(default_factory=dict)
     untagged: tuple[str, ...] = ()
 
-    # Its place in the log, which the log fills in.
+    # The entry's place in the log, which the log fills in.
     store: str = ""
     number: int = -1
     uuid: str = ""
@@ -213,7 +202,7 @@ class Header:
             replaced=tuple(sorted(_naturals(record.get("replaced", ())))),
             attrs=tuple((_natural(key), str(text)) for key, text in record.get("attrs", ())),
             reset=bool(record.get("reset")),
-            tagged=_tags(record.get("tagged", {})),
+            tagged=_parse_tags(record.get("tagged", {})),
             untagged=tuple(map(str, record.get("untagged", ()))),
             store=str(record["store"]),
             number=_natural(record["number"]),
@@ -243,6 +232,24 @@ _OPTIONAL = (
 )
 
 
+def writer_name(token: str) -> str:
+    """A writer's name in the log. It holds the machine and the process id, for `is_alive`."""
+    return f"{_MACHINE}-{os.getpid()}-{token}"
+
+
+def is_recording(name: str, record: WriterRecord) -> bool:
+    """Whether a writer has running episodes, and has not been killed or fallen silent."""
+    return bool(record.running) and is_alive(name, record)
+
+
+def is_alive(name: str, record: WriterRecord) -> bool:
+    """Whether a writer committed lately and, if it is on this machine, its process still exists."""
+    if time.time() - record.time > SILENT_SECONDS:
+        return False
+    local = re.match(rf"{_MACHINE}-([1-9][0-9]{{0,8}})-", name)
+    return local is None or process_exists(int(local[1]))
+
+
 def _check_supported(record: Record) -> None:
     if record["format"] > FORMAT:
         raise UnsupportedError(
@@ -253,12 +260,12 @@ def _check_supported(record: Record) -> None:
         raise UnsupportedError(f"the store needs the features {unknown}: upgrade trajstore")
 
 
-def _writer(record: Record) -> WriterRecord:
+def _parse_writer(record: Record) -> WriterRecord:
     number, running = _natural(record["number"]), _naturals(record["running"])
     return WriterRecord(str(record["uuid"]), number, float(record["time"]), running)
 
 
-def _tags(records: Record) -> dict[str, Tag]:
+def _parse_tags(records: Record) -> dict[str, Tag]:
     parsed = {}
     for name, record in records.items():
         if not tags.FILE_NAME.fullmatch(record["name"]):
@@ -272,7 +279,7 @@ def _tag_records(by_name: Mapping[str, Tag]) -> Record:
     return {name: tag._asdict() for name, tag in by_name.items()}
 
 
-def _pin(record: list[Any]) -> Pin:
+def _parse_pin(record: list[Any]) -> Pin:
     size, first, end, earlier = record if len(record) > 3 else [*record, ()]
     spans = tuple((_natural(since), _natural(until)) for since, until in earlier)
     return Pin(_natural(size), _natural(first), None if end is None else _natural(end), spans)

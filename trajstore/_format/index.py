@@ -1,8 +1,9 @@
-"""The episode-offset index, kept so that a commit costs its own rows.
+"""The index of episodes and their pieces, kept so that a commit costs only its own rows.
 
-Most episodes are sealed: they lie in one layer that grows at its end and shrinks at its beginning,
-neither of which copies it. Running episodes, and any other that a commit has touched, lie in a
-small layer beside it. Only a reader, which needs all episodes in order, has the two joined.
+It has two layers, as a log-structured merge tree does. Most episodes are in the sealed layer, which
+grows at its end and shrinks at its beginning without being copied. Running episodes, and any other
+that a commit has changed, are in the small unsealed layer, which each commit rebuilds. The two are
+joined only for a reader, which needs all episodes in order.
 """
 
 from collections.abc import Collection, Mapping
@@ -32,21 +33,23 @@ class Change(NamedTuple):
     """What an entry does to the index, in the order of these fields."""
 
     retired: Collection[int] = ()
-    """The pieces in these segments go."""
+    """The pieces in these segments are dropped."""
     replaced: Ints = _NO_IDS
-    """So do those of the episodes with these rising ids."""
+    """The pieces of the episodes with these rising ids are dropped."""
     added: Table = NO_PIECES
     removed: Ints = _NO_IDS
+    """The episodes with these rising ids are deleted."""
     trimmed: Ints = _NO_IDS.reshape(0, 2)
     """Each (episode, step), rising, loses the steps before that one."""
     running: Collection[int] = ()
     """These episodes will change again, so they are not sealed."""
     seals: bool = True
-    """False if it is not known which will. Only one successor of an index can seal for free."""
+    """False to seal nothing: if it is not known which episodes are running, or if the new index is
+    only a trial. Just one successor of an index can extend its sealed layer without a copy."""
 
     @property
     def is_empty(self) -> bool:
-        """As that of an entry that only changes attributes, columns or tags."""
+        """Whether the index stays as it is, as when only attributes, columns or tags change."""
         parts = self.retired, self.replaced, self.added, self.removed, self.trimmed
         return all(len(part) == 0 for part in parts)
 
@@ -54,23 +57,25 @@ class Change(NamedTuple):
 @dataclass(frozen=True)
 class Index:
     sealed: SortedPieces = _EMPTY
-    recent: SortedPieces = _EMPTY
-    outdated: Ints = field(default_factory=lambda: _NO_IDS)
-    """The sealed episodes that were removed, or that have a later form in `recent`. Rising."""
+    """The large layer: episodes that are not expected to change."""
+    unsealed: SortedPieces = _EMPTY
+    """The small layer: running episodes, and those that commits have changed."""
+    superseded: Ints = field(default_factory=lambda: _NO_IDS)
+    """The sealed episodes that were removed, or that have a later form in `unsealed`. Rising."""
     usage: Mapping[int, Usage] = field(default_factory=dict)
     """By id, for each segment that holds a piece."""
     num_pieces: int = 0
     num_steps: int = 0
-    carried: int = 0
-    """The recent rows that commits have rebuilt for nothing since the layers were last joined."""
+    rebuilt_rows: int = 0
+    """How many unchanged rows commits have had to copy since the layers were last joined."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, tuple(vars(self._all_sealed()).values())
 
     @cached_property
     def joined(self) -> SortedPieces:
-        """Every episode. It costs the whole index unless all are sealed, so commits do without."""
-        return self.sealed.replaced(self.outdated, self.recent.pieces)
+        """Both layers as one. Joining can copy the whole index, so commits avoid it."""
+        return self.sealed.replaced(self.superseded, self.unsealed.pieces)
 
     @property
     def episodes(self) -> Table:
@@ -82,35 +87,35 @@ class Index:
 
     @property
     def num_episodes(self) -> int:
-        return len(self.sealed.episodes) - len(self.outdated) + len(self.recent.episodes)
+        return len(self.sealed.episodes) - len(self.superseded) + len(self.unsealed.episodes)
 
     @property
     def lowest(self) -> int:
         """No episode has an id below this."""
-        firsts = [*self.sealed.episodes.id[:1], *self.recent.episodes.id[:1]]
+        firsts = [*self.sealed.episodes.id[:1], *self.unsealed.episodes.id[:1]]
         return int(min(firsts, default=0))
 
     def contains(self, ids: Ints) -> Bools:
-        is_sealed = find(self.sealed.episodes.id, ids)[1] & ~find(self.outdated, ids)[1]
-        return is_sealed | find(self.recent.episodes.id, ids)[1]
+        is_sealed = find(self.sealed.episodes.id, ids)[1] & ~find(self.superseded, ids)[1]
+        return is_sealed | find(self.unsealed.episodes.id, ids)[1]
 
     def oldest(self, count: int) -> Ints:
         """The `count` lowest ids, or all."""
-        sealed = self._current(self.sealed.episodes.id[: count + len(self.outdated)])
-        return np.sort(np.concatenate([sealed, self.recent.episodes.id[:count]]))[:count]
+        sealed = self._without_superseded(self.sealed.episodes.id[: count + len(self.superseded)])
+        return np.sort(np.concatenate([sealed, self.unsealed.episodes.id[:count]]))[:count]
 
     def episodes_of(self, ids: Ints) -> Table:
-        """The rows of those of the rising `ids` that are here."""
+        """The rows of `episodes` for the rising `ids`, without those that are missing."""
         return SortedPieces.of(self.pieces_of(ids)).episodes
 
     def pieces_of(self, ids: Ints) -> Table:
         """The pieces of the episodes with these rising `ids`, in order."""
-        sealed = self.sealed.pieces_of(self._current(ids))
-        return in_order(sealed.extended(self.recent.pieces_of(ids)))
+        sealed = self.sealed.pieces_of(self._without_superseded(ids))
+        return in_order(sealed.extended(self.unsealed.pieces_of(ids)))
 
     def pieces_in(self, segments: Collection[int]) -> Table:
         """The pieces that lie in some segments, in order."""
-        pieces = self.pieces_of(self._owners(segments))
+        pieces = self.pieces_of(self._episodes_in(segments))
         return pieces.where(np.isin(pieces.segment, list(segments)))
 
     def changed(self, change: Change) -> tuple["Index", list[int]]:
@@ -118,58 +123,59 @@ class Index:
         if change.is_empty:
             return self, []
         # Joining costs every row, so it waits until not joining has cost as much.
-        if "joined" in vars(self) or self.carried > len(self.sealed.pieces):
-            return self._all_sealed()._changed(change)
-        return self._changed(change)
+        if "joined" in vars(self) or self.rebuilt_rows > len(self.sealed.pieces):
+            return self._all_sealed()._apply(change)
+        return self._apply(change)
 
     def without_rewards(self) -> "Index":
-        """The index once the sums are no longer those of the column `reward`."""
+        """The index with every sum of rewards unknown, for when the column `reward` is replaced."""
         pieces = self.pieces_of(self.episodes.id)
         unknown = pieces.replace(reward=np.full(len(pieces), np.nan))
         return Index().changed(Change(added=unknown))[0]
 
-    def _changed(self, change: Change) -> tuple["Index", list[int]]:
-        touched = self._touched(change)
+    def _apply(self, change: Change) -> tuple["Index", list[int]]:
+        touched = self._touched_episodes(change)
         before = self.pieces_of(touched) if len(touched) else NO_PIECES
-        after = _edited(before, change)
+        after = _apply_to_pieces(before, change)
         usage, emptied = _usage_after(self.usage, before, after)
 
-        untouched = self.recent.pieces_without(touched)
+        untouched = self.unsealed.pieces_without(touched)
         can_seal = self._can_seal(after.episode, change)
-        recent = in_order(untouched.extended(after.where(~can_seal)))
-        evicted, outdated = self._outdated_by(touched)
+        unsealed = in_order(untouched.extended(after.where(~can_seal)))
+        cut_off, superseded = self._superseded_after(touched)
         index = Index(
-            sealed=self.sealed.replaced(evicted, after.where(can_seal)),
-            recent=SortedPieces.of(recent) if len(recent) else _EMPTY,
-            outdated=outdated,
+            sealed=self.sealed.replaced(cut_off, after.where(can_seal)),
+            unsealed=SortedPieces.of(unsealed) if len(unsealed) else _EMPTY,
+            superseded=superseded,
             usage=usage,
             num_pieces=self.num_pieces + len(after) - len(before),
             num_steps=self.num_steps + int(after.length.sum() - before.length.sum()),
-            carried=self.carried + len(untouched) + len(self.outdated),
+            rebuilt_rows=self.rebuilt_rows + len(untouched) + len(self.superseded),
         )
         return index, emptied
 
     def _all_sealed(self) -> "Index":
-        return replace(self, sealed=self.joined, recent=_EMPTY, outdated=_NO_IDS, carried=0)
+        return replace(
+            self, sealed=self.joined, unsealed=_EMPTY, superseded=_NO_IDS, rebuilt_rows=0
+        )
 
-    def _current(self, ids: Ints) -> Ints:
-        """Those of `ids` that are not outdated."""
-        return ids[~find(self.outdated, ids)[1]] if len(self.outdated) else ids
+    def _without_superseded(self, ids: Ints) -> Ints:
+        return ids[~find(self.superseded, ids)[1]] if len(self.superseded) else ids
 
-    def _touched(self, change: Change) -> Ints:
-        """The ids of the episodes from before that a change may bear on, rising."""
+    def _touched_episodes(self, change: Change) -> Ints:
+        """The rising ids of the existing episodes that a change may affect."""
         added = change.added.episode
-        continued = added[added <= max(self.sealed.highest, self.recent.highest)]
+        continued = added[added <= max(self.sealed.highest, self.unsealed.highest)]
         named = [change.replaced, change.removed, change.trimmed[:, 0]]
-        ids = np.concatenate([continued, *named, self._owners(change.retired)])
+        ids = np.concatenate([continued, *named, self._episodes_in(change.retired)])
         return np.unique(ids) if len(ids) else ids
 
-    def _owners(self, segments: Collection[int]) -> Ints:
+    def _episodes_in(self, segments: Collection[int]) -> Ints:
         """The ids of the episodes that have, or once had, a piece in these segments. Rising."""
         found = []
         for segment in segments:
             _, lowest, highest = self.usage[segment]
-            for pieces in (self.sealed.pieces, self.recent.pieces):
+            for pieces in (self.sealed.pieces, self.unsealed.pieces):
                 rows = slice(*pieces.episode.searchsorted([lowest, highest + 1]))
                 found.append(pieces.episode[rows][pieces.segment[rows] == segment])
         return np.unique(np.concatenate(found)) if found else _NO_IDS
@@ -181,17 +187,17 @@ class Index:
         is_later = ids > self.sealed.highest
         return is_later & ~np.isin(ids, list(change.running)) if change.running else is_later
 
-    def _outdated_by(self, touched: Ints) -> tuple[Ints, Ints]:
-        """The outdated ids: those that lead the sealed layer and can be cut off, and the rest."""
+    def _superseded_after(self, touched: Ints) -> tuple[Ints, Ints]:
+        """The superseded ids: those that can be cut off the sealed layer's start, and the rest."""
         if not len(touched):
-            return _NO_IDS, self.outdated
+            return _NO_IDS, self.superseded
         is_sealed = find(self.sealed.episodes.id, touched)[1]
-        outdated = np.union1d(self.outdated, touched[is_sealed])
-        count = self.sealed.leading(outdated)
-        return outdated[:count], outdated[count:]
+        superseded = np.union1d(self.superseded, touched[is_sealed])
+        count = self.sealed.count_leading(superseded)
+        return superseded[:count], superseded[count:]
 
 
-def _edited(pieces: Table, change: Change) -> Table:
+def _apply_to_pieces(pieces: Table, change: Change) -> Table:
     if change.retired:
         pieces = pieces.where(~np.isin(pieces.segment, list(change.retired)))
     if len(change.replaced):
@@ -225,7 +231,7 @@ def _usage_after(
 
 
 def _usage_of(pieces: Table) -> dict[int, Usage]:
-    """Of pieces in order. Those of one segment mostly stand together, and are counted together."""
+    """The usage of each segment by sorted `pieces`. It is summed by runs within a segment."""
     if not len(pieces):
         return {}
     runs = run_starts(pieces.segment)

@@ -1,8 +1,9 @@
 """The files of the `log` folder: following them, and committing to them.
 
 Entry N + 1 is only ever created if absent, so any number of writers agree on one history. Old
-entries are pruned, oldest first, which frees their numbers for a process that slept through it.
-So whatever we learn about entry N + 1 counts only if entry N still exists afterwards.
+entries are pruned, oldest first, and a process that has fallen behind could take a pruned number
+for a free one. So finding entry N + 1 absent, or creating it, counts only if entry N still exists
+afterwards.
 """
 
 import re
@@ -14,7 +15,7 @@ from uuid import uuid4
 
 from google_crc32c import value as crc32c
 
-from trajstore._format.entry import Entry, check, decode, encode, features_of
+from trajstore._format.entry import Entry, check_checksum, decode, encode, features_of
 from trajstore._format.header import MAX_WRITERS, Header, Settings, writer_name
 from trajstore._format.state import State
 from trajstore._storage import Storage
@@ -29,13 +30,22 @@ from trajstore.errors import (
 
 LOG_FOLDER = "log"
 HINT = "log/latest"
+"""Names a recent entry and checkpoint, for readers that cannot list the folder."""
 
 LOG_FILE_NAME = re.compile(r"([0-9]{20})(\.checkpoint)?\.arrow")
 TEMPORARY_FILE_NAME = re.compile(r"[0-9a-f]{32}\.tmp")
-"""A file of ours on its way to its name."""
+"""The name of a file that is still being written."""
 
-_MAX_AHEAD = 1024
-_START_BYTES = 512  # Less than any entry has, and more than come before its UUID.
+_MAX_READ_AHEAD = 1024
+_START_BYTES = 512  # Fewer bytes than any entry has, and enough to reach past its UUID.
+
+HISTORY = 4096
+"""How many entries a store without a capacity keeps before its second-newest checkpoint."""
+
+_CREATE_ATTEMPTS = 3
+
+Proposal = Callable[[State], Entry | None]
+"""Gives the entry that should follow a state, or None to give up. It may be asked many times."""
 
 
 def entry_file(number: int) -> str:
@@ -48,13 +58,14 @@ def checkpoint_file(number: int) -> str:
 
 @dataclass(frozen=True)
 class LogFiles:
+    """Access to the files of one store's log. It remembers nothing."""
+
     storage: Storage
 
     def listing(self) -> tuple[list[int], list[int]]:
         """The numbers of the entries and of the checkpoints, rising."""
-        matches = [
-            match for match in map(LOG_FILE_NAME.fullmatch, self.storage.files(LOG_FOLDER)) if match
-        ]
+        names = self.storage.files(LOG_FOLDER)
+        matches = [match for match in map(LOG_FILE_NAME.fullmatch, names) if match]
         return (
             sorted(int(match[1]) for match in matches if not match[2]),
             sorted(int(match[1]) for match in matches if match[2]),
@@ -66,7 +77,7 @@ class LogFiles:
         except FileNotFoundError:
             return None
 
-    def holds(self, file: str, text: bytes) -> bool:
+    def file_contains(self, file: str, text: bytes) -> bool:
         """Whether a file is there and holds `text`. It is read whole only if its start does not."""
         try:
             if text in self.storage.read_start(file, _START_BYTES):
@@ -76,22 +87,23 @@ class LogFiles:
             return False
 
     def read_ahead(self, numbers: range) -> dict[str, bytes | None]:
-        """Entries that are about to be needed, where each would cost a round trip."""
-        names = list(map(entry_file, numbers[:_MAX_AHEAD])) if self.storage.is_remote else []
+        """Fetch entries from a server all at once, to save a round trip for each."""
+        names = list(map(entry_file, numbers[:_MAX_READ_AHEAD])) if self.storage.is_remote else []
         return dict(zip(names, concurrently(self.read, names), strict=True))
 
     def hinted(self) -> tuple[int, int]:
-        """An entry that has been committed, or -1, and a checkpoint. A torn hint is no hint."""
+        """The hint's numbers of an entry and a checkpoint, or (-1, 0) if it is absent or torn."""
         data = self.read(HINT) or b""
         numbers = data.split()[:2]
         is_whole = len(numbers) == 2 and all(map(bytes.isdigit, numbers))
         entry, checkpoint = map(int, numbers) if is_whole else (-1, 0)
-        return (entry, checkpoint) if data == _hint(entry, checkpoint) else (-1, 0)
+        return (entry, checkpoint) if data == _encode_hint(entry, checkpoint) else (-1, 0)
 
-    def hint(self, entry: int, checkpoint: int) -> None:
-        self.storage.replace(HINT, _hint(entry, checkpoint))
+    def write_hint(self, entry: int, checkpoint: int) -> None:
+        self.storage.replace(HINT, _encode_hint(entry, checkpoint))
 
     def missing(self, number: int) -> CorruptionError:
+        """The error for an entry that should be there."""
         url = f"{self.storage.url}/{entry_file(number)}"
         return CorruptionError(
             f"{url} is missing. If the store is a copy, finish copying it", file=url
@@ -99,7 +111,7 @@ class LogFiles:
 
     @contextmanager
     def reporting_damage(self, file: str) -> Iterator[None]:
-        """Whatever goes wrong while bytes are interpreted, the file that held them is at fault."""
+        """Report any failure to interpret the bytes of `file` as a `CorruptionError`."""
         try:
             yield
         except Error:
@@ -109,18 +121,9 @@ class LogFiles:
             raise CorruptionError(f"{url} is damaged ({error})", file=url) from error
 
 
-def _hint(entry: int, checkpoint: int) -> bytes:
+def _encode_hint(entry: int, checkpoint: int) -> bytes:
     numbers = b"%d %d" % (entry, checkpoint)
     return b"%s %d\n" % (numbers, crc32c(numbers))
-
-
-HISTORY = 4096
-"""Entries kept behind the older checkpoint by a store without a capacity."""
-
-_CREATE_ATTEMPTS = 3
-
-Proposal = Callable[[State], Entry | None]
-"""Gives the entry that should follow a state, or None to give up. It may be asked many times."""
 
 
 @dataclass
@@ -130,40 +133,44 @@ class CommitToken:
     writer: str | None = None
     uuid: str = field(default_factory=lambda: uuid4().hex)
     is_committed: bool | None = False
-    """Right at every moment, even after Ctrl-C. None while it may or may not have been made."""
+    """None while the commit may or may not have been made. It is never wrong, even after Ctrl-C."""
 
 
 class Log:
-    """Thread-safe. Readers never wait for a commit."""
+    """A store's newest known state, and the way to commit.
+
+    Thread-safe. Readers never wait for a commit.
+    """
 
     def __init__(
         self, storage: Storage, state: State | None = None, is_frozen: bool = False
     ) -> None:
-        """One that `is_frozen` stays at `state`, which is an earlier version."""
+        """A log that `is_frozen` stays at `state`, which is an earlier version."""
         self._is_frozen = is_frozen
         self.files = LogFiles(storage)
         self._storage = storage
         self._id = uuid4().hex
-        self._committing, self._following = Lock(), Lock()
+        self._committing, self._refreshing = Lock(), Lock()
         self._checkpoint = 0
         self.state = state or self._load()
         """The newest state that this process has seen."""
         self.committed = State()
-        """The state after its latest commit."""
+        """The state after the latest commit made through this object."""
 
     @staticmethod
     def create(storage: Storage, settings: Settings | None = None) -> str:
-        """Try to write the first entry. Returns the store id that tells whether it was ours."""
+        """Try to write the first entry. The store has the returned id only if that worked."""
         store = uuid4().hex
-        first = _stamped(Entry(Header(settings=settings)), State(store=store), uuid4().hex)
+        first = _as_next_entry(Entry(Header(settings=settings)), State(store=store), uuid4().hex)
         storage.make_folder(LOG_FOLDER)
         create_if_absent(LogFiles(storage), entry_file(0), encode(first))
         return store
 
     def refresh(self) -> State:
+        """Catch up with the log, and return the newest state."""
         if self._is_frozen:
             return self.state
-        with self._following, storage_errors(f"read the log of {self._storage.url}"):
+        with self._refreshing, storage_errors(f"read the log of {self._storage.url}"):
             known = self.state
             state = self._follow(known) or self._load()
             if state.store != known.store or state.number < known.number:
@@ -183,22 +190,21 @@ class Log:
             try:
                 self._commit(propose, writer, token)
             except (KeyboardInterrupt, SystemExit):
-                # Now, while no other thread can overwrite the log's record of this writer.
+                # Find out now, before another thread overwrites the log's record of this writer.
                 if token.is_committed is None:
                     with suppress(OSError):
-                        is_committed = self._find(self.refresh(), writer, token)
-                        if (
-                            not is_committed and not self._storage.is_remote
-                        ):  # No request is under way.
+                        is_committed = self._confirm_if_committed(self.refresh(), writer, token)
+                        # A request to a server may yet arrive, but a local write cannot.
+                        if not is_committed and not self._storage.is_remote:
                             token.is_committed = False
                 raise
 
     def _commit(self, propose: Proposal, writer: str, token: CommitToken) -> None:
         state = self.refresh()
-        while not self._find(state, writer, token):
+        while not self._confirm_if_committed(state, writer, token):
             if (entry := propose(state)) is None:
                 return
-            entry = _stamped(entry, state, token.uuid, writer=writer)
+            entry = _as_next_entry(entry, state, token.uuid, writer=writer)
             following, data = state.after(entry), encode(entry)
             token.is_committed = None
             try:
@@ -206,28 +212,29 @@ class Log:
             except OSError as error:
                 token.is_committed = None if isinstance(error, UncertainCommitError) else False
                 raise
-            with _uncertain():
-                if is_created and self._stands(state):
+            with _failure_is_uncertain():
+                if is_created and self._is_in_log(state):
                     self._publish(state, following, token)
                     return
                 state = self.refresh()
-            if not _holds(state, writer, token.uuid):
+            if not _has_commit(state, writer, token.uuid):
                 oldest = next(iter(state.writers.values())).number
                 if len(state.writers) == MAX_WRITERS and oldest > following.number:
                     raise UncertainCommitError("too many others wrote to tell if a commit was made")
                 token.is_committed = False
 
-    def _find(self, state: State, writer: str, token: CommitToken) -> bool:
+    def _confirm_if_committed(self, state: State, writer: str, token: CommitToken) -> bool:
         """Whether `state` has the commit already. If so, it is made durable."""
-        if not _holds(state, writer, token.uuid):
+        if not _has_commit(state, writer, token.uuid):
             return False
-        with _uncertain():
+        with _failure_is_uncertain():
             self._storage.sync(LOG_FOLDER)
         self.committed, token.is_committed = state, True
         return True
 
     def _publish(self, state: State, following: State, token: CommitToken) -> None:
-        with self._following:
+        """Take on the state `following` a commit, and write the checkpoint and hint if due."""
+        with self._refreshing:
             if following.number > self.state.number:
                 self.state = following
         self.committed, token.is_committed = following, True
@@ -236,7 +243,7 @@ class Log:
                 self.write_checkpoint(following)
             # A reader that cannot list finds a checkpoint only through the hint.
             if not following.replay_cost or self._is_hint_due(state):
-                self.files.hint(following.number, self._checkpoint)
+                self.files.write_hint(following.number, self._checkpoint)
 
     def _is_hint_due(self, previous: State) -> bool:
         """Whether the last hint is surely old enough to be replaced, whoever wrote it."""
@@ -261,14 +268,15 @@ class Log:
 
     def _is_sound(self, checkpoint: int) -> bool:
         try:
-            check(self.files.read(checkpoint_file(checkpoint)) or b"")
+            check_checksum(self.files.read(checkpoint_file(checkpoint)) or b"")
         except ValueError:
             return False
         return True
 
-    def _stands(self, state: State) -> bool:
-        # Only the entry that has our UUID, and the one after it, hold that text.
-        return self.files.holds(entry_file(state.number), str(state.uuid).encode())
+    def _is_in_log(self, state: State) -> bool:
+        """Whether the entry that made `state` is still there, neither pruned nor replaced."""
+        # The UUID appears only in that entry, and as the parent of the next.
+        return self.files.file_contains(entry_file(state.number), str(state.uuid).encode())
 
     def _follow(self, start: State, last: int = 0) -> State | None:
         """The newest state, or None if the log no longer reaches back to `start`."""
@@ -277,34 +285,35 @@ class Log:
             file = entry_file(state.number + 1)
             data = ahead.pop(file, None) or self.files.read(file)
             if data is None:
-                return state if self._stands(start) else None
+                return state if self._is_in_log(start) else None
             try:
                 with self.files.reporting_damage(file):
                     state = state.after(decode(data))
                 if not state.replay_cost:
                     self._checkpoint = state.number
             except CorruptionError:
-                if self._stands(start):
+                if self._is_in_log(start):
                     raise
                 return None
 
     def _load(self) -> State:
         """Load the newest checkpoint that leads to the end of the log, or else replay it all."""
         while True:
-            hinted, saved = self.files.hinted()
+            hinted, hinted_checkpoint = self.files.hinted()
             numbers, checkpoints = self.files.listing()
             last = max([hinted, *numbers[-1:], *checkpoints[-1:]])
             if last < 0 and self.files.read(entry_file(0)) is None:
                 raise StoreNotFoundError(f"there is no store at {self._storage.url}")
             problems = []
-            for number in dict.fromkeys([*reversed(checkpoints), saved, 0]):
+            for number in dict.fromkeys([*reversed(checkpoints), hinted_checkpoint, 0]):
                 try:
                     return self._load_from(number, last)
                 except CorruptionError as problem:
                     problems.append(problem)
-            is_same = self.files.listing()[1] == checkpoints and self.files.hinted()[1] == saved
-            if is_same:  # Else it was pruned under us.
+            is_same = self.files.listing()[1] == checkpoints
+            if is_same and self.files.hinted()[1] == hinted_checkpoint:
                 raise problems[0]
+            # The log was pruned while it was being loaded, so try again.
 
     def _load_from(self, number: int, last: int) -> State:
         file = checkpoint_file(number) if number else entry_file(0)
@@ -326,8 +335,8 @@ def oldest_kept(state: State, older_checkpoint: int) -> int:
     return max(0, older_checkpoint - (0 if state.settings.capacity else HISTORY))
 
 
-def _stamped(entry: Entry, state: State, uuid: str, writer: str | None = None) -> Entry:
-    """`entry` as the one after `state`. Each lists every feature, so none can be overlooked."""
+def _as_next_entry(entry: Entry, state: State, uuid: str, writer: str | None = None) -> Entry:
+    """`entry`, placed after `state`. It lists all the store's features, so no reader misses one."""
     header = replace(
         entry.header,
         features=state.features | features_of(entry),
@@ -341,12 +350,16 @@ def _stamped(entry: Entry, state: State, uuid: str, writer: str | None = None) -
     return replace(entry, header=header)
 
 
-def _holds(state: State, writer: str, uuid: str) -> bool:
+def _has_commit(state: State, writer: str, uuid: str) -> bool:
+    """Whether the last commit of `writer` in `state` is the one with that `uuid`."""
     return writer in state.writers and state.writers[writer].uuid == uuid
 
 
 def create_if_absent(files: LogFiles, file: str, data: bytes) -> bool:
-    """Create `file`; False if another did. An error proves nothing, so look at what is there."""
+    """Create `file`. Returns False if another writer created it first.
+
+    An error does not prove that the file was not created, so the file is then read back.
+    """
     for _ in range(_CREATE_ATTEMPTS):
         try:
             files.storage.create(file, data)
@@ -354,19 +367,20 @@ def create_if_absent(files: LogFiles, file: str, data: bytes) -> bool:
             failure = error
         else:
             return True
-        with _uncertain():
+        with _failure_is_uncertain():
             if (found := files.read(file)) == data:
                 files.storage.sync(LOG_FOLDER)
         if found is not None:
             return found == data
     if files.storage.is_remote and not isinstance(failure, PermissionError | FileNotFoundError):
-        with _uncertain():  # A request that timed out may yet arrive.
+        with _failure_is_uncertain():  # A request that timed out may yet arrive.
             raise failure
     raise failure
 
 
 @contextmanager
-def _uncertain() -> Iterator[None]:
+def _failure_is_uncertain() -> Iterator[None]:
+    """Report a failure of the storage as one that leaves the commit's outcome unknown."""
     try:
         yield
     except OSError as error:

@@ -15,33 +15,33 @@ Metadata = Mapping[str, Any]
 
 
 def patched(old: Metadata, patch: Any, schema: Schema) -> dict[str, Any]:
-    """As a JSON merge patch does it: mappings are merged at every level, and None removes a key."""
+    """`old` with a JSON merge patch: mappings are merged at every level, and None removes a key."""
     if not isinstance(patch, Mapping):
         raise ArgumentTypeError(f"metadata must be a mapping, not {type(patch).__name__}")
     try:
         plain = json.loads(values.to_json(patch))
     except ValueError as error:
-        raise SchemaError(f"metadata {str(error).partition('. ')[0]}") from None
+        raise SchemaError(f"metadata {error}") from None
     if plain.get("names") is not None:
         plain["names"] = _checked_names(plain["names"], schema)
-    new = _merged(old, plain)
+    new = _merge_patch(old, plain)
     if len(json.dumps(new)) > MAX_BYTES:
         raise SchemaError(f"metadata may take {MAX_BYTES >> 20} MiB as JSON, and this takes more")
     return new
 
 
-def _merged(old: Any, patch: Metadata) -> dict[str, Any]:
+def _merge_patch(old: Any, patch: Metadata) -> dict[str, Any]:
     new = dict(old) if isinstance(old, Mapping) else {}
     for key, value in patch.items():
         if value is None:
             new.pop(key, None)
         else:
-            new[key] = _merged(new.get(key), value) if isinstance(value, Mapping) else value
+            new[key] = _merge_patch(new.get(key), value) if isinstance(value, Mapping) else value
     return new
 
 
 def _checked_names(given: Any, schema: Schema) -> dict[str, Any]:
-    """By the columns' paths. A store without data has none yet to check them against."""
+    """The `names` by column path, checked against the schema if the store has one yet."""
     if not isinstance(given, Mapping):
         raise SchemaError("names must map columns to lists, as in {'action': ['x', 'y']}")
     by_column = flatten(given)
@@ -52,7 +52,7 @@ def _checked_names(given: Any, schema: Schema) -> dict[str, Any]:
             raise SchemaError(f"the names of {name!r} must be a list of texts that all differ")
         if schema and expand(name, schema) != [name]:
             raise SchemaError(f"names are for the elements of one column, but {name!r} is a group")
-        if schema and not _fit(labels, name, schema):
+        if schema and not _labels_fit(labels, name, schema):
             raise SchemaError(f"column {name!r} holds {schema[name]}, not {len(labels)} elements")
     return by_column
 
@@ -62,20 +62,20 @@ def _are_labels(labels: Any) -> bool:
     return are_texts and len(set(labels)) == len(labels)
 
 
-def _fit(labels: Any, name: str, schema: Schema) -> bool:
+def _labels_fit(labels: Any, name: str, schema: Schema) -> bool:
     is_tensor = name in schema and schema[name].kind == "tensor"
     return is_tensor and _are_labels(labels) and len(labels) == math.prod(schema[name].shape)
 
 
 def element_names(metadata: Metadata, schema: Schema) -> dict[str, list[str]]:
-    """Those that fit a column of `schema`, in the order of its elements."""
+    """The metadata's names for the elements of columns, where they fit `schema`."""
     names = metadata.get("names")
     listed = names.items() if isinstance(names, Mapping) else ()
-    return {name: labels for name, labels in listed if _fit(labels, name, schema)}
+    return {name: labels for name, labels in listed if _labels_fit(labels, name, schema)}
 
 
 def fitted(metadata: Metadata, schema: Schema, renamed: Mapping[str, str] = {}) -> dict[str, Any]:
-    """`metadata` for a store whose columns have become `schema`, some under `renamed` names."""
+    """`metadata` with its `names` moved to the `renamed` columns, and cut down to fit `schema`."""
     if not schema or not isinstance(metadata.get("names"), Mapping):
         return dict(metadata)
     moved = {renamed.get(name, name): labels for name, labels in metadata["names"].items()}
@@ -85,7 +85,7 @@ def fitted(metadata: Metadata, schema: Schema, renamed: Mapping[str, str] = {}) 
 
 
 def agreed(each: list[Metadata]) -> tuple[dict[str, Any], list[str]]:
-    """What no two of `each` give different values, and the keys to which some do."""
+    """The metadata on which several stores do not differ, and the keys on which they do."""
     common, disputed = {}, []
     for key in dict.fromkeys(key for metadata in each for key in metadata):
         found = [metadata[key] for metadata in each if key in metadata]

@@ -1,7 +1,8 @@
-"""Some episodes and their pieces, in order: from (episode, step) to (segment, row).
+"""Episodes and their pieces in order, and the mapping from (episode, step) to (segment, row).
 
-Lay all episodes end to end in the order of their ids. Step t of an episode then stands at position
-`offset + t`, and a search among the positions at which pieces begin finds the piece that holds it.
+A piece is a run of one episode's steps that lies in one segment. Lay all episodes end to end in the
+order of their ids. Step t of an episode then stands at position `offset + t`, and a search among
+the positions at which pieces begin finds the piece that holds it.
 """
 
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ NO_PIECES = Table(**{name: np.empty(0, dtype) for name, dtype in PIECE_COLUMNS.i
 
 @dataclass(frozen=True)
 class SortedPieces:
+    """A table of pieces, and the table of the episodes that they make up."""
+
     episodes: Table
     """By id: `id`, `start` and `stop` (its steps), `offset`, `complete`, `reward`, and
     `is_cut`: whether it has lost its beginning to an eviction."""
@@ -70,15 +73,15 @@ class SortedPieces:
         return int(self.episodes.id[-1]) if len(self.episodes) else -1
 
     def positions(self, ids: Ints) -> Ints:
-        """Where episodes that are here stand. Unless some were deleted, that takes no search."""
+        """The rows of `episodes` for `ids`, which must all be here. Gapless ids need no search."""
         known = self.episodes.id
         is_dense = len(known) and known[-1] - known[0] == len(known) - 1
         return ids - known[0] if is_dense else known.searchsorted(ids)
 
     def holds(self, ids: Ints, steps: Sequence[Ints], has_finals: bool) -> Bools:
-        """Whether each episode, `[B]`, has its `steps`, each `[B, T]`, later than the one before.
+        """Whether each episode, `[B]`, has all its `steps`: arrays `[B, T]`, the earliest first.
 
-        If the columns that are wanted all have final values, the step after the last counts too.
+        With `has_finals`, the step after an episode's last counts too.
         """
         at, found = find(self.episodes.id, ids)
         if found.any():
@@ -91,9 +94,10 @@ class SortedPieces:
     def locate(self, episodes: Ints, steps: Ints) -> tuple[Ints, Ints]:
         """The segment and row of `steps`, `[B, T]`, of the episodes at positions `[B]`.
 
-        The step after an episode's last is its final value, whose row is `~slot`. That is negative
-        but for a piece whose end was trimmed: its slot is negative, and leads to the row after it.
-        The segments are `[B, 1]` if no row of `steps` crosses from one piece to another, as usual.
+        The step after an episode's last is its final value, whose row is `~slot`, a negative
+        number. A piece whose end was trimmed has a negative slot, so that `~slot` is the ordinary
+        row after it. The segments are `[B, 1]` in the usual case that no row of `steps` crosses
+        from one piece to another.
         """
         pieces = self.pieces
         stop = self.episodes.stop[episodes][:, None]
@@ -102,7 +106,8 @@ class SortedPieces:
         else:
             positions = np.minimum(steps, stop - 1) + self.episodes.offset[episodes][:, None]
             piece = pieces.position.searchsorted(positions[:, :1], "right") - 1
-            within = (positions - pieces.position[piece]).view(np.uint64)  # Negative is huge.
+            # As unsigned, a negative distance is huge, so one comparison checks both ends.
+            within = (positions - pieces.position[piece]).view(np.uint64)
             if (outside := within >= pieces.length[piece].view(np.uint64)).any():
                 piece = np.repeat(piece, steps.shape[1], axis=1)
                 piece[outside] = pieces.position.searchsorted(positions[outside], "right") - 1
@@ -120,46 +125,45 @@ class SortedPieces:
         return self._pieces_at(ranges(firsts, counts)) if counts.any() else NO_PIECES
 
     def pieces_without(self, ids: Ints, start: int = 0) -> Table:
-        """The pieces from row `start` on, but for those of the episodes with these rising `ids`."""
+        """The pieces from row `start` on, except those of the episodes with these rising `ids`."""
         if start == len(self.pieces):
             return NO_PIECES
         pieces = self._pieces_at(slice(start, None))
         return pieces.where(~find(ids, pieces.episode)[1])
 
-    def leading(self, ids: Ints) -> int:
-        """How many of the rising `ids`, which are all here, are the layer's first episodes."""
+    def count_leading(self, ids: Ints) -> int:
+        """How many of the first episodes are among the rising `ids`, which must all be here."""
         return int(np.count_nonzero(ids == self.episodes.id[: len(ids)]))
 
-    def replaced(self, gone: Ints, added: Table) -> "SortedPieces":
-        """The layer without the episodes `gone`, and with the pieces `added`. Both are in order.
+    def replaced(self, removed: Ints, added: Table) -> "SortedPieces":
+        """A copy without the episodes `removed`, and with the pieces `added`. Both are sorted.
 
-        Rows are rebuilt from the first episode touched, so adding to the end costs the rows added.
-        Dropping the first episodes costs nothing.
+        Rows are rebuilt from the first episode that changes, so adding to the end costs only the
+        rows added. Dropping the first episodes costs nothing.
         """
-        layer = self
-        if len(gone) and (count := self.leading(gone)):
-            end = int(self.pieces.episode.searchsorted(gone[count - 1], "right"))
-            layer, gone = (
-                SortedPieces(self.episodes.window(count), self.pieces.window(end)),
-                gone[count:],
-            )
-        if not len(gone) and not len(added):
-            return layer
-        first = min([*gone[:1], *added.episode[:1]])
-        kept_pieces = int(layer.pieces.episode.searchsorted(first))
-        kept_episodes = int(layer.episodes.id.searchsorted(first))
-        pieces = in_order(layer.pieces_without(gone, kept_pieces).extended(added))
-        tail = SortedPieces.of(pieces, layer._end(kept_pieces))
-        episodes = layer.episodes
-        # A compaction leaves the episodes as they were, and so all that was derived from them.
-        if not len(gone) or not tail.episodes.equals(episodes.window(kept_episodes)):
+        kept = self
+        if len(removed) and (count := self.count_leading(removed)):
+            end = int(self.pieces.episode.searchsorted(removed[count - 1], "right"))
+            kept = SortedPieces(self.episodes.window(count), self.pieces.window(end))
+            removed = removed[count:]
+        if not len(removed) and not len(added):
+            return kept
+        first = min([*removed[:1], *added.episode[:1]])
+        kept_pieces = int(kept.pieces.episode.searchsorted(first))
+        kept_episodes = int(kept.episodes.id.searchsorted(first))
+        pieces = in_order(kept.pieces_without(removed, kept_pieces).extended(added))
+        tail = SortedPieces.of(pieces, kept._position_after(kept_pieces))
+        episodes = kept.episodes
+        # After a compaction the episodes are equal. Keep their table, so that what readers have
+        # derived from it stays valid.
+        if not len(removed) or not tail.episodes.equals(episodes.window(kept_episodes)):
             episodes = episodes.window(0, kept_episodes).extended(tail.episodes)
-        return SortedPieces(episodes, layer.pieces.window(0, kept_pieces).extended(tail.pieces))
+        return SortedPieces(episodes, kept.pieces.window(0, kept_pieces).extended(tail.pieces))
 
     def _pieces_at(self, rows: Ints | slice) -> Table:
         return Table(**{name: self.pieces.columns[name][rows] for name in PIECE_COLUMNS})
 
-    def _end(self, count: int) -> int:
+    def _position_after(self, count: int) -> int:
         """The position after the first `count` pieces."""
         if not count:
             return int(self.pieces.position[0]) if self.pieces else 0
@@ -167,7 +171,7 @@ class SortedPieces:
 
 
 def in_order(pieces: Table) -> Table:
-    """`pieces` by episode and step."""
+    """`pieces`, sorted by episode and step."""
     episode, step = pieces.episode, pieces.step
     is_next_step = (episode[1:] == episode[:-1]) & (step[1:] > step[:-1])
     if ((episode[1:] > episode[:-1]) | is_next_step).all():
@@ -197,6 +201,7 @@ def until_steps(pieces: Table, stops: Ints) -> Table:
 
 
 def has_reward(schema: Schema) -> bool:
+    """Whether there is a column `reward` with one real number a step."""
     column = schema.get("reward")
     if column is None or column.kind != "tensor":
         return False

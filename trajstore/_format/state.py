@@ -26,54 +26,16 @@ from trajstore._format.index import Change, Index
 from trajstore._format.manifest import Segment
 from trajstore._format.tags import Tags
 
-
-class Inventory(NamedTuple):
-    """These fields of a `State`."""
-
-    segments: dict[int, Segment]
-    stored_rows: int
-    retired: Mapping[str, Retired]
-    tags: Tags
-
-    def after(self, entry: Entry, used: Container[int], emptied: list[int]) -> "Inventory":
-        """`used` are the segments that now hold a piece. Only the `emptied` may have ceased to."""
-        header, segments, rows = entry.header, dict(self.segments), self.stored_rows
-        entering = {part.name: part for segment in entry.segments for part in segment.parts}
-        leaving: list[Segment] = []
-        for segment in entry.segments:
-            if old := segments.get(segment.id):  # It is listed again, perhaps with other files.
-                leaving += [part for part in old.joined if part.name not in entering]
-            else:
-                rows += segment.rows
-            segments[segment.id] = segment
-        # A new segment's pieces may all have been dropped.
-        for key in dict.fromkeys([*emptied, *(segment.id for segment in entry.segments)]):
-            if key not in used:
-                leaving += segments[key].parts
-                rows -= segments.pop(key).rows
-
-        tags = self.tags.after(entering.values(), leaving, header.number)
-        sizes = {part.name: part.size for part in leaving if part.name not in tags.pins}
-        if header.untagged:
-            tags, freed = tags.untagged(header.untagged)
-            sizes |= freed
-        if header.tagged:
-            in_use = (part for segment in segments.values() for part in segment.parts)
-            tags = tags.tagged(header.tagged, in_use, header.number)
-        retired = {name: since for name, since in self.retired.items() if name not in entering}
-        retired |= {name: Retired(header.time, size) for name, size in sizes.items()}
-        for name in header.released:
-            del retired[name]
-        return Inventory(segments, rows, retired, tags)
-
-
 CHECKPOINT_EVERY = 64
+"""The least `replay_cost` at which a checkpoint is written."""
 
-_EDITS = (COLUMNS_FEATURE, TRIM_FEATURE, VERSIONS_FEATURE)
+_EDIT_FEATURES = (COLUMNS_FEATURE, TRIM_FEATURE, VERSIONS_FEATURE)
 
 
 @dataclass(frozen=True)
 class State:
+    """All that the log says of a store, up to and including the entry `number`."""
+
     store: str = ""
     number: int = -1
     uuid: str | None = None
@@ -89,17 +51,21 @@ class State:
     segments: dict[int, Segment] = field(default_factory=dict)
     """By id: the segments that hold at least one piece."""
     stored_rows: int = 0
-    """The rows of `segments`, dead ones included."""
+    """The rows of `segments`, including those of deleted steps."""
     retired: Mapping[str, Retired] = field(default_factory=dict)
-    """By name, oldest first: segments that hold none, kept a while for older snapshots."""
+    """By name, oldest first: files that are no longer used, kept a while for older snapshots."""
     writers: Mapping[str, WriterRecord] = field(default_factory=dict)
     tags: Tags = field(default_factory=Tags)
     edited: int = -1
-    """An entry since which no column has changed, and no episode was trimmed or restored."""
+    """The number of the last entry that changed columns, trimmed or restored; -1 if none has.
+
+    A state that was loaded from a checkpoint may give that checkpoint's number instead."""
     restored: int = -1
-    """An entry since which no step has come back."""
+    """Like `edited`, for the last restore alone. No deleted step has come back since."""
     vacuumed: int = -1
-    """The last entry that condemned the files which no entry had added by then."""
+    """The number of the last vacuum's entry, or -1.
+
+    That vacuum may delete any file that had been written, but not committed, before it."""
     replay_cost: float = 0
     """The cost of replaying the log from the last due checkpoint, in entries. 0 when one is due."""
 
@@ -109,14 +75,16 @@ class State:
 
     @cached_property
     def segment_rows(self) -> int:
+        """The rows of all segments, with a row for each piece's final values."""
         return sum(segment.rows + segment.pieces for segment in self.segments.values())
 
     def key_of(self, name: str) -> str:
+        """The key under which segments hold a column."""
         return self.keys.get(name, name)
 
     @cached_property
     def stored(self) -> Schema:
-        """The columns by their keys. Everything below a gather knows them by those."""
+        """The schema by the columns' keys, as the caches and the segment reader know them."""
         return {self.key_of(name): column for name, column in self.schema.items()}
 
     @cached_property
@@ -132,21 +100,21 @@ class State:
         """The next state. Raises if the entry cannot follow this one."""
         header = entry.header
         if header.checkpoint is not None:
-            return replace(State(**vars(header.checkpoint))._changed(entry), replay_cost=0)
+            return replace(State(**vars(header.checkpoint))._apply(entry), replay_cost=0)
         if (header.number, header.parent) != (self.number + 1, self.uuid):
             raise ValueError("it does not follow the entry before it")
-        return self._changed(entry)
+        return self._apply(entry)
 
-    def _changed(self, entry: Entry) -> "State":
+    def _apply(self, entry: Entry) -> "State":
         header, pieces = entry.header, entry.pieces
-        is_whole = header.reset or header.checkpoint is not None
+        replaces_all = header.reset or header.checkpoint is not None
         changes_columns = bool(self.schema and entry.schema)
-        may_change_columns = is_whole or COLUMNS_FEATURE in header.features
+        may_change_columns = replaces_all or COLUMNS_FEATURE in header.features
         if changes_columns and not may_change_columns:
             raise ValueError("it changes the schema")
         if len(pieces) and not (self.schema or entry.schema):
             raise ValueError("it has data before there is a schema")
-        first_new = 0 if is_whole else self.next_episode
+        first_new = 0 if replaces_all else self.next_episode
         continued = pieces.episode[pieces.episode < first_new]
         if len(continued) and not self.index.contains(continued).all():
             raise ValueError("it adds to an episode that was removed")
@@ -154,7 +122,7 @@ class State:
         schema, keys = (entry.schema, entry.keys) if entry.schema else (self.schema, self.keys)
 
         change = Change(
-            retired=[int(name[-15:], 16) for name in header.retired],
+            retired=[self.files[name].id for name in header.retired],
             replaced=np.array(header.replaced, np.int64),
             added=pieces,
             removed=np.array(header.removed, np.int64),
@@ -163,22 +131,23 @@ class State:
             # A compaction or a trim does not say which episodes are running.
             seals=not header.retired and not header.replaced,
         )
-        index, emptied = (Index() if is_whole else self.index).changed(change)
-        if changes_columns and not is_whole and _has_new_reward(self, schema, keys):
+        index, emptied = (Index() if replaces_all else self.index).changed(change)
+        if changes_columns and not replaces_all and _has_new_reward(self, schema, keys):
             index = index.without_rewards()
-        attrs = Attributes(revision=header.number) if is_whole else self.attrs
-        attrs = attrs.extended(pieces.episode, entry.attrs, first_new, index)
+        attrs = Attributes(revision=header.number) if replaces_all else self.attrs
+        attrs = attrs.with_new_episodes(pieces.episode, entry.attrs, first_new, index)
         if header.attrs:
-            attrs = attrs.edited(dict(header.attrs), header.number)
-        files = Inventory(self.segments, self.stored_rows, self.retired, self.tags)
-        files = files.after(entry, index.usage, list(self.segments) if is_whole else emptied)
+            attrs = attrs.with_edits(dict(header.attrs), header.number)
+        files = _Inventory(self.segments, self.stored_rows, self.retired, self.tags)
+        files = files.after(entry, index.usage, list(self.segments) if replaces_all else emptied)
 
         # A checkpoint does not tell when the last edit was, only whether there has been one.
-        may_be_edited = is_whole and not header.features.isdisjoint(_EDITS)
+        may_be_edited = replaces_all and not header.features.isdisjoint(_EDIT_FEATURES)
         is_edit = may_be_edited or changes_columns or header.replaced
         # Every process computes the same cost, so exactly one of them writes each checkpoint.
         replay_cost = self.replay_cost + 1 + len(pieces) / 1000
-        replay_cost += 3 + len(header.attrs) / 100 if header.attrs else 0  # They come in long runs.
+        # Edits of attributes come in long runs, so they bring the next checkpoint nearer.
+        replay_cost += 3 + len(header.attrs) / 100 if header.attrs else 0
         replay_cost += len(entry.segments) / 50 if is_edit else 0
         size = index.num_pieces / 2000 + len(files.segments) / 50
         is_due = replay_cost >= max(CHECKPOINT_EVERY, size)
@@ -194,14 +163,17 @@ class State:
             index=index,
             attrs=attrs,
             **files._asdict(),
-            writers=self._writers(header, change.trimmed[:, 0], index),
+            writers=self._writers_after(header, change.trimmed[:, 0], index),
             edited=header.number if is_edit else self.edited,
             restored=header.number if may_be_edited else self.restored,
             vacuumed=header.number if header.vacuum else self.vacuumed,
             replay_cost=0 if is_due or header.saved else replay_cost,
         )
 
-    def _writers(self, header: Header, trimmed: Ints, index: Index) -> dict[str, WriterRecord]:
+    def _writers_after(
+        self, header: Header, trimmed: Ints, index: Index
+    ) -> dict[str, WriterRecord]:
+        """The writers after an entry. An episode that it evicted whole is no longer running."""
         writers = dict(self.writers)
         if header.writer is not None:
             writers.pop(header.writer, None)
@@ -233,6 +205,51 @@ class State:
         return Entry(header, self.schema, tuple(self.segments.values()), pieces, attrs, self.keys)
 
 
+class _Inventory(NamedTuple):
+    """The fields of a `State` that keep track of its files."""
+
+    segments: dict[int, Segment]
+    stored_rows: int
+    retired: Mapping[str, Retired]
+    tags: Tags
+
+    def after(self, entry: Entry, used: Container[int], emptied: list[int]) -> "_Inventory":
+        """The inventory after `entry`.
+
+        `used` are the segments that now hold a piece, and `emptied` those that may have lost their
+        last.
+        """
+        header, segments, rows = entry.header, dict(self.segments), self.stored_rows
+        entering = {part.name: part for segment in entry.segments for part in segment.parts}
+        leaving: list[Segment] = []
+        for segment in entry.segments:
+            if old := segments.get(segment.id):  # It is listed again, perhaps with other files.
+                leaving += [part for part in old.joined if part.name not in entering]
+            else:
+                rows += segment.rows
+            segments[segment.id] = segment
+        # A new segment's pieces may all have been dropped.
+        for key in dict.fromkeys([*emptied, *(segment.id for segment in entry.segments)]):
+            if key not in used:
+                leaving += segments[key].parts
+                rows -= segments.pop(key).rows
+
+        tags = self.tags.after(entering.values(), leaving, header.number)
+        sizes = {part.name: part.size for part in leaving if part.name not in tags.pins}
+        if header.untagged:
+            tags, freed = tags.untagged(header.untagged)
+            sizes |= freed
+        if header.tagged:
+            in_use = (part for segment in segments.values() for part in segment.parts)
+            tags = tags.with_tags(header.tagged, in_use, header.number)
+        retired = {name: since for name, since in self.retired.items() if name not in entering}
+        retired |= {name: Retired(header.time, size) for name, size in sizes.items()}
+        for name in header.released:
+            del retired[name]
+        return _Inventory(segments, rows, retired, tags)
+
+
 def _has_new_reward(old: State, schema: Schema, keys: Mapping[str, str]) -> bool:
+    """Whether the column `reward` was added or replaced, which makes the index's sums wrong."""
     is_same = "reward" in old.schema and old.key_of("reward") == keys.get("reward", "reward")
     return "reward" in schema and not is_same

@@ -18,9 +18,9 @@ FILE_NAME = re.compile(r"[0-9a-f]{32}\.arrow")
 
 class Tag(NamedTuple):
     number: int
-    """The entry whose state it keeps."""
+    """The entry whose state the tag keeps."""
     name: str
-    """That of the file that holds the state, in `FOLDER`."""
+    """The name of the file in `FOLDER` that holds the state."""
     commit: int
     """The entry that made the tag."""
     time: float
@@ -31,16 +31,17 @@ class Tag(NamedTuple):
 
 
 class Pin(NamedTuple):
-    """The size of a file, and the entries during which it was in use."""
+    """The size of a file that a tag needs, and the entries during which the file was in use."""
 
     size: int
     first: int
     end: int | None
+    """The entry that stopped using the file, or None while it is in use."""
     earlier: tuple[tuple[int, int], ...] = ()
-    """Each (first, end) from before a restore brought it back."""
+    """Each (first, end) from before a restore brought the file back."""
 
-    def is_needed(self, commits: list[int]) -> bool:
-        """Whether it was in use at one of the rising `commits`."""
+    def was_in_use(self, commits: list[int]) -> bool:
+        """Whether the file was in use at one of the rising `commits`."""
         for first, end in (*self.earlier, (self.first, self.end)):
             later = commits[bisect_left(commits, first) :][:1]
             if later and (end is None or later[0] < end):
@@ -56,10 +57,11 @@ class Tags:
 
     @property
     def held_bytes(self) -> int:
-        """What only tags keep."""
+        """The size of the files that only tags still need."""
         return sum(pin.size for pin in self.pins.values() if pin.end is not None)
 
-    def tagged(self, new: Mapping[str, Tag], in_use: Iterable[Segment], number: int) -> "Tags":
+    def with_tags(self, new: Mapping[str, Tag], in_use: Iterable[Segment], number: int) -> "Tags":
+        """The tags after entry `number` has added the `new` ones, which pin the files `in_use`."""
         pins = {file.name: Pin(file.size, number, None) for file in in_use}
         return Tags({**self.by_name, **new}, pins | dict(self.pins))
 
@@ -69,14 +71,14 @@ class Tags:
         commits = sorted(tag.commit for tag in left.values())
         pins, freed = {}, {}
         for file, pin in self.pins.items():
-            if pin.is_needed(commits):
+            if pin.was_in_use(commits):
                 pins[file] = pin
             elif pin.end is not None:
                 freed[file] = pin.size
         return Tags(left, pins), freed
 
     def after(self, entering: Iterable[Segment], leaving: Iterable[Segment], number: int) -> "Tags":
-        """Note that some files are in use from the entry `number` on, and others no longer."""
+        """The tags after entry `number` has begun to use some files, and stopped using others."""
         changed = {}
         for file in entering:
             if (pin := self.pins.get(file.name)) and pin.end is not None:

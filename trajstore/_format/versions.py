@@ -27,7 +27,7 @@ def version(files: LogFiles, newest: State, at: str | int) -> State:
         for tag in newest.tags.by_name.values():
             if tag.number == number:
                 return tagged(files, newest, tag)
-        state = newest if number == newest.number else _rebuilt(files, newest, number)
+        state = newest if number == newest.number else _rebuild(files, newest, number)
     if state is None or state.settings.unfinished or not all(map(newest.keeps, state.files)):
         raise ArgumentError(
             f"{files.storage.url} no longer has the files of commit {number}. Only a tag keeps a "
@@ -45,15 +45,17 @@ def tag_named(state: State, name: str) -> Tag:
 
 
 def encode_tagged(state: State) -> bytes:
-    """A tag's file is a checkpoint, without what only matters to the commits that follow one."""
+    """The bytes of a tag's file: a checkpoint without what only later commits would need."""
     settings = replace(state.settings, unfinished=None)
     bare = replace(state, retired={}, writers={}, tags=Tags(), settings=settings)
     return encode(bare.checkpoint())
 
 
 def tagged(files: LogFiles, newest: State, tag: Tag) -> State:
+    """Load the state that a tag keeps."""
     if (data := files.read(tag.file)) is None:
-        raise CorruptionError(f"{files.storage.url}/{tag.file} is missing, and a tag needs it")
+        url = f"{files.storage.url}/{tag.file}"
+        raise CorruptionError(f"{url} is missing, and a tag needs it", file=url)
     with files.reporting_damage(tag.file):
         state = State().after(decode(data))
         if (state.store, state.number) != (newest.store, tag.number):
@@ -61,25 +63,27 @@ def tagged(files: LogFiles, newest: State, tag: Tag) -> State:
     return state
 
 
-def _rebuilt(files: LogFiles, newest: State, number: int) -> State | None:
-    starts = [start for start in _starts(files) if start <= number]
-    for state, _ in replayed(files, starts[::-1], newest):
+def _rebuild(files: LogFiles, newest: State, number: int) -> State | None:
+    """The state after entry `number`, or None if the log no longer reaches back to it."""
+    starts = [start for start in _replay_starts(files) if start <= number]
+    for state, _ in _replay(files, starts[::-1], newest):
         if state.number == number:
             return state
     return None
 
 
-def all_replayed(files: LogFiles, newest: State) -> Iterator[tuple[State, Entry]]:
+def replay_all(files: LogFiles, newest: State) -> Iterator[tuple[State, Entry]]:
     """Each state that the log can rebuild, oldest first, and the entry that made it."""
-    return replayed(files, _starts(files), newest)
+    return _replay(files, _replay_starts(files), newest)
 
 
-def _starts(files: LogFiles) -> list[int]:
+def _replay_starts(files: LogFiles) -> list[int]:
+    """The numbers at which a replay can begin: 0, and those of the checkpoints."""
     return sorted({0, files.hinted()[1], *files.listing()[1]})
 
 
-def replayed(files: LogFiles, starts: list[int], newest: State) -> Iterator[tuple[State, Entry]]:
-    """The states up to the `newest`, from the first of the `starts` that has not been pruned."""
+def _replay(files: LogFiles, starts: list[int], newest: State) -> Iterator[tuple[State, Entry]]:
+    """Each state and entry up to the `newest`, from the first of `starts` that is not pruned."""
     for start in starts:
         state = State()
         with suppress(FileNotFoundError):
@@ -95,10 +99,12 @@ def replayed(files: LogFiles, starts: list[int], newest: State) -> Iterator[tupl
 
 
 class LastSeen(NamedTuple):
+    """Where some deleted steps last lay."""
+
     addresses: list[tuple[Ints, Ints]]
     """The segment and row of each step."""
     segments: dict[int, Segment]
-    witness: State
+    state: State
     """The last state that had all the steps."""
 
 
@@ -107,9 +113,9 @@ def last_seen(
 ) -> LastSeen:
     """Where each of `steps[k]`, `[B, T]`, of episodes `[B]` lay in the last state that had it.
 
-    Only states count that have the columns with those `keys`.
-
-    A file whose rows have all moved goes at once. One with deleted rows is kept for a while.
+    The log is replayed from `start`, and only states that have the columns `keys` count. The last
+    place is the one to read: a file whose rows were all moved is deleted at once, while a file with
+    deleted rows is kept for a while.
     """
     wanted = np.stack(steps)
     ids = np.broadcast_to(ids[:, None], wanted.shape).ravel()
@@ -117,32 +123,33 @@ def last_seen(
     segment, row = np.empty((2, *step.shape), np.int64)
     segments: dict[int, Segment] = {}
 
-    def note(state: State, which: Bools) -> Bools:
+    def record_addresses(state: State, which: Bools) -> Bools:
+        """Record where `state` has the steps in the mask `which`. Returns those that it has."""
         if not keys <= state.stored.keys():
             return np.zeros_like(which)
         has_finals = all(state.stored[key].final for key in keys)
-        layer = SortedPieces.of(state.index.pieces_of(np.unique(ids[which])))
-        is_held: Bools = which & layer.holds(ids, [step], has_finals)
+        pieces = SortedPieces.of(state.index.pieces_of(np.unique(ids[which])))
+        is_held: Bools = which & pieces.holds(ids, [step], has_finals)
         if is_held.any():
-            segment[is_held], row[is_held] = layer.locate(
-                layer.positions(ids[is_held]), step[is_held]
-            )
+            episodes = pieces.positions(ids[is_held])
+            segment[is_held], row[is_held] = pieces.locate(episodes, step[is_held])
             segments.update({key: state.segments[key] for key in segment[is_held, 0].tolist()})
         return is_held
 
-    is_gone, witness = ~note(newest, np.ones(len(ids), bool)), start
-    for state in states_since(files, start):
-        count = note(state, is_gone).sum()
-        if not count and newest.restored <= state.number:  # Else they may have come back.
+    is_gone = ~record_addresses(newest, np.ones(len(ids), bool))
+    last_complete = start
+    for state in _states_since(files, start):
+        count = record_addresses(state, is_gone).sum()
+        if not count and newest.restored <= state.number:  # No restore brings them back later.
             break
         if count == is_gone.sum():
-            witness = state
+            last_complete = state
     addresses = zip(segment.reshape(wanted.shape), row.reshape(wanted.shape), strict=True)
-    return LastSeen(list(addresses), segments, witness)
+    return LastSeen(list(addresses), segments, last_complete)
 
 
-def states_since(files: LogFiles, state: State) -> Iterator[State]:
-    """`state` and each later one, but for those that were pruned from the log."""
+def _states_since(files: LogFiles, state: State) -> Iterator[State]:
+    """`state` and each later one, except those that were pruned from the log."""
     while True:
         yield state
         file = entry_file(state.number + 1)

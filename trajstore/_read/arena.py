@@ -32,15 +32,102 @@ if not IS_WINDOWS:
 _COUNTER = struct.Struct("I")
 
 
+def cached_rows(segment: Segment) -> int:
+    """The rows that a segment takes in an arena: its steps, and a final value for each piece."""
+    return segment.pieces + segment.rows
+
+
+@dataclass(eq=False)
+class CachedColumn:
+    """One column of an arena, and how much of it is decoded."""
+
+    values: Array
+    filled: dict[int, int] = field(default_factory=dict)
+    """By segment: how many rows of its region are decoded, from the first on."""
+    loaded: set[int] = field(default_factory=set)
+    """The segments that are decoded whole."""
+    _covered_segments: Mapping[int, Segment] | None = None
+
+    def covers(self, state: State) -> bool:
+        """Whether the column is decoded in every segment of `state`."""
+        if self._covered_segments is not state.segments and self.loaded.issuperset(state.segments):
+            self._covered_segments = state.segments
+        return self._covered_segments is state.segments
+
+
+@dataclass(eq=False)
+class Arena:
+    """The arrays of the cached columns, and where each segment lies in them."""
+
+    wanted: frozenset[str] = frozenset()
+    """The columns that batches have asked for, whether or not they fit."""
+    capacity: int = 0
+    attachment: "Attachment | None" = None
+    """Set if other workers share the values. Such an arena has no room for more segments."""
+    columns: dict[str, CachedColumn] = field(default_factory=dict)
+    used: int = 0
+    bases: dict[int, int] = field(default_factory=dict)
+    """By segment: the row of the arena that holds its row 0."""
+    _lookup: tuple[Ints, Ints] = (np.empty(0, np.int64), np.empty(0, np.int64))
+    """`bases` as sorted arrays, replaced in one step so that readers need no lock."""
+
+    def take(self, segment: Ints, row: Ints, outs: dict[str, Array], threads: int) -> None:
+        """Copy the values at (segment, row) addresses into `outs`."""
+        ids, bases = self._lookup
+        rows = bases[ids.searchsorted(segment)] + row
+        copies = [(self.columns[name].values, out) for name, out in outs.items()]
+        if compiled.IN_USE:
+            compiled._native.take(rows, copies, threads)
+        else:
+            for values, out in copies:
+                values.take(rows, 0, out, "clip")  # The default mode would copy `out`.
+
+    def place(self, segments: Collection[Segment]) -> bool:
+        """Reserve rows for those `segments` that have none. Returns whether there was room."""
+        new = [segment for segment in segments if segment.id not in self.bases]
+        if self.used + sum(map(cached_rows, new)) > self.capacity:
+            return False
+        if new:
+            bases, used = dict(self.bases), self.used
+            for segment in new:
+                bases[segment.id] = used + segment.pieces
+                used += cached_rows(segment)
+            ids, rows = np.array(sorted(bases.items()), dtype=np.int64).T.copy()
+            self.used, self._lookup, self.bases = used, (ids, rows), bases
+        return True
+
+    def region(self, name: str, segment: Segment) -> Array:
+        """A segment's part of a column: its final values, then its steps."""
+        base = self.bases[segment.id]
+        return self.columns[name].values[base - segment.pieces : base + segment.rows]
+
+    def advance(self, name: str, segment: Segment, fill: Callable[[int], int]) -> None:
+        """Decode more of a region. `fill` gets the count of decoded rows, and gives the new one."""
+        column = self.columns[name]
+        if self.attachment is None:
+            filled = fill(column.filled.get(segment.id, 0))
+        else:
+            filled = self.attachment.advance(name, segment, fill)
+        column.filled[segment.id] = filled
+        if filled == cached_rows(segment):
+            column.loaded.add(segment.id)
+
+    def copy_from(self, old: "Arena", name: str, segment: Segment) -> None:
+        """Take over what an older arena had decoded of one region."""
+        if filled := old.columns[name].filled.get(segment.id):
+            self.region(name, segment)[:filled] = old.region(name, segment)[:filled]
+            self.advance(name, segment, lambda _: filled)
+
+
 @dataclass(frozen=True)
 class SharedColumns:
-    """It pickles as the way to the parent's file, which leads nowhere on another machine."""
+    """The layout of the parent's shared file. Its pickle lets a worker on this machine find it."""
 
-    owner: int
+    parent_pid: int
     descriptor: int
     name: str
     segments: dict[int, int]
-    """The position of each, by id. Their rows are laid out in that order."""
+    """Each segment's position, by id. Their rows are laid out in that order."""
     rows: int
     keys: frozenset[str]
     offsets: dict[str, tuple[int, int]]
@@ -48,16 +135,18 @@ class SharedColumns:
 
     @classmethod
     def create(cls, state: State, budget: int) -> Self | None:
+        """A file for the columns that fit the `budget`. None if none does, or this is not Linux."""
         offsets, size = {}, 0
-        counter_bytes = _in_pages(_COUNTER.size * len(state.segments))
+        counter_bytes = _round_up_to_pages(_COUNTER.size * len(state.segments))
         for name, column in state.stored.items():
             value_bytes = column._row_bytes * state.segment_rows
             if column._is_array and 0 < value_bytes <= budget:
                 offsets[name] = size, size + counter_bytes
-                size += counter_bytes + _in_pages(value_bytes)
+                size += counter_bytes + _round_up_to_pages(value_bytes)
         if not offsets or not hasattr(os, "memfd_create"):
             return None
-        descriptor = os.memfd_create(name := f"trajstore-{uuid4().hex}")
+        name = f"trajstore-{uuid4().hex}"
+        descriptor = os.memfd_create(name)
         os.ftruncate(descriptor, size)
         positions = {key: position for position, key in enumerate(state.segments)}
         keys = frozenset(state.stored)
@@ -66,11 +155,12 @@ class SharedColumns:
         return shared
 
     def is_for(self, state: State) -> bool:
+        """Whether the file was laid out for the segments and columns of `state`."""
         return self.segments.keys() == state.segments.keys() and self.keys == state.stored.keys()
 
     def attach(self) -> "Attachment | None":
-        """From a worker. None if the parent is elsewhere, or has let go of the file."""
-        for process in ("self", self.owner):  # A fork has inherited it.
+        """Open the file in a worker. None if the parent is on another machine, or has closed it."""
+        for process in ("self", self.parent_pid):  # A forked worker has inherited the descriptor.
             path = f"/proc/{process}/fd/{self.descriptor}"
             try:
                 if self.name in os.readlink(path):
@@ -81,17 +171,20 @@ class SharedColumns:
 
 
 class Attachment:
+    """One worker's handle on the shared file."""
+
     def __init__(self, shared: SharedColumns, descriptor: int) -> None:
         self._shared, self._descriptor = shared, descriptor
         weakref.finalize(self, os.close, descriptor)
 
     def values(self, name: str, column: Column) -> Array:
+        """A column of the file, mapped into memory."""
         rows, (_, offset) = self._shared.rows, self._shared.offsets[name]
         memory = mmap.mmap(self._descriptor, rows * column._row_bytes, offset=offset)
         return np.frombuffer(memory, column._array_dtype).reshape(rows, *column.shape)
 
     def advance(self, name: str, segment: Segment, fill: Callable[[int], int]) -> int:
-        """Let `fill` go on from where all workers have come. A worker that is killed unlocks."""
+        """As `Arena.advance`, counting the rows of all workers. A killed worker's lock is freed."""
         counter = self._shared.offsets[name][0] + _COUNTER.size * self._shared.segments[segment.id]
         try:
             self._lock(counter, fcntl.F_WRLCK)
@@ -103,88 +196,12 @@ class Attachment:
         return int(filled)
 
     def _lock(self, byte: int, kind: int) -> None:
-        """Not `lockf`, which sees a deadlock when threads of two processes wait in turn."""
+        """Lock or unlock one byte of the file.
+
+        `lockf` would report a deadlock when threads of two processes wait for each other's locks.
+        """
         fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLKW, struct.pack("hhqqq", kind, 0, byte, 1, 0))
 
 
-def _in_pages(size: int) -> int:
+def _round_up_to_pages(size: int) -> int:
     return -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
-
-
-@dataclass(eq=False)
-class CachedColumn:
-    values: Array
-    filled: dict[int, int] = field(default_factory=dict)
-    """By segment: how many of its places are decoded, from the first on."""
-    loaded: set[int] = field(default_factory=set)
-    """The segments that are decoded whole."""
-    _covers: Mapping[int, Segment] | None = None
-
-    def covers(self, state: State) -> bool:
-        """Whether it is decoded in every segment."""
-        if self._covers is not state.segments and self.loaded.issuperset(state.segments):
-            self._covers = state.segments
-        return self._covers is state.segments
-
-
-@dataclass(eq=False)
-class Arena:
-    wanted: frozenset[str] = frozenset()
-    """The columns that batches have asked for, whether or not they fit."""
-    capacity: int = 0
-    attachment: Attachment | None = None
-    """If the values are shared with other workers. Then it has no room for more segments."""
-    columns: dict[str, CachedColumn] = field(default_factory=dict)
-    used: int = 0
-    bases: dict[int, int] = field(default_factory=dict)
-    _lookup: tuple[Ints, Ints] = (np.empty(0, np.int64), np.empty(0, np.int64))
-    """`bases` as sorted arrays, replaced in one step so that readers need no lock."""
-
-    def take(self, segment: Ints, row: Ints, outs: dict[str, Array], threads: int) -> None:
-        ids, bases = self._lookup
-        rows = bases[ids.searchsorted(segment)] + row
-        copies = [(self.columns[name].values, out) for name, out in outs.items()]
-        if compiled.IN_USE:
-            compiled._native.take(rows, copies, threads)
-        else:
-            for values, out in copies:
-                values.take(rows, 0, out, "clip")  # "raise" would buffer.
-
-    def place(self, segments: Collection[Segment]) -> bool:
-        """Reserve rows for those of `segments` that have none, if there is room."""
-        new = [segment for segment in segments if segment.id not in self.bases]
-        if self.used + sum(map(places_of, new)) > self.capacity:
-            return False
-        if new:
-            bases, used = dict(self.bases), self.used
-            for segment in new:
-                bases[segment.id] = used + segment.pieces
-                used += places_of(segment)
-            ids, rows = np.array(sorted(bases.items()), dtype=np.int64).T.copy()
-            self.used, self._lookup, self.bases = used, (ids, rows), bases
-        return True
-
-    def region(self, name: str, segment: Segment) -> Array:
-        """A segment's places in a column."""
-        base = self.bases[segment.id]
-        return self.columns[name].values[base - segment.pieces : base + segment.rows]
-
-    def advance(self, name: str, segment: Segment, fill: Callable[[int], int]) -> None:
-        """Let `fill` go on from the places that are decoded. It returns how many then are."""
-        column = self.columns[name]
-        if self.attachment is None:
-            filled = fill(column.filled.get(segment.id, 0))
-        else:
-            filled = self.attachment.advance(name, segment, fill)
-        column.filled[segment.id] = filled
-        if filled == places_of(segment):
-            column.loaded.add(segment.id)
-
-    def copy_from(self, old: "Arena", name: str, segment: Segment) -> None:
-        if filled := old.columns[name].filled.get(segment.id):
-            self.region(name, segment)[:filled] = old.region(name, segment)[:filled]
-            self.advance(name, segment, lambda _: filled)
-
-
-def places_of(segment: Segment) -> int:
-    return segment.pieces + segment.rows

@@ -12,27 +12,29 @@ from trajstore._format.table import Table
 from trajstore._read.episode_table import AttributeColumns
 from trajstore.errors import ArgumentError
 
-Frame = Callable[[AttributeColumns], Any]
-Filter = Callable[[Table, Frame], Bools]
-"""Which rows of a table of episodes stay. The second argument gives them as a DataFrame."""
+MakeDataFrame = Callable[[AttributeColumns], Any]
+Filter = Callable[[Table, MakeDataFrame], Bools]
+"""Tells which rows of a table of episodes stay. Its second argument makes them a DataFrame."""
 
 
 @dataclass(frozen=True)
 class ById:
+    """Keeps the episodes with these rising ids."""
+
     ids: Ints
 
-    def __call__(self, episodes: Table, _: Frame) -> Bools:
+    def __call__(self, episodes: Table, _: MakeDataFrame) -> Bools:
         return find(self.ids, episodes.id)[1]
 
 
 @dataclass(frozen=True)
 class ByPredicate:
-    """It sees all episodes each time, since it may compare them, as with a median."""
+    """Keeps what a user's function picks. That gets all episodes each time, as a median needs."""
 
     predicate: Callable[[Any], Any] | None
     attributes: AttributeColumns = field(default_factory=AttributeColumns)
 
-    def __call__(self, episodes: Table, frame: Frame) -> Bools:
+    def __call__(self, episodes: Table, make_dataframe: MakeDataFrame) -> Bools:
         if self.predicate is None:
             raise ArgumentError(
                 "this view was pickled without its filter, which was a lambda or local function, "
@@ -40,7 +42,7 @@ class ByPredicate:
             )
         if not len(episodes):  # There is no telling yet which attributes there will be.
             return np.zeros(0, dtype=bool)
-        table = frame(self.attributes)
+        table = make_dataframe(self.attributes)
         index, mask = table.index, self.predicate(table)
         if hasattr(mask, "reindex") and len(mask) == len(index):
             mask = mask.reindex(index)
@@ -54,7 +56,7 @@ class ByPredicate:
         return mask
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker process needs the episodes that were chosen, not the lambda that chose them."""
+        """Leave out a function that cannot be pickled. A worker needs only its result."""
         try:
             pickle.dumps(self.predicate)
         except (pickle.PicklingError, AttributeError, TypeError):
@@ -71,29 +73,32 @@ class BySplit:
     threshold: float
     """For the ids below `exact_below`: the hash that divides them exactly as asked."""
     fraction: float
-    """For later ones: the hash that does so on average."""
+    """For later ids: the hash that divides them as asked on average."""
     depth: int
-    """The splits before this one. With their hash, it would see only one end of the range."""
+    """How many splits came before. It varies the hash, since one side has only low or high ones."""
     side: bool = True
+    """True for the side with the low hashes."""
 
     @classmethod
     def of(cls, ids: Ints, exact_below: int, fraction: float, seed: int, depth: int) -> "BySplit":
+        """The first side of a split that gives it `fraction` of `ids`, and leaves neither empty."""
         count = round(fraction * len(ids))
         if 0 < fraction < 1 and len(ids) > 1:
             count = min(max(count, 1), len(ids) - 1)
-        threshold = float(np.append(np.sort(_uniform(ids, seed)), 1)[count])
+        threshold = float(np.append(np.sort(_hash_to_unit_range(ids, seed)), 1)[count])
         return cls(seed, exact_below, threshold, fraction, depth)
 
-    def __call__(self, episodes: Table, _: Frame) -> Bools:
+    def __call__(self, episodes: Table, _: MakeDataFrame) -> Bools:
         ids = episodes.id
         exact, later = np.split(ids, [ids.searchsorted(self.exact_below)])
         own_seed = self.seed + (self.depth << 48)
         sides = (
-            _uniform(exact, self.seed) < self.threshold,
-            _uniform(later, own_seed) < self.fraction,
+            _hash_to_unit_range(exact, self.seed) < self.threshold,
+            _hash_to_unit_range(later, own_seed) < self.fraction,
         )
         return np.equal(np.concatenate(sides), self.side)
 
 
-def _uniform(ids: Ints, seed: int) -> Array:
+def _hash_to_unit_range(ids: Ints, seed: int) -> Array:
+    """For each id, a number from 0 up to 1 that depends only on it and the seed."""
     return (hash64(hash64(ids) + np.uint64(seed % 2**64)) >> 11) / 2**53

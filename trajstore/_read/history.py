@@ -14,11 +14,12 @@ from trajstore.errors import storage_errors
 
 
 def history(storage: Storage) -> pd.DataFrame:
+    """A row for each commit that the log still has, and for each that a tag keeps."""
     with storage_errors(f"read the log of {storage.url}"):
         log, rows, before = Log(storage), {}, State()
-        for state, entry in versions.all_replayed(log.files, log.state):
+        for state, entry in versions.replay_all(log.files, log.state):
             if entry.header.checkpoint is None:
-                rows[state.number] = _row(state, entry.header.time, _done(before, entry, state))
+                rows[state.number] = _row(state, entry.header.time, _action(before, entry, state))
             before = state
         names = defaultdict(list)
         for name, tag in log.state.tags.by_name.items():
@@ -37,11 +38,11 @@ def _row(state: State, time: float, action: str) -> list[object]:
     return [state.number, time, action, state.index.num_episodes, state.index.num_steps]
 
 
-def _done(before: State, entry: Entry, after: State) -> str:
-    """What a commit did, by the name of the call."""
+def _action(before: State, entry: Entry, after: State) -> str:
+    """The name of the call that made a commit."""
     header = entry.header
     if before.schema and entry.schema and not header.reset:
-        return _column_change(before, after)
+        return _column_action(before, after)
     actions = {
         "create": not header.number,
         "restore": header.reset,
@@ -59,7 +60,8 @@ def _done(before: State, entry: Entry, after: State) -> str:
     return next((action for action, applies in actions.items() if applies), "upkeep")
 
 
-def _column_change(before: State, after: State) -> str:
+def _column_action(before: State, after: State) -> str:
+    """The name of the call that changed the schema, with the columns that it changed."""
     if added := [name for name in after.schema if after.key_of(name) not in before.stored]:
         return f"add_columns {format_names(added)}"
     if dropped := [name for name in before.schema if before.key_of(name) not in after.stored]:

@@ -1,7 +1,7 @@
-"""Some episodes and columns of one state of a store."""
+"""A selection, which is some episodes and columns of one state, and reading it in blocks."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,7 +17,7 @@ from trajstore._display import format_names
 from trajstore._format.metadata import element_names
 from trajstore._format.state import State
 from trajstore._format.table import Table
-from trajstore._read.episode_table import AttributeColumns
+from trajstore._read.episode_table import AttributeColumns, episode_table
 from trajstore._read.filters import Filter
 from trajstore._read.source import Source, allocate
 from trajstore.errors import ArgumentError, ArgumentTypeError, MissingEpisodeError
@@ -25,10 +25,16 @@ from trajstore.errors import ArgumentError, ArgumentTypeError, MissingEpisodeErr
 if TYPE_CHECKING:
     import pandas as pd
 
+logger = logging.getLogger("trajstore")
+
+BLOCK_BYTES = 16 << 20
+"""About how much a pass over all steps reads at a time."""
+_ADDRESS_BYTES = 64  # What a gather needs for each row, beside the values.
+
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """What a view is at one moment."""
+    """The immutable value behind a view: a state, and the choices that were made from it."""
 
     source: Source
     state: State
@@ -36,7 +42,7 @@ class Selection:
     """The rows of the index's table of episodes that the filters have kept."""
     filters: tuple[Filter, ...] = ()
     projections: tuple[tuple[bool, tuple[str, ...]], ...] = ()
-    """Each call of `select` (True) or `drop`. They wait for the schema, if there is none yet."""
+    """Each call of `select` (True) or `drop` (False), to apply once the store has a schema."""
     undecoded: frozenset[str] = frozenset()
     """The image columns that are read as their files."""
     sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
@@ -52,17 +58,18 @@ class Selection:
 
     @cached_property
     def schema(self) -> Schema:
+        """The selected columns, in the form in which they are read."""
         names = list(self.state.schema)
         for keep, paths in self.projections if names else ():
-            if not keep and self.state.edited >= 0:  # The store may have dropped them too.
+            if not keep and self.state.edited >= 0:  # An edit may have dropped them already.
                 paths = tuple(path for path in paths if any(is_under(x, path) for x in names))
             named = expand(paths, names)
             names = named if keep else [name for name in names if name not in named]
-        return {name: self._as_read(name) for name in names}
+        return {name: self._column_as_read(name) for name in names}
 
-    def _as_read(self, name: str) -> Column:
+    def _column_as_read(self, name: str) -> Column:
         column = self.state.schema[name]
-        if name in self.sizes and column.kind == "image":
+        if name in self.sizes and kind_of(column).has_files:
             return replace(column, shape=(*self.sizes[name], *column.shape[2:]))
         return column._undecoded if name in self.undecoded else column
 
@@ -83,37 +90,38 @@ class Selection:
         return int(self.ends[-1]) if len(self.ends) else 0
 
     def at(self, state: State) -> "Selection":
-        """The same choice from another state."""
+        """The same filters and columns, applied to another state."""
         if state is self.state:
             return self
         selection = replace(self, state=state, kept=None, filters=())
-        for keeps in self.filters:
-            selection = selection.filtered(keeps)
+        for episode_filter in self.filters:
+            selection = selection.filtered(episode_filter)
         return selection
 
-    def filtered(self, keeps: Filter) -> "Selection":
-        episodes = self.episodes.where(keeps(self.episodes, self.table))
-        return replace(self, kept=episodes, filters=(*self.filters, keeps))
+    def filtered(self, episode_filter: Filter) -> "Selection":
+        episodes = self.episodes.where(episode_filter(self.episodes, self.table))
+        return replace(self, kept=episodes, filters=(*self.filters, episode_filter))
 
-    def chosen(
-        self, paths: str | Iterable[str] | None, is_image: Callable[[Column], bool]
-    ) -> Schema:
-        """The columns that `paths` name. Without any, all but the images that `select` did not."""
+    def columns_for(self, paths: str | Iterable[str] | None) -> Schema:
+        """The columns that `paths` name. By default all, except images not named in `select`."""
         if paths is not None:
             names = expand(paths, self.schema) if self.schema else []
-        else:
-            named = {path for keep, some in self.projections if keep for path in some}
-            names = [x for x in self.schema if x in named or not is_image(self.state.schema[x])]
-        return {name: self.schema[name] for name in names}
+            return {name: self.schema[name] for name in names}
+        selected = {path for keep, some in self.projections if keep for path in some}
+        return {
+            name: column
+            for name, column in self.schema.items()
+            if name in selected or not kind_of(self.state.schema[name]).is_image
+        }
 
     def table(self, attributes: AttributeColumns | None = None) -> "pd.DataFrame":
-        from trajstore._read.episode_table import episode_table  # pandas is slow to import.
-
+        """The episodes as a DataFrame."""
         return episode_table(
             self.source, self.state, self.episodes, attributes or AttributeColumns()
         )
 
     def positions(self, ids: Ints) -> Ints:
+        """The rows of `episodes` that have these ids. Raises if any is missing."""
         at, found = find(self.episodes.id, ids)
         if not found.all():
             known = self.episodes.id
@@ -126,26 +134,27 @@ class Selection:
 
 
 def digest_of(episodes: Table) -> int:
-    """A number that changes with the episodes and their steps."""
+    """A checksum of the episodes' ids and ranges of steps."""
     return int(crc32c(np.stack([episodes.id, episodes.start, episodes.stop]).tobytes()))
 
 
-logger = logging.getLogger("trajstore")
-
-
 def encoded(selection: Selection, paths: Sequence[str]) -> Selection:
+    """The selection with the image columns under `paths` given as their files."""
     names = _image_columns(selection, paths)
-    if scaled := [name for name in names if name in selection.sizes]:
-        raise ArgumentError(f"{format_names(scaled)} is resized, so it has no files to give")
+    if already_resized := [name for name in names if name in selection.sizes]:
+        raise ArgumentError(
+            f"{format_names(already_resized)} is resized, so it has no files to give"
+        )
     if swapped := [name for name in names if selection.schema[name].bgr]:
         logger.warning("The files of %s have red and blue swapped.", format_names(swapped))
     return replace(selection, undecoded=selection.undecoded.union(names))
 
 
-def resized(selection: Selection, asked: Any) -> Selection:
-    if not isinstance(asked, Mapping):
-        raise ArgumentTypeError(f"resized takes {{column: (height, width)}}, not {asked!r}")
-    by_path, sizes = flatten(asked), dict(selection.sizes)
+def resized(selection: Selection, requested: Any) -> Selection:
+    """The selection with image columns read at the `requested` {path: (height, width)}."""
+    if not isinstance(requested, Mapping):
+        raise ArgumentTypeError(f"resized takes {{column: (height, width)}}, not {requested!r}")
+    by_path, sizes = flatten(requested), dict(selection.sizes)
     for path in sorted(by_path, key=len):  # The most specific path wins.
         size = integers(f"the size of {path!r}", by_path[path]).tolist()
         if len(size) != 2 or not all(0 < side <= MAX_SIDE for side in size):
@@ -160,7 +169,7 @@ def resized(selection: Selection, asked: Any) -> Selection:
 
 
 def _image_columns(selection: Selection, paths: Sequence[str]) -> list[str]:
-    """The image columns under `paths`, or all."""
+    """The image columns under `paths`, or all of them if there are no paths."""
     images = [name for name, column in selection.schema.items() if kind_of(column).has_files]
     for path in paths:
         named = set(expand(path, selection.schema))
@@ -174,22 +183,21 @@ def _image_columns(selection: Selection, paths: Sequence[str]) -> list[str]:
     return expand(paths, images) if paths else images
 
 
-BLOCK_BYTES = 16 << 20
-_ADDRESS_BYTES = 64
-
-
 class StepBlock(NamedTuple):
+    """Consecutive rows of a selection, with the episode's id and the step of each."""
+
     episode: Ints
     step: Ints
     columns: dict[str, Array]
 
 
 def rows_per_block(row_bytes: int) -> int:
+    """How many rows of that size fill a block."""
     return max(1, BLOCK_BYTES // (_ADDRESS_BYTES + row_bytes))
 
 
 def block(selection: Selection, schema: Schema, first: int, size: int) -> StepBlock:
-    """`size` steps from the `first` on, or as many as there are."""
+    """Read up to `size` rows from row `first` on, with all episodes laid end to end."""
     rows, episodes = np.arange(first, min(first + size, selection.num_steps)), selection.episodes
     at = selection.ends.searchsorted(rows, "right")
     ids, steps = episodes.id[at], rows + episodes.stop[at] - selection.ends[at]
@@ -200,5 +208,6 @@ def block(selection: Selection, schema: Schema, first: int, size: int) -> StepBl
 
 
 def blocks(selection: Selection, schema: Schema, size: int) -> Iterator[StepBlock]:
+    """Read all steps in order, `size` at a time."""
     for first in range(0, selection.num_steps, size):
         yield block(selection, schema, first, size)

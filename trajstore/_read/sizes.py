@@ -6,29 +6,33 @@ from trajstore._columns.schema import Column
 from trajstore._format.segment import SegmentReader, layout_of
 from trajstore._read.selection import Selection
 
-_AT_ONCE = 64  # Manifests, so that all columns find them in the reader's cache.
+_SEGMENTS_AT_ONCE = 64  # Few enough for their manifests to stay cached from one column to the next.
 
 
 class Size(NamedTuple):
     encodings: list[str]
     raw_bytes: int | None
-    """Known only for numbers."""
+    """The size when decoded, or None unless the column holds arrays."""
     stored_bytes: int
-    """With final values, and the rows of deleted steps that are not yet compacted away."""
+    """The size on disk, with final values and with deleted steps that await compaction."""
 
 
 def sizes(selection: Selection) -> dict[str, Size]:
-    return selection.source.retrying(lambda state: _sizes(selection.at(state)), selection.state)
+    """The encodings and sizes of each column, from the segments' manifests."""
+    return selection.source.retrying(lambda state: _measure(selection.at(state)), selection.state)
 
 
-def _sizes(selection: Selection) -> dict[str, Size]:
+def _measure(selection: Selection) -> dict[str, Size]:
     source, state = selection.source, selection.state
     reader = SegmentReader(source.storage, source.options.trusts, table_bytes=0)
     stored = dict.fromkeys(selection.schema, 0)
     encodings: dict[str, set[str]] = {name: set() for name in selection.schema}
     segment_ids = list(state.segments)
-    for first in range(0, len(segment_ids), _AT_ONCE):
-        step_arrays = [2 * segment_id for segment_id in segment_ids[first : first + _AT_ONCE]]
+    for first in range(0, len(segment_ids), _SEGMENTS_AT_ONCE):
+        # In a segment, the array of steps has the number 2 * id, and that of final values the next.
+        step_arrays = [
+            2 * segment_id for segment_id in segment_ids[first : first + _SEGMENTS_AT_ONCE]
+        ]
         for name, column in selection.schema.items():
             if not column._row_bytes:
                 continue

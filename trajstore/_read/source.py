@@ -1,4 +1,8 @@
-"""What a store and all its views share: the log, the caches, and the one way to read steps."""
+"""The gather, which is the one way to read steps, with the log and the caches that it uses.
+
+`Source.gather` turns (episode, step) into (segment, row) through the index. It takes what it can
+from the decoded cache, and has the segment reader decode the rest.
+"""
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -31,45 +35,279 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 CACHE_BYTES = 1 << 30
 
-_SPAN_ROWS = 1 << 18  # Bounds the arrays of addresses, which outweigh a narrow column.
+_SPAN_ROWS = 1 << 18  # Rows in one gather. Their addresses take more memory than a narrow column.
 
 
 @dataclass(frozen=True)
 class Options:
+    """How a store was opened."""
+
     cache_bytes: int = CACHE_BYTES
     trusted: bool = False
     codecs: frozenset[str] = frozenset()
     """The ids of the codecs that the user passed in, and so trusts."""
     is_frozen: bool = False
-    """Whether it reads an earlier version, and so never catches up."""
+    """Whether the store is open at an earlier version, and so never catches up."""
     keeps_retired: bool = False
-    """Whether its commits leave files that are no longer needed, so that it can undo them."""
+    """Whether commits leave the files that are no longer needed, so that they can be undone."""
 
     def trusts(self, codec: str) -> bool:
         return self.trusted or codec in self.codecs
 
 
-class _Wanted(NamedTuple):
-    """The arguments of a gather. Its `outs` are by the columns' keys."""
+class _Request(NamedTuple):
+    """The arguments of one gather. The arrays in `outs` are under the columns' keys."""
 
     ids: Ints
     steps: Sequence[Ints]
     outs: list[dict[str, Array]]
     threads: int
 
-    def held_in(self, state: State) -> Bools:
-        """For each of `ids`. A step of a column has the same value in every state that has it."""
+    def found_in(self, state: State) -> Bools:
+        """For each of `ids`, whether `state` has the requested steps and columns.
+
+        Any state that has them will do, since a step under one key never changes its value.
+        """
         columns = [state.stored.get(key) for key in self.outs[0]]
         if not all(columns):
             return np.zeros(len(self.ids), bool)
         has_finals = all(column and column.final for column in columns)
         return state.index.joined.holds(self.ids, self.steps, has_finals)
 
-    def of_episode(self, episode: int) -> "_Wanted":
-        """It takes the first slices of the `outs` for room."""
+    def for_episode(self, episode: int) -> "_Request":
+        """The same request for one episode only. It reuses the first rows of the output arrays."""
         rows = np.flatnonzero(self.ids == episode)
         outs = [{key: slices[: len(rows)] for key, slices in out.items()} for out in self.outs]
-        return _Wanted(self.ids[rows], [some[rows] for some in self.steps], outs, self.threads)
+        return _Request(self.ids[rows], [some[rows] for some in self.steps], outs, self.threads)
+
+
+class _Caches(NamedTuple):
+    reader: SegmentReader
+    decoded: DecodedCache
+    has_tables: bool
+    """Whether part of the budget went to the reader, for columns that are stored as tables."""
+
+
+class Source:
+    """What a store and all its views share. Thread-safe. Pickles without the caches."""
+
+    def __init__(self, storage: Storage, options: Options, state: State | None = None) -> None:
+        self.storage = storage
+        self.options = options
+        self.log = Log(storage, state, options.is_frozen)
+        self.drop_caches()
+
+    def drop_caches(self) -> None:
+        self._caches: _Caches | None = None
+        self._live_segments: dict[int, Segment] = {}
+        self._before_deletion: State | None = None
+        """The older state in which deleted steps were last found. It is tried first next time."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.storage, self.options, self.log.state), self._share_cache()
+
+    def __setstate__(self, shared: SharedColumns) -> None:
+        self._get_caches(self.log.state).decoded.shared = shared
+
+    # The gather.
+
+    def gather(
+        self,
+        snapshot: State | None,
+        ids: Ints,
+        steps: Sequence[Ints],
+        outs: list[dict[str, Array]],
+        *,
+        keys: Mapping[str, str] | None = None,
+        cache: bool = False,
+        threads: int = THREADS,
+    ) -> None:
+        """Fill the columns `outs[k]`, `[B, T, ...]`, with `steps[k]`, `[B, T]`, of episodes `[B]`.
+
+        The step after an episode's last is its final value. Steps that were deleted since the
+        `snapshot` are still read while their files are kept. Columns have the names that they had
+        in the snapshot; without one, `keys` gives the key of each name that differs from its key.
+        With `cache`, the decoded cache is used and filled.
+        """
+        keys = (keys or {}) if snapshot is None else snapshot.keys
+        if keys:
+            outs = [{keys.get(name, name): rows for name, rows in out.items()} for out in outs]
+        request = _Request(ids, steps, outs, threads)
+        try:
+            self._gather_with_retries(snapshot, keys, request, cache)
+        except CorruptionError:
+            for episode in np.unique(ids).tolist():  # Find an episode to name in the error.
+                try:
+                    self._gather_with_retries(snapshot, keys, request.for_episode(episode), False)
+                except CorruptionError as error:
+                    raise CorruptionError(f"episode {episode}: {error}", file=error.file) from None
+            raise
+
+    def _gather_with_retries(
+        self, snapshot: State | None, keys: Mapping[str, str], request: _Request, cache: bool
+    ) -> None:
+        """Read from the newest state or, if that lacks the steps, from where they last lay."""
+
+        def gather_if_found(state: State) -> bool:
+            is_found = state is snapshot or request.found_in(state).all()
+            if is_found:
+                self._gather_from(state, request, cache)
+            return bool(is_found)
+
+        if self.retrying(gather_if_found, self.log.state):
+            return None
+        if snapshot is not None:
+            with suppress(MissingSegmentError):
+                return self._gather_deleted(snapshot, request)
+        raise self._missing_error(keys, request)
+
+    def _gather_from(self, state: State, request: _Request, cache: bool) -> None:
+        """Find the steps' addresses in `state`, and read them from the cache or the files."""
+        ids, steps, outs, threads = request
+        pieces = state.index.joined
+        episodes = pieces.positions(ids)
+        addresses = [pieces.locate(episodes, some) for some in steps]
+        uncached: Collection[str] = outs[0]
+        if cache:
+            take = self._get_caches(state).decoded.take
+            pairs = zip(addresses, outs, strict=True)
+            uncached = {
+                key for address, out in pairs for key in take(state, *address, out, threads)
+            }
+        if uncached:
+            self._read_files(state, uncached, addresses, outs, threads)
+
+    def _read_files(
+        self,
+        state: State,
+        keys: Collection[str],
+        addresses: list[tuple[Ints, Ints]],
+        outs: list[dict[str, Array]],
+        threads: int,
+    ) -> None:
+        """Fill some columns of each of `outs` from the files, at its (segment, row) addresses."""
+        columns = {key: state.stored[key] for key in keys}
+        self.reader(state).read(columns, state.segments, addresses, outs, threads)
+
+    def _gather_deleted(self, snapshot: State, request: _Request) -> None:
+        """Read steps that were deleted since the `snapshot`. Their files are kept for a while."""
+        # A view reads one deleted episode after another, and should not replay the log for each.
+        older = self._before_deletion or snapshot
+        if older.number < snapshot.number or not request.found_in(older).all():
+            older = snapshot
+        try:
+            self._gather_from(older, request, False)
+        except MissingSegmentError:  # A compaction moved the steps before they were deleted.
+            ids, steps, outs, threads = request
+            found = last_seen(self.log.files, older, self.log.state, ids, steps, outs[0].keys())
+            self._before_deletion = found.state
+            state = replace(snapshot, segments=found.segments)
+            self._read_files(state, outs[0], found.addresses, outs, threads)
+
+    def _missing_error(self, keys: Mapping[str, str], request: _Request) -> MissingEpisodeError:
+        """The error that names the requested columns or episodes which the store has lost."""
+        newest = self.log.state
+        names = {key: name for name, key in keys.items()}
+        dropped = [names.get(key, key) for key in request.outs[0] if key not in newest.stored]
+        if dropped:
+            loss = f"the columns {format_names(dropped)} were dropped or replaced in"
+        else:
+            lost = format_names(np.unique(request.ids[~request.found_in(newest)]).tolist())
+            loss = f"the steps asked for of episodes {lost} were deleted or evicted from"
+        return MissingEpisodeError(
+            f"{loss} {self.storage.url}: call refresh(), or sample with follow=True"
+        )
+
+    # Other reads.
+
+    def read_spans(
+        self, state: State, schema: Schema, ids: Ints, starts: Ints, stops: Ints
+    ) -> dict[str, Array]:
+        """Steps `starts[i]` to `stops[i]` of each episode `ids[i]`, joined."""
+        ends = (stops - starts).cumsum()
+        total = int(ends[-1]) if len(ends) else 0
+        columns = allocate(schema, (total,))
+        for first in range(0, total if schema else 0, _SPAN_ROWS):
+            rows = np.arange(first, min(first + _SPAN_ROWS, total))
+            outs = {name: out[first : first + len(rows)] for name, out in columns.items()}
+            if len(ids) == 1:
+                one_slice = {name: out[None] for name, out in outs.items()}
+                self.gather(state, ids, [rows[None] + starts], [one_slice])
+            else:
+                span = ends.searchsorted(rows, "right")
+                steps = rows + stops[span] - ends[span]
+                self.gather(state, ids[span], [steps[:, None]], [outs])
+        return columns
+
+    def read_rows(self, state: State, name: str, segment: Ints, row: Ints) -> Array:
+        """The stored form of a column at addresses `[N]`."""
+        key = state.key_of(name)
+        out = allocate({key: state.schema[name]._as_stored}, row.shape)
+        self._read_files(state, [key], [(segment[None], row[None])], [out], THREADS)
+        return out[key]
+
+    def check_readable(self, state: State, names: Collection[str]) -> None:
+        """Raise if a column needs a trusted store, or is of an unknown kind."""
+        for name in names:
+            values.check_usable(name, state.schema[name], trusted=self.options.trusted)
+
+    # Files that a writer has deleted.
+
+    def retrying(self, attempt: Callable[[State], Result], state: State) -> Result:
+        """`attempt(state)`, tried again on the newest state whenever a writer deleted its files."""
+        return retry(attempt, state, self._newer_state)
+
+    def _newer_state(self, state: State) -> State | None:
+        """The newest state, if it has dropped a file of `state`. Otherwise None."""
+        newest = self.log.refresh()
+        if self.options.is_frozen:
+            self._check_version_is_kept()
+        return None if state.files.keys() <= newest.files.keys() else newest
+
+    def _check_version_is_kept(self) -> None:
+        """Raise if the store has released files of this earlier version, which is not damage."""
+        version = self.log.state
+        if not all(map(Log(self.storage).state.keeps, version.files)):
+            raise MissingFileError(
+                f"{self.storage.url} no longer has the files of commit {version.number}. Only a "
+                "tag keeps a version for good"
+            ) from None
+
+    # The caches.
+
+    def reader(self, state: State) -> SegmentReader:
+        """The segment reader, cleared of what it had cached for segments that left the store."""
+        reader, live = self._get_caches(state).reader, self.log.state.segments
+        if live is not self._live_segments:
+            if not self._live_segments.keys() <= live.keys():
+                reader.keep_only(live)
+            self._live_segments = live
+        return reader
+
+    def warm(self, segments: Iterable[Segment]) -> None:
+        """Begin to decode new segments into the cache, before a batch needs them."""
+        if (caches := self._caches) is not None:
+            state = self.log.state
+            caches.decoded.warm(state, {new.id for new in segments if new.id in state.segments})
+
+    def expect_workers(self) -> None:
+        """From now on, processes that fork from this one, or get its pickle, share one cache."""
+        _sources_with_workers.add(self)
+
+    def _share_cache(self) -> SharedColumns | None:
+        """Set up the memory that workers share, if any are expected."""
+        if self not in _sources_with_workers or not (state := self.log.state).schema:
+            return None
+        cache = self._get_caches(state).decoded
+        cache.share(state)
+        return cache.shared
+
+    def _get_caches(self, state: State) -> _Caches:
+        """The caches. They are made at the first read, since the schema divides their budget."""
+        caches = self._caches
+        if caches is None or (state.edited >= 0 and not caches.has_tables and _has_tables(state)):
+            caches = self._caches = _make_caches(self.storage, self.options, _has_tables(state))
+        return caches
 
 
 def retry(
@@ -91,235 +329,10 @@ def retry(
             current = following
 
 
-class Source:
-    """Thread-safe. Pickles as its index, without the caches."""
-
-    def __init__(self, storage: Storage, options: Options, state: State | None = None) -> None:
-        self.storage = storage
-        self.options = options
-        self.log = Log(storage, state, options.is_frozen)
-        self.drop_caches()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.storage, self.options, self.log.state), self._share()
-
-    def __setstate__(self, shared: SharedColumns) -> None:
-        self._caches_for(self.log.state)[1].shared = shared
-
-    def expect_workers(self) -> None:
-        """From now on, processes that fork from this one, or get its pickle, share one cache."""
-        _sampled.add(self)
-
-    def _share(self) -> SharedColumns | None:
-        if self not in _sampled or not (state := self.log.state).schema:
-            return None
-        (cache := self._caches_for(state)[1]).share(state)
-        return cache.shared
-
-    def drop_caches(self) -> None:
-        self._caches: tuple[SegmentReader, DecodedCache] | None = None
-        self._has_tables = False
-        self._live: dict[int, Segment] = {}
-        self._witness: State | None = None
-        """The last state that had all the deleted steps of the latest search for some."""
-
-    def _caches_for(self, state: State) -> tuple[SegmentReader, DecodedCache]:
-        """Made at the first read, since how they share the budget depends on the schema."""
-        caches = self._caches
-        if caches is None or (state.edited >= 0 and not self._has_tables and _has_tables(state)):
-            self._has_tables, budget = _has_tables(state), self.options.cache_bytes
-            table_bytes = budget // 4 if self._has_tables else 0
-            reader = SegmentReader(self.storage, self.options.trusts, table_bytes)
-
-            def fill(key: str, column: Column, segment: Segment, rows: Ints, out: Array) -> None:
-                addresses = [(np.array([[segment.id]]), rows[None])]
-                reader.read({key: column}, {segment.id: segment}, addresses, [{key: out}], THREADS)
-
-            decoded = DecodedCache(budget - table_bytes, fill, self.storage.is_remote)
-            caches = self._caches = reader, decoded
-        return caches
-
-    def warm(self, segments: Iterable[Segment]) -> None:
-        if (caches := self._caches) is not None:
-            state = self.log.state
-            caches[1].warm(state, {one.id for one in segments if one.id in state.segments})
-
-    def retrying(self, attempt: Callable[[State], Result], state: State) -> Result:
-        """`attempt(state)`, and again on the newest state whenever a writer took its files away."""
-        return retry(attempt, state, self._state_without_some_files)
-
-    def _state_without_some_files(self, state: State) -> State | None:
-        """The newest state, if that no longer uses some file of `state`."""
-        newest = self.log.refresh()
-        if self.options.is_frozen:
-            self._check_kept()
-        return None if state.files.keys() <= newest.files.keys() else newest
-
-    def _check_kept(self) -> None:
-        """A file that an earlier version lacks is no damage if the store has let it go."""
-        version = self.log.state
-        if not all(map(Log(self.storage).state.keeps, version.files)):
-            raise MissingFileError(
-                f"{self.storage.url} no longer has the files of commit {version.number}. Only a "
-                "tag keeps a version for good"
-            ) from None
-
-    def gather(
-        self,
-        snapshot: State | None,
-        ids: Ints,
-        steps: Sequence[Ints],
-        outs: list[dict[str, Array]],
-        *,
-        keys: Mapping[str, str] | None = None,
-        cache: bool = False,
-        threads: int = THREADS,
-    ) -> None:
-        """Fill the columns `outs[k]`, `[B, T, ...]`, with `steps[k]`, `[B, T]`, of episodes `[B]`.
-
-        The step after an episode's last is its final value. Steps are read where the newest known
-        state has them, or, if they have gone since the `snapshot`, where they last lay. Columns
-        have the names that they had in the snapshot, or else in the state with those `keys`.
-        """
-        keys = (keys or {}) if snapshot is None else snapshot.keys
-        if keys:
-            outs = [{keys.get(name, name): rows for name, rows in out.items()} for out in outs]
-        wanted = _Wanted(ids, steps, outs, threads)
-        try:
-            self._gather_anywhere(snapshot, keys, wanted, cache)
-        except CorruptionError:
-            for episode in np.unique(ids).tolist():  # One at a time, to name one that is affected.
-                try:
-                    self._gather_anywhere(snapshot, keys, wanted.of_episode(episode), False)
-                except CorruptionError as error:
-                    raise CorruptionError(f"episode {episode}: {error}", file=error.file) from None
-            raise
-
-    def _gather_anywhere(
-        self, snapshot: State | None, keys: Mapping[str, str], wanted: _Wanted, cache: bool
-    ) -> None:
-        def attempt(state: State) -> bool:
-            is_there = state is snapshot or wanted.held_in(state).all()
-            if is_there:
-                self._gather(state, wanted, cache)
-            return bool(is_there)
-
-        if self.retrying(attempt, self.log.state):
-            return None
-        if snapshot is not None:
-            with suppress(MissingSegmentError):
-                return self._gather_departed(snapshot, wanted)
-        newest, names = self.log.state, {key: name for name, key in keys.items()}
-        if dropped := [names.get(key, key) for key in wanted.outs[0] if key not in newest.stored]:
-            gone = f"the columns {format_names(dropped)} were dropped or replaced in"
-        else:
-            lost = np.unique(wanted.ids[~wanted.held_in(newest)]).tolist()
-            gone = (
-                f"the steps asked for of episodes {format_names(lost)} were deleted or evicted from"
-            )
-        raise MissingEpisodeError(
-            f"{gone} {self.storage.url}: call refresh(), or sample with follow=True"
-        )
-
-    def _gather(self, state: State, wanted: _Wanted, cache: bool) -> None:
-        (ids, steps, outs, threads), layer = wanted, state.index.joined
-        episodes = layer.positions(ids)
-        addresses = [layer.locate(episodes, some) for some in steps]
-        left: Collection[str] = outs[0]
-        if cache:
-            decoded = self._caches_for(state)[1]
-            pairs = zip(addresses, outs, strict=True)
-            left = {
-                key for where, out in pairs for key in decoded.take(state, *where, out, threads)
-            }
-        if left:
-            self._read(state, left, addresses, outs, threads)
-
-    def _gather_departed(self, snapshot: State, wanted: _Wanted) -> None:
-        """Read what the newest state lacks, from files that are kept for a while."""
-        # A view reads one deleted episode after another, and should not replay the log for each.
-        witness = self._witness or snapshot
-        if witness.number < snapshot.number or not wanted.held_in(witness).all():
-            witness = snapshot
-        try:
-            self._gather(witness, wanted, False)
-        except MissingSegmentError:  # They were moved before they were deleted.
-            ids, steps, outs, threads = wanted
-            found = last_seen(self.log.files, witness, self.log.state, ids, steps, outs[0].keys())
-            self._witness = found.witness
-            state = replace(snapshot, segments=found.segments)
-            self._read(state, outs[0], found.addresses, outs, threads)
-
-    def _read(
-        self,
-        state: State,
-        keys: Collection[str],
-        addresses: list[tuple[Ints, Ints]],
-        outs: list[dict[str, Array]],
-        threads: int,
-    ) -> None:
-        """Fill some columns of each of `outs` from the files, at its (segment, row) addresses."""
-        columns = {key: state.stored[key] for key in keys}
-        self.reader(state).read(columns, state.segments, addresses, outs, threads)
-
-    def reader(self, state: State) -> SegmentReader:
-        """The reader, once it has forgotten the segments that left the store."""
-        reader, live = self._caches_for(state)[0], self.log.state.segments
-        if live is not self._live:
-            if not self._live.keys() <= live.keys():
-                reader.keep_only(live)
-            self._live = live
-        return reader
-
-    def read_spans(
-        self, state: State, schema: Schema, ids: Ints, starts: Ints, stops: Ints
-    ) -> dict[str, Array]:
-        """Steps `starts[i]` to `stops[i]` of each episode `ids[i]`, joined."""
-        ends = (stops - starts).cumsum()
-        total = int(ends[-1]) if len(ends) else 0
-        columns = allocate(schema, (total,))
-        for first in range(0, total if schema else 0, _SPAN_ROWS):
-            rows = np.arange(first, min(first + _SPAN_ROWS, total))
-            outs = {name: out[first : first + len(rows)] for name, out in columns.items()}
-            if len(ids) == 1:
-                self.gather(
-                    state, ids, [rows[None] + starts], [{n: x[None] for n, x in outs.items()}]
-                )
-            else:
-                span = ends.searchsorted(rows, "right")
-                steps = rows + stops[span] - ends[span]
-                self.gather(state, ids[span], [steps[:, None]], [outs])
-        return columns
-
-    def read_rows(self, state: State, name: str, segment: Ints, row: Ints) -> Array:
-        """The stored form of a column at addresses `[N]`."""
-        key = state.key_of(name)
-        out = allocate({key: state.schema[name]._as_stored}, row.shape)
-        self._read(state, [key], [(segment[None], row[None])], [out], THREADS)
-        return out[key]
-
-    def check_readable(self, state: State, names: Collection[str]) -> None:
-        for name in names:
-            values.check_usable(name, state.schema[name], trusted=self.options.trusted)
-
-
-def _has_tables(state: State) -> bool:
-    return not all(column._is_array for column in state.schema.values())
-
-
-def _before_fork() -> None:
-    for source in list(_sampled):
-        source._share()
-
-
-_sampled: weakref.WeakSet[Source] = weakref.WeakSet()
-at_fork(before=_before_fork)
-
-
 def allocate(
     schema: Schema, shape: tuple[int, ...], empty: Allocate = np.empty
 ) -> dict[str, Array]:
-    """Room to read some columns into, with `shape` as the leading axes."""
+    """Empty arrays to read some columns into, with `shape` as the leading axes."""
     return {
         name: empty((*shape, *column._array_shape), column._array_dtype)
         for name, column in schema.items()
@@ -327,9 +340,35 @@ def allocate(
 
 
 def summed_rewards(source: Source, state: State, ids: Ints, starts: Ints, stops: Ints) -> Floats:
-    """The sum over steps `starts[i]` to `stops[i]` of each episode `ids[i]`."""
+    """The sum of `reward` over steps `starts[i]` to `stops[i]` of each episode `ids[i]`."""
     if not has_reward(state.schema) or not len(ids):
         return np.zeros(len(ids))
     schema, lengths = {"reward": state.schema["reward"]}, stops - starts
     rewards = source.read_spans(state, schema, ids, starts, stops)["reward"]
     return reward_sums(schema, {"reward": [rewards]}, lengths.cumsum() - lengths)
+
+
+def _make_caches(storage: Storage, options: Options, has_tables: bool) -> _Caches:
+    table_bytes = options.cache_bytes // 4 if has_tables else 0
+    reader = SegmentReader(storage, options.trusts, table_bytes)
+
+    def fill(key: str, column: Column, segment: Segment, rows: Ints, out: Array) -> None:
+        addresses = [(np.array([[segment.id]]), rows[None])]
+        reader.read({key: column}, {segment.id: segment}, addresses, [{key: out}], THREADS)
+
+    decoded = DecodedCache(options.cache_bytes - table_bytes, fill, storage.is_remote)
+    return _Caches(reader, decoded, has_tables)
+
+
+def _has_tables(state: State) -> bool:
+    """Whether some column, such as text, is stored as a table and not as an array."""
+    return not all(column._is_array for column in state.schema.values())
+
+
+def _before_fork() -> None:
+    for source in list(_sources_with_workers):
+        source._share_cache()
+
+
+_sources_with_workers: weakref.WeakSet[Source] = weakref.WeakSet()
+at_fork(before=_before_fork)

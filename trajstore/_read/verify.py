@@ -42,9 +42,10 @@ class Problem:
 
 
 def verify(source: Source) -> list[Problem]:
+    """The problems of the log, and of each file that the newest state or a tag needs."""
     problems = list(_log_problems(source.log))
     state = source.log.state if problems else source.log.refresh()
-    problems_in_log = bool(problems)
+    is_log_damaged = bool(problems)
     checked: set[str] = set()
     for tag, version in _versions(source, state, problems):
         for segment in version.segments.values():
@@ -52,38 +53,39 @@ def verify(source: Source) -> list[Problem]:
                 checked.add(part.name)
                 problem = _file_problem(source, version, segment, part)
                 # A writer may have retired and removed it while we were reading.
-                if problem and (problems_in_log or _is_needed(source.log.refresh(), part)):
-                    problems.append(problem if tag is None else _of_tag(problem, tag))
+                if problem and (is_log_damaged or _is_needed(source.log.refresh(), part)):
+                    problems.append(problem if tag is None else _problem_of_tag(problem, tag))
     return problems
 
 
 def _versions(
     source: Source, state: State, problems: list[Problem]
 ) -> Iterator[tuple[str | None, State]]:
-    """The newest state, and each tag's. One that cannot be read is added to the `problems`."""
+    """The newest state and each tag's, with the tag's name. A damaged tag goes into `problems`."""
     yield None, state
     for name, tag in state.tags.by_name.items():
         try:
             yield name, versions.tagged(source.log.files, state, tag)
         except CorruptionError as error:
             if tag in source.log.refresh().tags.by_name.values():
-                problems.append(_of_tag(Problem(tag.file, str(error)), name))
+                problems.append(_problem_of_tag(Problem(tag.file, str(error)), name))
 
 
 def _is_needed(state: State, part: Segment) -> bool:
     return part.name in state.files or part.name in state.tags.pins
 
 
-def _of_tag(problem: Problem, name: str) -> Problem:
-    """The newest state does not need the file, so its episodes are not affected."""
+def _problem_of_tag(problem: Problem, name: str) -> Problem:
+    """`problem`, for a file that only a tag needs. No episode of the newest state is affected."""
     return Problem(problem.file, f"{problem.message}; only the tag {name!r} needs it")
 
 
 def _log_problems(log: Log) -> Iterator[Problem]:
+    """The files of the log that are damaged, and the entries that are missing."""
     files = log.files
     last = max(files.hinted()[0], log.state.number)
     numbers, checkpoints = files.listing()
-    if not numbers and files.storage.is_remote:  # A web server. Opening read what is needed.
+    if not numbers and files.storage.is_remote:  # A web server cannot list the log.
         return
     for file in [*map(entry_file, numbers), *map(checkpoint_file, checkpoints)]:
         try:
@@ -105,7 +107,7 @@ def _log_problems(log: Log) -> Iterator[Problem]:
 
 
 def _file_problem(source: Source, state: State, owner: Segment, segment: Segment) -> Problem | None:
-    """`segment` is one of the files of `owner`."""
+    """What is wrong with `segment`, which is one of the files of `owner`, if anything is."""
     pieces = state.index.pieces_in([owner.id])
     columns = {key: x for key, x in state.stored.items() if owner.part_with(key) is segment}
     # A new reader, or a sound dictionary of another segment would stand in for a damaged one.
@@ -114,7 +116,7 @@ def _file_problem(source: Source, state: State, owner: Segment, segment: Segment
     if (data := source.log.files.read(segment.file)) is None:
         affected = np.unique(pieces.episode).tolist() if columns else []
         return Problem(segment.file, f"{path} is missing", tuple(affected))
-    errors = _unreadable(reader, columns, owner, pieces)
+    errors = _errors_by_episode(reader, columns, owner, pieces)
     if errors:
         return Problem(segment.file, str(next(iter(errors.values()))), tuple(sorted(errors)))
     if crc32c(data) != segment.crc32c:
@@ -122,7 +124,7 @@ def _file_problem(source: Source, state: State, owner: Segment, segment: Segment
     return None
 
 
-def _unreadable(
+def _errors_by_episode(
     reader: SegmentReader, columns: Schema, segment: Segment, pieces: Table
 ) -> dict[int, CorruptionError]:
     """The error for each episode with a piece that cannot be read, found by halving."""
@@ -138,6 +140,6 @@ def _unreadable(
         if len(pieces) == 1:
             return {int(pieces.episode[0]): error}
         halves = pieces.window(0, len(pieces) // 2), pieces.window(len(pieces) // 2)
-        first, second = (_unreadable(reader, columns, segment, half) for half in halves)
+        first, second = (_errors_by_episode(reader, columns, segment, half) for half in halves)
         return first | second
     return {}
