@@ -16,10 +16,11 @@ from trajstore._read.source import CACHE_BYTES, Options, Source
 from trajstore._storage import storage_at
 from trajstore._storage.disk_cache import DiskCache
 from trajstore._storage.location import PathLike
-from trajstore._write import folder, jobs, upkeep
+from trajstore._write import edits, folder, jobs
 from trajstore._write.folder import open_source
-from trajstore._write.mapping import Mapped
-from trajstore._write.transaction import pickled
+from trajstore._write.mapping import MapWork
+from trajstore._write.packing import pickled_columns
+from trajstore._write.transaction import Transaction
 from trajstore.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -67,23 +68,24 @@ def open(
         raise ArgumentError(f"the mode must be 'r', 'a' (append) or 'x' (create), not {mode!r}")
     if at is not None and mode != "r":
         raise ArgumentError("a version can only be read: restore() makes it the newest")
-    limit = _count("disk_cache_bytes", disk_cache_bytes, least=DiskCache.MIN_BYTES)
+    limit = _whole_number("disk_cache_bytes", disk_cache_bytes, least=DiskCache.MIN_BYTES)
     storage = storage_at(
         path, storage_options, writes=mode != "r", cache_folder=disk_cache, cache_bytes=limit
     )
     parsed = Encodings.parse(encodings)
     if capacity is not None:
-        capacity = _count("capacity", capacity, least=1)
+        capacity = _whole_number("capacity", capacity, least=1)
         if mode == "r":
             raise ArgumentError("capacity= changes the store, so it needs the mode 'a' or 'x'")
-    options = Options(_count("cache_bytes", cache_bytes, least=0), bool(trusted), parsed.ids)
+    options = Options(_whole_number("cache_bytes", cache_bytes, least=0), bool(trusted), parsed.ids)
     source, is_new = open_source(storage, options, mode)
     if mode == "x" and not is_new:
         raise StoreExistsError(f"there is a store at {storage.url} already: open it with 'a'")
     if source.log.state.settings.unfinished:
         raise StoreNotFoundError(
-            f"{storage.url} is unfinished: run the call that was making it again, and it goes on "
-            "from where it stopped. Or delete it with trajstore.remove()"
+            f"{storage.url} is unfinished: run the call that was making it again (a map with "
+            "resume=True), and it goes on from where it stopped. Or delete it with "
+            "trajstore.remove()"
         )
     if at is not None:
         version = versions.version(source.log.files, source.log.state, at)
@@ -91,12 +93,12 @@ def open(
     if source.log.state.schema:
         parsed.resolve(source.log.state.schema)
     if capacity is not None:
-        upkeep.set_capacity(source, capacity)
+        edits.set_capacity(Transaction(source), capacity)
     return Store(source, None if mode == "r" else parsed)
 
 
-def _count(name: str, value: Any, least: int) -> int:
-    """Large counts are often written as floats, such as 1e6."""
+def _whole_number(name: str, value: Any, least: int) -> int:
+    """As `integer`, but a whole float is taken too, since large counts are often written as 1e6."""
     is_whole = isinstance(value, float) and value.is_integer()
     return integer(name, int(value) if is_whole else value, least)
 
@@ -134,8 +136,8 @@ def merge(
             )
     for selection in selections:
         # In the new store, nobody could tell a stranger's pickles from the caller's own.
-        selection.source.check_readable(selection.state, pickled(selection.schema))
-    work = Mapped(selections, None, sum(len(selection.episodes) for selection in selections))
+        selection.source.check_readable(selection.state, pickled_columns(selection.schema))
+    work = MapWork(selections, None, sum(len(selection.episodes) for selection in selections))
     target = jobs.Target.of(dest, storage_options, encodings, workers)
     common, disputed = metadata.agreed([view.metadata for view in views])
     if disputed:
@@ -149,11 +151,11 @@ def merge(
 
 
 def _differences(first: Schema, second: Schema) -> list[str]:
-    return sorted({name for name, *_ in _described(first) ^ _described(second)})
+    return sorted({name for name, *_ in _column_traits(first) ^ _column_traits(second)})
 
 
-def _described(schema: Schema) -> set[tuple[Any, ...]]:
-    """Frames may be images in one and tensors in the other: nothing is lost either way."""
+def _column_traits(schema: Schema) -> set[tuple[Any, ...]]:
+    """What merged columns must share. Frames may be images in one store and tensors in another."""
     return {
         (
             name,

@@ -1,7 +1,9 @@
 """The exceptions. Each is a `trajstore.Error`, and also the builtin that fits it."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 __all__ = [
     "ArgumentError",
@@ -25,6 +27,9 @@ __all__ = [
     "UnsupportedError",
     "WorkerError",
 ]
+
+Result = TypeVar("Result")
+AnyError = TypeVar("AnyError", bound=Exception)
 
 
 class Error(Exception):
@@ -140,3 +145,42 @@ def needs_extra(extra: str) -> Iterator[None]:
         raise MissingExtraError(
             f"{error}. In trajstore's folder, run: pip install '.[{extra}]'"
         ) from error
+
+
+def run_with_note(
+    action: Callable[[], Result], note: Callable[[], str | None], *, errors_too: bool = True
+) -> Result:
+    """`action()`. If Ctrl-C or an error stops it, the exception gets `note()`: what was kept.
+
+    This is no context manager, since Ctrl-C can strike as one exits, after the work is done. For
+    the same reason, the caller must call nothing after this.
+    """
+    try:
+        return action()
+    except BaseException as error:
+        needs_note = errors_too or not isinstance(error, Exception)
+        if needs_note and (text := note()):
+            error.add_note(text)
+        raise
+
+
+@contextmanager
+def reraising_interrupts() -> Iterator[None]:
+    """Raise a `KeyboardInterrupt` that is hidden by a library's failing cleanup, as zipfile's."""
+    handled = sys.exception()  # The caller may be dealing with an earlier Ctrl-C.
+    try:
+        yield
+    except Exception as error:
+        hidden = error.__context__
+        while hidden is not None and hidden is not handled:
+            if isinstance(hidden, KeyboardInterrupt):
+                raise hidden from None
+            hidden = hidden.__context__
+        raise
+
+
+def with_prefix(label: str, error: AnyError) -> AnyError:
+    """A copy of `error` whose message begins with `label`, such as the episode that it is about."""
+    prefixed = type(error)(f"{label}: {error}")
+    vars(prefixed).update(vars(error))
+    return prefixed

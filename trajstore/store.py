@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from trajstore import _display, episode
+from trajstore import _display
 from trajstore._arrays import Ints, find, integer, integers
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Column, Schema, expand
+from trajstore._columns.values import Validator
 from trajstore._convert import arrow_tables, minari, zarr_buffer
 from trajstore._convert.lerobot import exporter
-from trajstore._format.log import CommitToken
 from trajstore._read import selection, step_table
 from trajstore._read.filters import ById, ByPredicate, BySplit
 from trajstore._read.selection import Selection
@@ -27,19 +27,17 @@ from trajstore._read.stored_episode import StoredEpisode
 from trajstore._read.verify import Problem, verify
 from trajstore._storage import Storage, storage_at
 from trajstore._storage.location import PathLike
-from trajstore._write import column_edits, compaction, edits, jobs, mapping, upkeep
-from trajstore._write.column_edits import Adder
-from trajstore._write.fingerprint import fingerprint
-from trajstore._write.interrupts import run_with_note
-from trajstore._write.mapping import Mapped
-from trajstore._write.transaction import Appender
+from trajstore._write import appending, column_edits, compaction, edits, jobs, mapping, upkeep
+from trajstore._write.mapping import MapWork
+from trajstore._write.transaction import Transaction
 from trajstore._write.writer import Writer
-from trajstore.episode import Episode
+from trajstore.episode import Episode, html_columns
 from trajstore.errors import (
     ArgumentError,
     ArgumentTypeError,
     MissingEpisodeError,
     NotAllowedError,
+    run_with_note,
     storage_errors,
 )
 
@@ -50,15 +48,27 @@ if TYPE_CHECKING:
 _MAX_CHARACTERS = 200
 
 
-class Contents:
-    """The part of a view that reads. `View` adds the calls that make other views and stores."""
+_EDIT_NOTES = {True: "The change was made.", None: "The change may or may not have been made."}
+_DELETE_NOTES = {
+    True: "The episodes were deleted.",
+    None: "The episodes may or may not have been deleted.",
+}
+
+
+class View:
+    """Some episodes and columns of a store, as they were when the view was made.
+
+    A view copies nothing and reads as a store does. It is picklable, and safe to read from many
+    threads. Get one from `select`, `drop`, `filter` or `split`.
+    """
 
     def __init__(self, selection: Selection) -> None:
-        self._held = selection
+        self._snapshot = selection
 
     @property
     def _selection(self) -> Selection:
-        return self._held
+        """The episodes and columns to read now. A store's follow its own commits."""
+        return self._snapshot
 
     @property
     def schema(self) -> Mapping[str, Column]:
@@ -123,12 +133,98 @@ class Contents:
     def _repr_html_(self) -> str:
         title = f"{type(self).__name__} {self._selection.source.storage.url}"
         summary = f"{len(self):,} episodes, {self.num_steps:,} steps"
-        return _display.html_page(title, summary, episode.html_columns(self.schema))
+        return _display.html_page(title, summary, html_columns(self.schema))
 
     def refresh(self) -> Self:
         """Catch up with the store, applying the same filters again. Returns itself."""
-        self._held = self._selection.at(self._selection.source.log.refresh())
+        self._snapshot = self._selection.at(self._selection.source.log.refresh())
         return self
+
+    # Narrower views.
+
+    def select(self, *columns: str) -> "View":
+        """A view of these columns alone. A path selects everything under it.
+
+        Args:
+            columns: Names or paths, in the order that the view should have.
+        """
+        return self._with_columns(True, columns)
+
+    def drop(self, *columns: str) -> "View":
+        """A view without these columns.
+
+        Args:
+            columns: Names, or paths with all that is under them.
+        """
+        return self._with_columns(False, columns)
+
+    def encoded(self, *columns: str) -> "View":
+        """A view that gives these image columns, by default all, as JPEG or PNG files in bytes.
+
+        A video's frames are decoded, and given as JPEG files of quality 95.
+
+        Args:
+            columns: Names, or paths with all that is under them.
+        """
+        return View(selection.encoded(self._selection, columns))
+
+    def resized(self, sizes: Mapping[str, tuple[int, int]]) -> "View":
+        """A view whose frames are scaled as they are decoded.
+
+        Colours are blended, with antialiasing. Depth, which is any image that is not uint8, takes
+        the nearest pixel.
+
+        Args:
+            sizes: The (height, width) for some image columns, or for all under a path.
+        """
+        return View(selection.resized(self._selection, sizes))
+
+    def _with_columns(self, keep: bool, paths: tuple[str, ...]) -> "View":
+        old = self._selection
+        if old.schema:
+            expand(paths, old.schema)
+        new = replace(old, projections=(*old.projections, (keep, paths)))
+        if not new.schema and (old.schema or not paths) and (keep or paths):
+            raise ArgumentError("that would leave no column")
+        return View(new)
+
+    def filter(
+        self,
+        predicate: "Callable[[pd.DataFrame], Any] | None" = None,
+        *,
+        ids: Iterable[int] | None = None,
+    ) -> "View":
+        """A view of the episodes with these `ids`, or for which `predicate(episodes())` is true."""
+        if (predicate is None) == (ids is None) or not (predicate is None or callable(predicate)):
+            raise ArgumentTypeError("filter takes either a function of episodes(), or ids=")
+        selection = self._selection
+        if ids is None:
+            return View(selection.filtered(ByPredicate(predicate)))
+        wanted = np.unique(integers("ids", ids))
+        selection.positions(wanted)
+        return View(selection.filtered(ById(wanted)))
+
+    def split(self, fraction: float, seed: int = 0, stable: bool = False) -> tuple["View", "View"]:
+        """Two views: a random `fraction` of the episodes, and the rest.
+
+        After `refresh()`, each new episode is in exactly one of them, and no old one has moved.
+
+        Args:
+            stable: Let an episode's side follow from the seed and its id alone, so that splitting a
+                grown store again moves none. The shares are then right only on average.
+            seed: The same seed gives the same sides.
+        """
+        if not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
+            raise ArgumentError(f"the fraction must be from 0 to 1, not {fraction!r}")
+        selection = self._selection
+        exact_below = 0 if stable else selection.state.next_episode
+        depth = sum(isinstance(earlier, BySplit) for earlier in selection.filters)
+        ids, seed = selection.episodes.id, integer("seed", seed)
+        first = BySplit.of(ids, exact_below, fraction, seed, depth)
+        second = replace(first, side=False)
+        return View(selection.filtered(first)), View(selection.filtered(second))
+
+    # Tables and statistics.
 
     def episodes(self) -> "pd.DataFrame":
         """A row an episode, by id: `length`, `complete`, `total_reward`, and each attribute."""
@@ -178,6 +274,63 @@ class Contents:
         """
         return step_table.step_stream(self._selection, columns)
 
+    # New stores, and exports.
+
+    def map(
+        self,
+        fn: Callable[[Episode], Any],
+        dest: PathLike,
+        *,
+        max_steps: int | None = None,
+        encodings: Mapping[str, Any] | None = None,
+        workers: int | Literal["ray"] = 1,
+        storage_options: Mapping[str, Any] | None = None,
+        resume: bool = False,
+    ) -> "Store":
+        """Make a new store of what `fn` returns for each episode, in order, and open it to read.
+
+        If it stops, `dest` does not open. The next call begins anew, unless it has `resume=True`.
+
+        Args:
+            fn: Returns a mapping, which keeps the attributes; an `Episode`, which has its own and
+                its final values; a list or generator of those; or None.
+            dest: The folder or URL of the new store. Nothing is ever overwritten.
+            max_steps: Take whole episodes until they have this many steps.
+            encodings: As for `open`.
+            workers: The number of processes, or "ray" for the cluster that Ray is connected to.
+            storage_options: For fsspec, if `dest` is a URL.
+            resume: Keep the episodes of an unfinished `dest`, and map only the rest. Pass this
+                only if `fn` would give those episodes again.
+        """
+        if not callable(fn):
+            raise ArgumentTypeError(f"map takes a function of an episode, not {fn!r}")
+        selection = self._selection
+        count = len(selection.episodes)
+        if max_steps is not None:
+            last = selection.ends.searchsorted(integer("max_steps", max_steps, 1))
+            count = min(count, int(last) + 1)
+        work = MapWork((selection,), fn, count)
+        target = jobs.Target.of(dest, storage_options, encodings, workers)
+        target = target._replace(metadata=selection.state.settings.metadata)
+        job = partial(jobs.run, work, target, selection.source.options, resume=bool(resume))
+        return store_from_job(target.storage, job, "run the call again with resume=True")
+
+    def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
+        """Make a new store of these episodes and columns, numbered from 0, and open it to read.
+
+        Args:
+            dest: The folder or URL of the new store. Nothing is ever overwritten.
+            storage_options: For fsspec, if `dest` is a URL.
+        """
+        selection = replace(self._selection, undecoded=frozenset())
+        work = MapWork((selection,), None, len(selection.episodes))
+        target = jobs.Target.of(dest, storage_options, None, 1)
+        settings = selection.state.settings
+        target = target._replace(copied_configs=settings.encodings, metadata=settings.metadata)
+        return store_from_job(
+            target.storage, lambda: jobs.run(work, target, selection.source.options)
+        )
+
     def to_parquet(self, dest: PathLike) -> None:
         """Write the table of `to_arrow`, with every column, to a new file.
 
@@ -224,303 +377,7 @@ class Contents:
         return arrow_tables.to_ray(self._selection)
 
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-_OUTCOMES = {True: "The change was made.", None: "The change may or may not have been made."}
-
-
-class Editing(Contents):
-    """Each call here is one commit: all of it happens, or nothing."""
-
-    _source: Source
-    _encodings: Encodings | None
-    """None if the store is read-only."""
-
-    def set_attrs(
-        self,
-        attrs: "Mapping[int, Mapping[str, Any]] | pd.DataFrame | None" = None,
-        drop: str | Iterable[str] = (),
-    ) -> None:
-        """Set or remove attributes of episodes. Those that are not named stay.
-
-        Args:
-            attrs: JSON values by episode id and key; or a DataFrame that is indexed by id, where a
-                gap sets nothing.
-            drop: Keys to remove from the episodes in `attrs` or, without that, from all.
-        """
-        self._edit(partial(edits.set_attrs, self._selection, attrs, drop))
-
-    def set_metadata(self, metadata: Mapping[str, Any]) -> None:
-        """Describe the whole store.
-
-        Args:
-            metadata: JSON values. They are merged with the old at every level, and None removes a
-                key. `names` maps columns to the names of their elements.
-        """
-        self._edit(partial(edits.set_metadata, self._source, metadata))
-
-    def trim(self, spans: Mapping[int, tuple[int | None, int | None]]) -> None:
-        """Cut off the beginnings and ends of episodes. The steps that stay keep their numbers.
-
-        Args:
-            spans: By episode id, the (start, stop) of the steps to keep. None leaves that end.
-        """
-        self._edit(partial(edits.trim, self._source, spans))
-
-    def add_columns(
-        self,
-        fn: Callable[[Episode], Any],
-        encodings: Mapping[str, Any] | None = None,
-        replace: bool = False,
-        workers: int | Literal["ray"] = 1,
-    ) -> None:
-        """Add what `fn` computes to each episode. If it stops, the same call goes on from there.
-
-        Args:
-            fn: Gets an episode, and returns the new columns, with a row for each step: a mapping,
-                or an `Episode` if they have final values.
-            encodings: As for `open`, for the new columns.
-            replace: Let a new column take the place of one of the same name.
-            workers: The number of processes, or "ray" for the cluster that Ray is connected to.
-        """
-        adder = Adder(self._source, fn, encodings, bool(replace), workers)
-        schema = self._selection.schema
-        self._edit(adder.run)
-        self._carry_encodings(schema, {name: name for name in schema if name not in adder.added})
-
-    def drop_columns(self, *columns: str) -> None:
-        """Remove columns. `compact()` and `vacuum()` then free their bytes.
-
-        Args:
-            columns: Names, or paths with all that is under them.
-        """
-        self._change_columns(partial(column_edits.without, columns))
-
-    def rename_columns(self, names: Mapping[str, str]) -> None:
-        """Give columns other names.
-
-        Args:
-            names: The new name for each old one. A path takes along all that is under it.
-        """
-        self._change_columns(partial(column_edits.renamed, names))
-
-    @property
-    def tags(self) -> dict[str, int]:
-        """The number of the commit that each tag names."""
-        return {name: tag.number for name, tag in self._selection.state.tags.by_name.items()}
-
-    def tag(self, name: str) -> None:
-        """Keep the store as it is now, whatever happens to it later, for `open(path, at=name)`.
-
-        Args:
-            name: One that no tag has yet.
-        """
-        self._edit(partial(edits.tag, self._source, name))
-
-    def untag(self, name: str) -> None:
-        """Remove a tag, and delete the files that only it needed.
-
-        Args:
-            name: One of `tags`.
-        """
-        self._edit(partial(edits.untag, self._source, name))
-
-    def restore(self, at: str | int) -> None:
-        """Bring back a version's episodes, columns and metadata, as a new commit.
-
-        Args:
-            at: A tag; or a commit's number, while its files are there.
-        """
-        self._edit(partial(edits.restore, self._source, at))
-        self._encodings = Encodings({}, {})  # The version has its own.
-
-    def history(self) -> "pd.DataFrame":
-        """A row a commit: `number`, `time`, `action`, `episodes`, `steps` and `tags`."""
-        from trajstore._read.history import history
-
-        return history(self._source.storage)
-
-    def _change_columns(self, naming: Callable[[Schema], dict[str, str]]) -> None:
-        self._writable()
-        schema = self._source.log.refresh().schema
-        names = naming(schema)
-        self._edit(partial(column_edits.change_columns, self._source, naming))
-        self._carry_encodings(schema, names)
-
-    def _carry_encodings(self, schema: Schema, names: dict[str, str]) -> None:
-        """Those that the handle was opened with follow their columns."""
-        self._encodings = self._writable().renamed(schema, names)
-
-    def _edit(self, run: Callable[[CommitToken], None]) -> None:
-        self._writable()
-        token = CommitToken()
-
-        def edit() -> None:
-            run(token)
-            self._held = self._selection.at(self._source.log.state)  # It may have been so already.
-
-        run_with_note(edit, lambda: _OUTCOMES.get(token.is_committed))
-
-    def _writable(self) -> Encodings:
-        if self._encodings is None:
-            raise NotAllowedError(
-                f"{self._source.storage.url} is read-only or closed: open it with "
-                "trajstore.open(path, 'a')"
-            )
-        return self._encodings
-
-
-_DELETED = {
-    True: "The episodes were deleted.",
-    None: "The episodes may or may not have been deleted.",
-}
-
-
-class View(Contents):
-    """Some episodes and columns of a store, as they were when the view was made.
-
-    A view copies nothing and reads as a store does. It is picklable, and safe to read from many
-    threads. Get one from `select`, `drop`, `filter` or `split`.
-    """
-
-    def select(self, *columns: str) -> "View":
-        """A view of these columns alone. A path selects everything under it.
-
-        Args:
-            columns: Names or paths, in the order that the view should have.
-        """
-        return self._projected(True, columns)
-
-    def drop(self, *columns: str) -> "View":
-        """A view without these columns.
-
-        Args:
-            columns: Names, or paths with all that is under them.
-        """
-        return self._projected(False, columns)
-
-    def encoded(self, *columns: str) -> "View":
-        """A view that gives these image columns, by default all, as JPEG or PNG files in bytes.
-
-        A video's frames are decoded, and given as JPEG files of quality 95.
-
-        Args:
-            columns: Names, or paths with all that is under them.
-        """
-        return View(selection.encoded(self._selection, columns))
-
-    def resized(self, sizes: Mapping[str, tuple[int, int]]) -> "View":
-        """A view whose frames are scaled as they are decoded.
-
-        Colours are blended, with antialiasing. Depth, which is any image that is not uint8, takes
-        the nearest pixel.
-
-        Args:
-            sizes: The (height, width) for some image columns, or for all under a path.
-        """
-        return View(selection.resized(self._selection, sizes))
-
-    def _projected(self, keep: bool, paths: tuple[str, ...]) -> "View":
-        old = self._selection
-        if old.schema:
-            expand(paths, old.schema)
-        new = replace(old, projections=(*old.projections, (keep, paths)))
-        if not new.schema and (old.schema or not paths) and (keep or paths):
-            raise ArgumentError("that would leave no column")
-        return View(new)
-
-    def filter(
-        self,
-        predicate: "Callable[[pd.DataFrame], Any] | None" = None,
-        *,
-        ids: Iterable[int] | None = None,
-    ) -> "View":
-        """A view of the episodes with these `ids`, or for which `predicate(episodes())` is true."""
-        if (predicate is None) == (ids is None) or not (predicate is None or callable(predicate)):
-            raise ArgumentTypeError("filter takes either a function of episodes(), or ids=")
-        selection = self._selection
-        if ids is None:
-            return View(selection.filtered(ByPredicate(predicate)))
-        wanted = np.unique(integers("ids", ids))
-        selection.positions(wanted)
-        return View(selection.filtered(ById(wanted)))
-
-    def split(self, fraction: float, seed: int = 0, stable: bool = False) -> tuple["View", "View"]:
-        """Two views: a random `fraction` of the episodes, and the rest.
-
-        After `refresh()`, each new episode is in exactly one of them, and no old one has moved.
-
-        Args:
-            stable: Let an episode's side follow from the seed and its id alone, so that splitting a
-                grown store again moves none. The shares are then right only on average.
-            seed: The same seed gives the same sides.
-        """
-        if not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
-            raise ArgumentError(f"the fraction must be from 0 to 1, not {fraction!r}")
-        selection = self._selection
-        exact_below = 0 if stable else selection.state.next_episode
-        depth = sum(isinstance(earlier, BySplit) for earlier in selection.filters)
-        ids, seed = selection.episodes.id, integer("seed", seed)
-        first = BySplit.of(ids, exact_below, fraction, seed, depth)
-        second = replace(first, side=False)
-        return View(selection.filtered(first)), View(selection.filtered(second))
-
-    def map(
-        self,
-        fn: Callable[[Episode], Any],
-        dest: PathLike,
-        *,
-        max_steps: int | None = None,
-        encodings: Mapping[str, Any] | None = None,
-        workers: int | Literal["ray"] = 1,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> "Store":
-        """Make a new store of what `fn` returns for each episode, in order, and open it to read.
-
-        If it stops, `dest` does not open, and the same call goes on from where it stopped. With
-        another function, it begins anew.
-
-        Args:
-            fn: Returns a mapping, which keeps the attributes; an `Episode`, which has its own and
-                its final values; a list or generator of those; or None.
-            dest: The folder or URL of the new store. Nothing is ever overwritten.
-            max_steps: Take whole episodes until they have this many steps.
-            encodings: As for `open`.
-            workers: The number of processes, or "ray" for the cluster that Ray is connected to.
-            storage_options: For fsspec, if `dest` is a URL.
-        """
-        if not callable(fn):
-            raise ArgumentTypeError(f"map takes a function of an episode, not {fn!r}")
-        selection = self._selection
-        count = len(selection.episodes)
-        if max_steps is not None:
-            last = selection.ends.searchsorted(integer("max_steps", max_steps, 1))
-            count = min(count, int(last) + 1)
-        work = Mapped((selection,), fn, count)
-        target = jobs.Target.of(dest, storage_options, encodings, workers)
-        target = target._replace(metadata=selection.state.settings.metadata)
-        trust, function = selection.source.options, fingerprint(fn)
-        return store_from_job(target.storage, lambda: jobs.run(work, target, trust, function))
-
-    def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
-        """Make a new store of these episodes and columns, numbered from 0, and open it to read.
-
-        Args:
-            dest: The folder or URL of the new store. Nothing is ever overwritten.
-            storage_options: For fsspec, if `dest` is a URL.
-        """
-        selection = replace(self._selection, undecoded=frozenset())
-        work = Mapped((selection,), None, len(selection.episodes))
-        target = jobs.Target.of(dest, storage_options, None, 1)
-        settings = selection.state.settings
-        target = target._replace(inherited=settings.encodings, metadata=settings.metadata)
-        return store_from_job(
-            target.storage, lambda: jobs.run(work, target, selection.source.options)
-        )
-
-
-class Store(View, Editing):
+class Store(View):
     """Episodes on disk, from `trajstore.open`.
 
     A store sees its own commits at once, and those of other handles after `refresh()`. It is
@@ -531,18 +388,19 @@ class Store(View, Editing):
         super().__init__(Selection(source, source.log.state))
         self._source = source
         self._encodings = encodings
+        """None if the store is read-only or closed."""
         self._upkeep = upkeep.Upkeep(source)
         self._writers: list[weakref.ref[Writer]] = []
 
     @property
     def _selection(self) -> Selection:
-        held, committed = self._held, self._source.log.committed
-        if committed.number > held.state.number:
-            held = self._held = held.at(committed)
-        return held
+        snapshot, committed = self._snapshot, self._source.log.committed
+        if committed.number > snapshot.state.number:
+            snapshot = self._snapshot = snapshot.at(committed)
+        return snapshot
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": self._selection, "_writers": []}
+        return vars(self) | {"_snapshot": self._selection, "_writers": []}
 
     @property
     def path(self) -> str:
@@ -553,6 +411,8 @@ class Store(View, Editing):
     def capacity(self) -> int | None:
         """The most steps that the store keeps, if it has a limit."""
         return self._selection.state.settings.capacity
+
+    # Adding episodes.
 
     def append(
         self,
@@ -573,8 +433,7 @@ class Store(View, Editing):
             episode = columns
         else:
             raise ArgumentTypeError("an Episode brings its own final and attrs")
-        appender = Appender(self._source, self._writable(), self._upkeep)
-        return run_with_note(lambda: appender.append(episode), appender.kept_one)
+        return appending.append(self._begin_append(), episode, self._upkeep)
 
     def extend(self, episodes: Iterable[Mapping[str, Any]]) -> list[int]:
         """Add many episodes, each a mapping or an `Episode`, in bounded memory. Returns their ids.
@@ -585,14 +444,7 @@ class Store(View, Editing):
         Args:
             episodes: Any iterable, such as a generator, a view or a stream.
         """
-        appender = Appender(self._source, self._writable(), self._upkeep)
-
-        def extend() -> list[int]:
-            ids = appender.extend(episodes)
-            upkeep.settle(self._source, len(ids))
-            return ids
-
-        return run_with_note(extend, appender.kept)
+        return appending.extend(self._begin_append(), episodes, self._upkeep)
 
     def writer(
         self, num_envs: int | Sequence[int] | None = None, flush_seconds: float | None = 5
@@ -607,9 +459,11 @@ class Store(View, Editing):
         return self._writer(num_envs, flush_seconds)
 
     def _writer(self, *arguments: Any) -> Writer:
-        writer = Writer(self._source, self._writable(), self._upkeep, *arguments)
+        writer = Writer(self._source, self._check_writable(), self._upkeep, *arguments)
         self._writers = [*(ref for ref in self._writers if ref()), weakref.ref(writer)]
         return writer
+
+    # Edits. Each is one commit: all of it happens, or nothing.
 
     def delete(self, ids: int | Iterable[int]) -> None:
         """Remove episodes for good. If one is running, its later steps are dropped too.
@@ -617,26 +471,137 @@ class Store(View, Editing):
         Args:
             ids: One id or several. If any is unknown, none is deleted.
         """
-        self._writable()
+        self._check_writable()
         wanted = integers("ids", ids)
         self._selection.positions(wanted)
-        token = CommitToken()
 
-        def delete() -> None:
-            upkeep.delete(self._source, wanted, token)
-            self._held = self._selection.at(self._source.log.state)  # Another may have been first.
+        def delete(transaction: Transaction) -> None:
+            edits.delete(transaction, wanted)
             self._upkeep()
 
-        run_with_note(delete, lambda: _DELETED.get(token.is_committed))
+        self._edit(delete, _DELETE_NOTES)
+
+    def set_attrs(
+        self,
+        attrs: "Mapping[int, Mapping[str, Any]] | pd.DataFrame | None" = None,
+        drop: str | Iterable[str] = (),
+    ) -> None:
+        """Set or remove attributes of episodes. Those that are not named stay.
+
+        Args:
+            attrs: JSON values by episode id and key; or a DataFrame that is indexed by id, where a
+                gap sets nothing.
+            drop: Keys to remove from the episodes in `attrs` or, without that, from all.
+        """
+        self._edit(lambda transaction: edits.set_attrs(transaction, self._selection, attrs, drop))
+
+    def set_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Describe the whole store.
+
+        Args:
+            metadata: JSON values. They are merged with the old at every level, and None removes a
+                key. `names` maps columns to the names of their elements.
+        """
+        self._edit(lambda transaction: edits.set_metadata(transaction, metadata))
+
+    def trim(self, spans: Mapping[int, tuple[int | None, int | None]]) -> None:
+        """Cut off the beginnings and ends of episodes. The steps that stay keep their numbers.
+
+        Args:
+            spans: By episode id, the (start, stop) of the steps to keep. None leaves that end.
+        """
+        self._edit(lambda transaction: edits.trim(transaction, spans))
+
+    def add_columns(
+        self,
+        fn: Callable[[Episode], Any],
+        encodings: Mapping[str, Any] | None = None,
+        replace: bool = False,
+        workers: int | Literal["ray"] = 1,
+        *,
+        resume: bool = False,
+    ) -> None:
+        """Add what `fn` computes to each episode. If it stops, the store is unchanged.
+
+        Args:
+            fn: Gets an episode, and returns the new columns, with a row for each step: a mapping,
+                or an `Episode` if they have final values.
+            encodings: As for `open`, for the new columns.
+            replace: Let a new column take the place of one of the same name.
+            workers: The number of processes, or "ray" for the cluster that Ray is connected to.
+            resume: Keep the results of the last call that stopped, and compute only the rest. Pass
+                this only if `fn` would give those results again.
+        """
+        adder = column_edits.ColumnAdder(self._source, fn, encodings, replace, workers, resume)
+        schema = self._selection.schema
+        self._edit(adder.run)
+        kept = {name: name for name in schema if name not in adder.added}
+        self._encodings = self._check_writable().renamed(schema, kept)
+
+    def drop_columns(self, *columns: str) -> None:
+        """Remove columns. `compact()` and `vacuum()` then free their bytes.
+
+        Args:
+            columns: Names, or paths with all that is under them.
+        """
+        self._change_columns(partial(column_edits.names_after_dropping, columns))
+
+    def rename_columns(self, names: Mapping[str, str]) -> None:
+        """Give columns other names.
+
+        Args:
+            names: The new name for each old one. A path takes along all that is under it.
+        """
+        self._change_columns(partial(column_edits.names_after_renaming, names))
+
+    # Versions.
+
+    @property
+    def tags(self) -> dict[str, int]:
+        """The number of the commit that each tag names."""
+        return {name: tag.number for name, tag in self._selection.state.tags.by_name.items()}
+
+    def tag(self, name: str) -> None:
+        """Keep the store as it is now, whatever happens to it later, for `open(path, at=name)`.
+
+        Args:
+            name: One that no tag has yet.
+        """
+        self._edit(lambda transaction: edits.tag(transaction, name))
+
+    def untag(self, name: str) -> None:
+        """Remove a tag, and delete the files that only it needed.
+
+        Args:
+            name: One of `tags`.
+        """
+        self._edit(lambda transaction: edits.untag(transaction, name))
+
+    def restore(self, at: str | int) -> None:
+        """Bring back a version's episodes, columns and metadata, as a new commit.
+
+        Args:
+            at: A tag; or a commit's number, while its files are there.
+        """
+        self._edit(lambda transaction: edits.restore(transaction, at))
+        self._encodings = Encodings({}, {})  # The version's own encodings apply from now on.
+
+    def history(self) -> "pd.DataFrame":
+        """A row a commit: `number`, `time`, `action`, `episodes`, `steps` and `tags`."""
+        from trajstore._read.history import history
+
+        return history(self._source.storage)
+
+    # Upkeep.
 
     def compact(self) -> None:
         """Join episodes' pieces, merge small files and drop deleted rows, all of them and now."""
-        self._writable()
+        self._check_writable()
         compaction.compact(self._source)
 
     def vacuum(self) -> None:
         """Delete every file that the store no longer needs, without waiting for older snapshots."""
-        self._writable()
+        self._check_writable()
         upkeep.vacuum(self._source)
 
     def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
@@ -648,7 +613,7 @@ class Store(View, Editing):
         """
         storage = storage_at(dest, storage_options)
         return store_from_job(
-            storage, lambda: mapping.copy(self._source, self._selection.state, storage)
+            storage, lambda: mapping.copy_store(self._source, self._selection.state, storage)
         )
 
     def verify(self) -> list[Problem]:
@@ -669,7 +634,43 @@ class Store(View, Editing):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _check_writable(self) -> Encodings:
+        """Returns the encodings with which this handle writes."""
+        if self._encodings is None:
+            raise NotAllowedError(
+                f"{self.path} is read-only or closed: open it with trajstore.open(path, 'a')"
+            )
+        return self._encodings
 
-def store_from_job(storage: Storage, run: Callable[[], Source]) -> Store:
-    """The store that a job makes in `storage`, open to read."""
-    return run_with_note(lambda: Store(run(), None), lambda: jobs.kept(storage), errors_too=False)
+    def _begin_append(self) -> Transaction:
+        encodings, log = self._check_writable(), self._source.log
+        schema = log.state.schema or log.refresh().schema
+        return Transaction(self._source, Validator(schema, encodings, self._source.options.trusted))
+
+    def _edit(
+        self, edit: Callable[[Transaction], None], notes: Mapping[Any, str] = _EDIT_NOTES
+    ) -> None:
+        self._check_writable()
+        transaction = Transaction(self._source)
+
+        def run() -> None:
+            edit(transaction)
+            # If another handle has made the same change first, this one commits nothing.
+            self._snapshot = self._selection.at(self._source.log.state)
+
+        run_with_note(run, lambda: notes.get(transaction.token.is_committed))
+
+    def _change_columns(self, new_names: Callable[[Schema], dict[str, str]]) -> None:
+        encodings = self._check_writable()
+        schema = self._source.log.refresh().schema
+        names = new_names(schema)
+        self._edit(lambda transaction: column_edits.change_columns(transaction, new_names))
+        self._encodings = encodings.renamed(schema, names)
+
+
+def store_from_job(
+    storage: Storage, job: Callable[[], Source], how_to_resume: str = "run the same call again"
+) -> Store:
+    """Run a job that makes a store in `storage`, and open that to read."""
+    note = partial(jobs.describe_progress, storage, how_to_resume)
+    return run_with_note(lambda: Store(job(), None), note, errors_too=False)

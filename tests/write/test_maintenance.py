@@ -10,7 +10,7 @@ from tests.episodes import assert_holds, contents, episode, filled, inventory, s
 from tests.format.test_other_readers import validate
 from trajstore._format import header, log, state
 from trajstore._storage.local import LocalStorage
-from trajstore._write import commit, compaction
+from trajstore._write import compaction, transaction
 
 pytestmark = pytest.mark.usefixtures("no_sync")
 
@@ -76,7 +76,7 @@ def test_a_snapshot_reads_deleted_episodes_until_their_files_go(path, monkeypatc
     snapshot = store.select("obs", "action", "reward", "note")
     store.delete([1])
     assert_holds(snapshot[1], 1, 3)
-    monkeypatch.setattr(commit, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(transaction, "GRACE_SECONDS", 0)
     store.append(episode(3, 3))
     with pytest.raises(trajstore.MissingEpisodeError, match=r"episodes 1 were deleted.*refresh"):
         snapshot[1].read()
@@ -161,7 +161,7 @@ def test_the_work_of_an_append_does_not_grow(store, path, monkeypatch):
 def test_endless_commits_keep_files_and_disk_use_bounded(path, monkeypatch, capacity):
     monkeypatch.setattr(state, "CHECKPOINT_EVERY", 8)
     monkeypatch.setattr(log, "HISTORY", 20)
-    monkeypatch.setattr(commit, "_MAX_RETIRED", 8)
+    monkeypatch.setattr(transaction, "_MAX_RETIRED", 8)
     store, sizes = trajstore.open(path, "x", capacity=capacity), []
     with store.writer(3) as writer:
         for t in range(500):

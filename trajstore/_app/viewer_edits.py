@@ -12,10 +12,9 @@ import numpy as np
 
 from trajstore._arrays import integer
 from trajstore._format.header import MAX_NUMBER
-from trajstore._format.log import CommitToken
 from trajstore._format.state import State
-from trajstore._write import upkeep
-from trajstore._write.edits import bring_back, check_not_recording, check_present
+from trajstore._write.edits import bring_back, check_not_recording, check_present, delete
+from trajstore._write.transaction import Transaction
 from trajstore.errors import ArgumentError, ConflictError, StorageError
 from trajstore.store import Store
 
@@ -125,7 +124,7 @@ class Editor:
         check_present(before, ids)
         # A writer that is recording it would drop the later steps, which no undo restores.
         check_not_recording(before, "delete", ids)
-        upkeep.delete(self._source, ids, CommitToken())
+        delete(Transaction(self._source), ids)
         undo = partial(bring_back, self._source, before, episode)
         return Edit(f"Deleted episode {episode}", episode, undo)
 

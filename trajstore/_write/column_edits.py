@@ -5,8 +5,6 @@ file for each segment, with the same rows. The user's function sees episodes, wh
 pieces. So it first runs as a job into a scratch store, whose rows are then laid out by segment.
 """
 
-import hashlib
-import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,27 +16,23 @@ from uuid import uuid4
 import numpy as np
 
 from trajstore._arrays import Array, Ints, find, ranges
-from trajstore._columns.codec_table import codecs_for
-from trajstore._columns.codecs import Codec
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Schema, check_names, expand
 from trajstore._display import format_names
 from trajstore._format import manifest, metadata
 from trajstore._format.entry import Entry
 from trajstore._format.header import COLUMNS_FEATURE, Header
-from trajstore._format.log import CommitToken
+from trajstore._format.log import HINT, Log
 from trajstore._format.manifest import FOLDER, Segment
 from trajstore._format.state import State
-from trajstore._format.table import Table
 from trajstore._read.selection import Selection
 from trajstore._read.source import Source, allocate
+from trajstore._storage import Storage
 from trajstore._write import compaction, folder, jobs
-from trajstore._write.commit import commit
 from trajstore._write.edits import check_not_recording
-from trajstore._write.fingerprint import fingerprint
-from trajstore._write.folder import SCRATCH
-from trajstore._write.mapping import Function, Mapped
-from trajstore._write.transaction import Staged, commit_segments
+from trajstore._write.folder import ScratchUse
+from trajstore._write.mapping import Function, MapWork
+from trajstore._write.transaction import FileColumns, Transaction
 from trajstore._write.workers import Workers
 from trajstore.episode import Episode
 from trajstore.errors import (
@@ -56,14 +50,14 @@ Names = dict[str, str]
 """The new name of each column that stays."""
 
 
-def without(paths: Sequence[str], schema: Schema) -> Names:
+def names_after_dropping(paths: Sequence[str], schema: Schema) -> Names:
     dropped = set(expand(paths, schema))
     if schema and len(dropped) == len(schema):
         raise ArgumentError("a store must keep at least one column")
     return {name: name for name in schema if name not in dropped}
 
 
-def renamed(new_paths: Any, schema: Schema) -> Names:
+def names_after_renaming(new_paths: Any, schema: Schema) -> Names:
     """A path takes along all that is under it. The most specific one wins."""
     is_mapping = isinstance(new_paths, Mapping)
     if not is_mapping or not all(isinstance(x, str) for pair in new_paths.items() for x in pair):
@@ -80,14 +74,16 @@ def renamed(new_paths: Any, schema: Schema) -> Names:
     return names
 
 
-def change_columns(source: Source, naming: Callable[[Schema], Names], token: CommitToken) -> None:
+def change_columns(transaction: Transaction, naming: Callable[[Schema], Names]) -> None:
+    """Drop and rename columns, as `naming` says for the schema at the time of the commit."""
+
     def propose(state: State) -> Entry | None:
         names = naming(state.schema)
         if names == {name: name for name in state.schema}:
             return None
         return _columns_entry(state, names, {}, {}, {})
 
-    commit(source, propose, token)
+    transaction.commit(propose)
 
 
 def _columns_entry(
@@ -121,11 +117,11 @@ def _columns_entry(
 logger = logging.getLogger("trajstore")
 
 _MAX_ROUNDS = 10
-_LARGEST = 4  # Full segments' worth of new rows in one file, which is built in memory.
+_MAX_FILE_SEGMENTS = 4  # A new file is built in memory, so it may be only this many segments large.
 
 
 @dataclass(frozen=True)
-class _NewColumns(Mapped):
+class _NewColumns(MapWork):
     """A map that must give new columns for exactly the steps of each episode."""
 
     replaces: bool
@@ -160,7 +156,7 @@ def _check_names(schema: Schema, added: Schema, replaces: bool) -> None:
     check_names({**schema, **added})
 
 
-def _tell_lost_finals(before: Schema, added: Schema) -> None:
+def _warn_of_lost_finals(before: Schema, added: Schema) -> None:
     had = [name for name, column in before.items() if column.final and name in added]
     if lost := [name for name in had if not added[name].final]:
         logger.warning(
@@ -176,161 +172,190 @@ def _has_its_files(scratch: Source) -> bool:
     return all(part.file in present for part in scratch.log.state.files.values())
 
 
-class Adder:
+class ColumnAdder:
     """One call of `add_columns`."""
 
     def __init__(
-        self, source: Source, function: Function, encodings: Any, replaces: bool, workers: Any
+        self,
+        source: Source,
+        function: Function,
+        encodings: Any,
+        replaces: bool,
+        workers: Any,
+        resume: bool,
     ) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"add_columns takes a function of an episode, not {function!r}")
-        self._source, self._function, self._replaces = source, function, replaces
-        self._fingerprint, parsed = fingerprint(function), Encodings.parse(encodings)
-        call = json.dumps([self._fingerprint, vars(parsed)], sort_keys=True).encode()
-        folder = f"{SCRATCH}/{hashlib.sha256(call).hexdigest()[:32]}"
-        self._target = jobs.Target(source.storage.inside(folder), parsed, Workers(workers))
-        self._token, self._rounds = uuid4().hex[:12], 0
-        self._codecs: dict[str, Codec] = {}
+        self._source, self._function = source, function
+        self._replaces, self._resume = replaces, resume
+        self._target = jobs.Target(
+            _new_scratch(source), Encodings.parse(encodings), Workers(workers)
+        )
+        self._key_prefix = f"_{uuid4().hex[:12]}/"  # No name begins with "_", so no key does yet.
+        self._rounds = 0
         self._scratch: Source
         self._seen = State()
-        self._laid_out: dict[int, Segment] = {}
-        """By the id of the segment that each is to be joined with."""
+        """The state whose episodes the function has seen. The scratch store has one for each."""
+        self._files: dict[int, Segment] = {}
+        """The new files, by the id of the segment that each will be joined with."""
 
     @property
     def added(self) -> Schema:
         return self._scratch.log.state.schema
 
     @property
-    def _episodes(self) -> Table:
-        """Those that the function has seen."""
-        return self._seen.index.episodes
+    def _columns(self) -> FileColumns:
+        keys = {name: self._key_prefix + name for name in self.added}
+        return FileColumns(self.added, keys, self._target.encodings.resolve(self.added), exact=True)
 
-    def run(self, token: CommitToken) -> None:
+    def run(self, transaction: Transaction) -> None:
         source = self._source
+        transaction.validator.encodings = self._target.encodings
+        with storage_errors(f"read {source.storage.url}"):
+            stopped = _last_stopped_scratch(source) if self._resume else None
+            if not self._resume:
+                folder.remove_scratch(source.storage, ScratchUse.STOPPED, ScratchUse.ABANDONED)
         try:
+            self._use_scratch(stopped or self._target.storage)
             self._compute(source.log.refresh())
+            before = source.log.state.schema
+            _check_names(before, self.added, self._replaces)
+            self._split_large_segments()
+            transaction.commit(
+                partial(self._propose, transaction), partial(self._write_all, transaction)
+            )
         except Error:
-            folder.remove_if_empty(self._target.storage)
+            _remove_if_empty(self._target.storage)
             raise
-        before = source.log.state.schema
-        _check_names(before, self.added, self._replaces)
-        self._make_room()
-        commit_segments(source, self._stage, self._propose, token)
-        _tell_lost_finals(before, self.added)
-        with suppress(OSError):  # A vacuum will find what stays.
+        finally:
+            folder.active_scratch.discard(self._target.storage.url)
+        _warn_of_lost_finals(before, self.added)
+        with suppress(OSError):  # A vacuum will find the files that stay.
             folder.remove(self._target.storage)
 
+    def _use_scratch(self, storage: Storage) -> None:
+        folder.active_scratch.discard(self._target.storage.url)
+        self._target = self._target._replace(storage=storage)
+        folder.active_scratch.add(storage.url)
+
     def _compute(self, state: State) -> None:
-        """Fill the scratch store. Its episode i has the steps, so numbered, of the state's i-th."""
+        """Run the function on each episode of `state` whose result the scratch store lacks."""
         check_not_recording(state, "change the columns")
         if not state.index.num_episodes:
             raise ArgumentError("the store has no episodes: its first one fixes its columns")
         selection = Selection(self._source, state)
         work = _NewColumns((selection,), self._function, selection.num_episodes, self._replaces)
-        fill = partial(jobs.fill, work, self._target, self._source.options, self._fingerprint)
+
+        def fill_scratch() -> Source:
+            return jobs.write_items(work, self._target, self._source.options, resume=True).source
+
         try:
-            scratch = fill().source
-            is_sound = _has_its_files(scratch)
-        except (StoreExistsError, CorruptionError) as error:
-            if isinstance(error, CorruptionError) and self._target.storage.url not in str(error):
+            scratch = fill_scratch()
+            is_usable = _has_its_files(scratch)
+        except StoreExistsError:  # The episodes have changed since it was begun.
+            is_usable = False
+        except CorruptionError as error:
+            if not (error.file or "").startswith(self._target.storage.url):
                 raise
-            is_sound = False
-        if not is_sound:  # It is of other episodes, or half removed.
+            is_usable = False
+        if not is_usable:
             folder.remove(self._target.storage)
-            scratch = fill().source
-        if self._laid_out and scratch.log.state.store != self._scratch.log.state.store:
-            self._laid_out = {}  # The function may have given other values this time.
+            self._use_scratch(_new_scratch(self._source))
+            self._files = {}  # The function may give other values this time.
+            scratch = fill_scratch()
         self._scratch, self._seen = scratch, state
 
-    def _make_room(self) -> None:
-        """Divide the segments beside which the new columns would not fit in memory."""
+    def _split_large_segments(self) -> None:
+        """Split each segment for which the new columns' file would not fit in memory."""
         scratch = self._scratch.log.state
         row_bytes = sum(x.raw_bytes for x in scratch.segments.values()) / scratch.stored_rows
         for segment in self._source.log.refresh().segments.values():
-            if segment.rows * row_bytes > _LARGEST * manifest.TARGET_BYTES:
+            if segment.rows * row_bytes > _MAX_FILE_SEGMENTS * manifest.TARGET_BYTES:
                 most_rows = max(1, int(manifest.TARGET_BYTES / row_bytes))
-                compaction.divide(self._source, segment, most_rows)
+                compaction.split_segment(self._source, segment, most_rows)
 
-    def _stage(self, staged: Staged) -> None:
-        self._laid_out = {}
-        self._catch_up(self._source.log.refresh(), staged)
+    def _write_all(self, transaction: Transaction) -> None:
+        self._files = {}
+        self._write_missing(transaction, self._source.log.refresh())
 
-    def _propose(self, state: State, staged: Staged) -> Entry:
+    def _propose(self, transaction: Transaction, state: State) -> Entry:
         _check_names(state.schema, self.added, self._replaces)
-        self._catch_up(state, staged)
-        names = {name: name for name in state.schema}
-        configs = self._target.configs(self.added)
-        entry = _columns_entry(state, names, self.added, staged.keys, configs)
+        self._write_missing(transaction, state)
+        names, columns = {name: name for name in state.schema}, self._columns
+        entry = _columns_entry(state, names, self.added, columns.keys, columns.configs)
         in_use = {entry.keys.get(name, name) for name in entry.schema or {}}
         segments = []
         for key, segment in state.segments.items():
             # Files whose columns were all replaced or dropped would pile up with each call.
             joined = [part for part in segment.joined if not in_use.isdisjoint(part.columns)]
-            segments.append(replace(segment, joined=(*joined, self._laid_out[key])))
+            segments.append(replace(segment, joined=(*joined, self._files[key])))
         return replace(entry, segments=tuple(segments))
 
-    def _catch_up(self, state: State, staged: Staged) -> None:
+    def _write_missing(self, transaction: Transaction, state: State) -> None:
         """Write a file for each segment that lacks one. Others may have appended or compacted."""
         if state.restored > self._seen.number:  # Rows that were dead may be live again.
-            self._laid_out = {}
-        is_covered = self._covers(state)
-        self._rounds += not (is_covered and state.segments.keys() <= self._laid_out.keys())
+            self._files = {}
+        has_results = self._has_results_for(state)
+        if not has_results or not state.segments.keys() <= self._files.keys():
+            self._rounds += 1
         if self._rounds > _MAX_ROUNDS:
             raise ConflictError(
                 "others keep appending to the store, so no column was added. Stop them, and make "
-                "the same call again: it goes on from where it stopped"
+                "the call again with resume=True"
             )
-        if not is_covered:
+        if not has_results:
             self._compute(state)
-        staged.options, staged.schema = self._scratch.options, self.added
-        staged.keys = {name: _key(name, self._token) for name in self.added}
         for key, segment in state.segments.items():
-            if key not in self._laid_out:
-                self._laid_out[key] = self._lay_out(state, segment, staged)
+            if key not in self._files:
+                self._files[key] = self._write_file(transaction, state, segment)
 
-    def _covers(self, state: State) -> bool:
-        """Whether the function has seen all its steps, and would undo nothing of another's."""
+    def _has_results_for(self, state: State) -> bool:
+        """Whether the function has seen every step of `state`, with the values that it has now."""
         seen, episodes = self._seen, state.index.episodes
-        is_overtaken = any(state.key_of(name) != seen.key_of(name) for name in self.added)
-        if is_overtaken or state.restored > seen.number:
+        was_replaced = any(state.key_of(name) != seen.key_of(name) for name in self.added)
+        if was_replaced or state.restored > seen.number:
             return False
-        at, found = find(self._episodes.id, episodes.id)
+        at, found = find(seen.index.episodes.id, episodes.id)
         if not found.all():
             return False
-        known = self._episodes.rows(at)
+        known = seen.index.episodes.rows(at)
         return bool(((known.start <= episodes.start) & (episodes.stop <= known.stop)).all())
 
-    def _lay_out(self, state: State, segment: Segment, staged: Staged) -> Segment:
+    def _write_file(self, transaction: Transaction, state: State, segment: Segment) -> Segment:
+        """Write the new columns with the same rows and slots as `segment` has."""
         pieces = state.index.pieces_in([segment.id])
-        owners, ends = self._episodes.id.searchsorted(pieces.episode), pieces.step + pieces.length
+        owners = self._seen.index.episodes.id.searchsorted(pieces.episode)
+        ends = pieces.step + pieces.length
         has_slot = pieces.slot >= 0  # The others take their final values from the next row.
-        rows = _Places(segment.rows)
+
+        rows = _RowSources(segment.rows)
         rows.assign(~pieces.slot[~has_slot], owners[~has_slot], ends[~has_slot])
         live = ranges(pieces.row, pieces.length)
         rows.assign(live, owners.repeat(pieces.length), ranges(pieces.step, pieces.length))
-        slots = _Places(segment.pieces)
-        slots.assign(np.zeros(1, np.int64), owners[:1], ends[:1])  # In case none is live.
+        slots = _RowSources(segment.pieces)
+        slots.assign(np.zeros(1, np.int64), owners[:1], ends[:1])  # In case no slot is live.
         slots.assign(pieces.slot[has_slot], owners[has_slot], ends[has_slot])
 
         steps = {name: [self._read(name, rows)] for name in self.added}
         finals = {name: [self._read(name, slots)] for name, x in self.added.items() if x.final}
-        # No frame is encoded, so only the count matters.
+        # Lengths tell an encoder where to put keyframes. All frames are encoded already.
         lengths = np.ones(segment.pieces, np.int64)
-        codecs = codecs_for(self._target.configs(self.added), self._codecs)
-        made = staged.put(steps, finals, lengths, codecs, exact=True)
-        return replace(made, columns=tuple(staged.keys.values()))
+        columns = self._columns
+        file = transaction.write_file(steps, finals, lengths, columns)
+        return replace(file, columns=tuple(columns.keys.values()))
 
-    def _read(self, name: str, places: "_Places") -> Array:
-        column, (owners, steps) = self.added[name], places.filled()
+    def _read(self, name: str, sources: "_RowSources") -> Array:
+        column = self.added[name]
+        owners, steps = sources.with_dead_rows()
         if not column.final:
-            steps = np.minimum(steps, self._episodes.stop[owners] - 1)
+            steps = np.minimum(steps, self._seen.index.episodes.stop[owners] - 1)
         out = allocate({name: column._as_stored}, steps.shape)
         self._scratch.gather(self._scratch.log.state, owners, [steps[:, None]], [out])
         return out[name]
 
 
-class _Places:
-    """For each row of an array, the episode of the scratch store and the step that it gets."""
+class _RowSources:
+    """For each row of a new array, the episode and step of the scratch store that it gets."""
 
     def __init__(self, count: int) -> None:
         self._owners, self._steps = np.full((2, count), -1)
@@ -338,14 +363,29 @@ class _Places:
     def assign(self, rows: Ints, owners: Ints, steps: Ints) -> None:
         self._owners[rows], self._steps[rows] = owners, steps
 
-    def filled(self) -> tuple[Ints, Ints]:
-        """A dead row repeats a live one, which takes the least room. Nothing ever reads it."""
+    def with_dead_rows(self) -> tuple[Ints, Ints]:
+        """The episodes and steps. An unassigned row repeats a neighbour, to compress well."""
         is_live = self._owners >= 0
         rows = np.where(is_live, np.arange(len(is_live)), is_live.argmax())
         nearest = np.maximum.accumulate(rows)
         return self._owners[nearest], self._steps[nearest]
 
 
-def _key(name: str, token: str) -> str:
-    """No name begins with an underscore, so no column has this key already."""
-    return f"_{token}/{name}"
+def _new_scratch(source: Source) -> Storage:
+    return source.storage.inside(f"{folder.SCRATCH}/{uuid4().hex}")
+
+
+def _last_stopped_scratch(source: Source) -> Storage | None:
+    """The scratch store of the latest call of `add_columns` that has stopped, if there is one."""
+    by_time = {}
+    for scratch in folder.scratch_stores(source.storage):
+        with suppress(FileNotFoundError):
+            if folder.scratch_use(scratch) is not ScratchUse.RUNNING:
+                by_time[scratch.modified(HINT)] = scratch
+    return by_time[max(by_time)] if by_time else None
+
+
+def _remove_if_empty(scratch: Storage) -> None:
+    with suppress(OSError):
+        if not Log(scratch).state.schema:
+            folder.remove(scratch)

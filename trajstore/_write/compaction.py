@@ -16,35 +16,35 @@ from trajstore._columns.codec_table import prefers_large_segments
 from trajstore._format import manifest
 from trajstore._format.entry import Entry
 from trajstore._format.header import COLUMNS_FEATURE, Header
-from trajstore._format.log import CommitToken
 from trajstore._format.manifest import Segment
 from trajstore._format.pieces import from_steps, until_steps
 from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._read.source import Source
-from trajstore._write.transaction import SegmentData, Staged, commit_segments, store_codecs
+from trajstore._write.packing import SegmentRows
+from trajstore._write.transaction import FileColumns, Transaction
 
 FAN_IN = 16
 """Segments are merged when this many are of a like size, so a row is rewritten a few times only."""
 
-_FULL = 1 / 4
-_SIZEABLE = 1 / 64
-_RECENT = 256  # Small segments are young ones, so a commit need not look at all.
+_SMALL = 1 / 4  # Of a full segment. Larger ones are not merged.
+_TINY = 1 / 64  # The same limit for a segment of one piece.
+_RECENT = 256  # Small segments are among the newest, so a commit looks at only this many.
 _MAX_WASTE = 1.5  # Stored rows for each live one.
 _SEGMENTS_AT_CAPACITY = 8  # So that eviction frees whole files.
-_GROUP = 16  # The full segments' worth that `compact` rewrites in one commit.
+_GROUP = 16  # `compact` rewrites at most this many full segments' worth in one commit.
 
 
-def due(state: State, avoid: Collection[int]) -> list[Segment]:
-    """Segments to rewrite now, at most one full one's worth. Usually none."""
+def segments_due(state: State, avoid: Collection[int]) -> list[Segment]:
+    """The segments to rewrite now, except the ids in `avoid`. Together they fill at most one."""
     tiers: dict[int, list[Segment]] = defaultdict(list)
     wants_large = prefers_large_segments(state.settings.encodings)
     for segment in islice(reversed(state.segments.values()), _RECENT):
-        # One sizeable piece has nothing to be joined with. It only matters as one file more.
+        # A segment of one piece has no pieces to join. It only matters once files pile up.
         is_alone = segment.pieces == 1 and len(state.segments) < _RECENT and not wants_large
         fullness = _fullness(state, segment)
-        if fullness < (_SIZEABLE if is_alone else _FULL) and segment.id not in avoid:
-            tiers[int(math.log(_FULL / fullness, FAN_IN))].append(segment)
+        if fullness < (_TINY if is_alone else _SMALL) and segment.id not in avoid:
+            tiers[int(math.log(_SMALL / fullness, FAN_IN))].append(segment)
     for tier in tiers.values():
         if len(tier) >= FAN_IN:
             return next(_groups(state, tier[::-1], 1))
@@ -98,19 +98,19 @@ def rewrite(source: Source, segments: list[Segment], *, only_for_gain: bool = Fa
     def attempt(state: State) -> None:
         old = {segment.id: segment for segment in segments if segment.id in state.segments}
         pieces = state.index.pieces_in(old)
-        outputs = list(_outputs(state, pieces))
-        is_tidier = (
+        outputs = list(_plan_segments(state, pieces))
+        is_gain = (
             len(outputs) < len(old)
             or pieces.length.sum() < sum(segment.rows for segment in old.values())
-            or sum(len(_joins(some)) for some in outputs) < 0.9 * len(pieces)
+            or sum(len(_run_firsts(some)) for some in outputs) < 0.9 * len(pieces)
         )
-        if old and (is_tidier or not only_for_gain):
+        if old and (is_gain or not only_for_gain):
             _move(source, state, old, outputs)
 
     source.retrying(attempt, source.log.state)
 
 
-def divide(source: Source, segment: Segment, most_rows: int) -> None:
+def split_segment(source: Source, segment: Segment, most_rows: int) -> None:
     """Move the live rows of a segment into new ones of about `most_rows` rows."""
 
     def attempt(state: State) -> None:
@@ -130,16 +130,19 @@ def divide(source: Source, segment: Segment, most_rows: int) -> None:
 
 
 def _move(source: Source, state: State, old: dict[int, Segment], outputs: list[Table]) -> None:
-    def stage(staged: Staged) -> None:
-        drafts = (_draft(source, state, pieces) for pieces in outputs)
-        configs, staged.keys = state.settings.encodings, state.keys
-        staged.write(drafts, state.schema, store_codecs(source, configs), exact=True)
+    """Commit a new segment for each of `outputs`, which are the live pieces of the `old` ones."""
+    transaction = Transaction(source)
 
-    def propose(now: State, staged: Staged) -> Entry | None:
+    def write() -> None:
+        columns = FileColumns(state.schema, state.keys, state.settings.encodings, exact=True)
+        segments = (_read_rows(source, state, pieces) for pieces in outputs)
+        transaction.write_segments(segments, columns)
+
+    def propose(now: State) -> Entry | None:
         if now.edited > state.number:
             return None
-        moved, live = _surviving(now, staged.pieces), _live_rows(now, old)
-        if not live or moved.length.sum() != sum(live.values()):  # Another has moved some.
+        moved, live = _surviving(now, transaction.written.pieces), _live_rows(now, old)
+        if not live or moved.length.sum() != sum(live.values()):  # Another compaction was first.
             return None
         # Readers find moved steps in their new place, so only dead rows need the grace period.
         # Where columns have changed, a snapshot may still need one that did not move.
@@ -147,9 +150,9 @@ def _move(source: Source, state: State, old: dict[int, Segment], outputs: list[T
         has_grace = COLUMNS_FEATURE in now.features
         released = tuple(name for name in emptied if not has_grace and name not in now.tags.pins)
         header = Header(retired=tuple(old[key].name for key in live), released=released)
-        return Entry(header, None, tuple(staged.segments), moved)
+        return Entry(header, None, tuple(transaction.written.segments), moved)
 
-    commit_segments(source, stage, propose, CommitToken())
+    transaction.commit(propose, write)
 
 
 def _surviving(state: State, pieces: Table) -> Table:
@@ -159,21 +162,21 @@ def _surviving(state: State, pieces: Table) -> Table:
     return from_steps(pieces.rows(found), episodes.start[at[found]])
 
 
-def _joins(pieces: Table) -> Ints:
-    """The first of each run of pieces that follow one another in an episode."""
+def _run_firsts(pieces: Table) -> Ints:
+    """Where each run of pieces begins that follow one another in an episode."""
     return run_starts(pieces.episode, pieces.step - (pieces.length.cumsum() - pieces.length))
 
 
-def _draft(source: Source, state: State, pieces: Table) -> SegmentData:
-    """The rows of `pieces`, with one piece for each run of them."""
-    firsts = _joins(pieces)
+def _read_rows(source: Source, state: State, pieces: Table) -> SegmentRows:
+    """The rows of `pieces`, in which each run of neighbouring pieces has become one."""
+    firsts = _run_firsts(pieces)
     lasts = firsts + run_lengths(firsts, len(pieces)) - 1
     step_rows = pieces.segment.repeat(pieces.length), ranges(pieces.row, pieces.length)
     final_rows = pieces.segment[lasts], ~pieces.slot[lasts]
     with_finals = [name for name, column in state.schema.items() if column.final]
     with np.errstate(all="ignore"):
         rewards = np.add.reduceat(pieces.reward, firsts)
-    return SegmentData(
+    return SegmentRows(
         steps={name: [source.read_rows(state, name, *step_rows)] for name in state.schema},
         finals={name: [source.read_rows(state, name, *final_rows)] for name in with_finals},
         episode=pieces.episode[firsts],
@@ -186,15 +189,13 @@ def _draft(source: Source, state: State, pieces: Table) -> SegmentData:
     )
 
 
-def _outputs(state: State, pieces: Table) -> Iterator[Table]:
-    """The pieces of each new segment. They are divided between episodes where one fits."""
+def _plan_segments(state: State, pieces: Table) -> Iterator[Table]:
+    """The pieces of each new segment. A segment ends between two episodes where it can."""
     keys, which = np.unique(pieces.segment, return_inverse=True)
     owners = [state.segments[key] for key in keys.tolist()]
-    weights: Floats = np.array([_fullness(state, segment) / segment.rows for segment in owners])[
-        which
-    ]
-    filled = np.append(0, (weights * pieces.length).cumsum())
-    bounds = np.append(_joins(pieces), len(pieces))
+    row_fullness: Floats = np.array([_fullness(state, one) / one.rows for one in owners])
+    filled = np.append(0, (row_fullness[which] * pieces.length).cumsum())
+    bounds = np.append(_run_firsts(pieces), len(pieces))
     start = 0
     while start < len(pieces):
         fitting = max(start + 1, int(filled.searchsorted(filled[start] + 1, "right")) - 1)
@@ -219,13 +220,13 @@ def _groups(state: State, segments: list[Segment], size: float) -> Iterator[list
 
 
 def _fullness(state: State, segment: Segment) -> float:
-    """1 for a segment as large as we would make one."""
+    """The segment's size as a share of the size at which writers begin a new one."""
     rows = min(manifest.MAX_ROWS - 1, (state.settings.capacity or math.inf) / _SEGMENTS_AT_CAPACITY)
     raw_bytes = sum(part.raw_bytes for part in segment.parts)
     return max(raw_bytes / manifest.TARGET_BYTES, segment.rows / rows)
 
 
 def _live_rows(state: State, segments: Iterable[int]) -> dict[int, int]:
-    """By id, for those of `segments` that still hold a piece."""
+    """The number of live rows, by id, of each of `segments` that has any."""
     usage = state.index.usage
     return {key: usage[key].rows for key in segments if key in usage}

@@ -16,7 +16,6 @@ from trajstore._format import metadata, tags, versions
 from trajstore._format.attributes import attrs_text, parse_attrs
 from trajstore._format.entry import Entry
 from trajstore._format.header import MAX_NUMBER, Header, is_recording
-from trajstore._format.log import CommitToken
 from trajstore._format.manifest import FOLDER, file_of
 from trajstore._format.pieces import from_steps, in_order, until_steps
 from trajstore._format.state import State
@@ -24,8 +23,7 @@ from trajstore._format.table import Table
 from trajstore._format.tags import Tag
 from trajstore._read.selection import Selection
 from trajstore._read.source import Source, summed_rewards
-from trajstore._write.commit import commit
-from trajstore._write.transaction import Staged, commit_segments
+from trajstore._write.transaction import Transaction
 from trajstore.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -33,6 +31,7 @@ from trajstore.errors import (
     MissingEpisodeError,
     OutOfRangeError,
     SchemaError,
+    with_prefix,
 )
 
 
@@ -45,7 +44,7 @@ def check_present(state: State, ids: Ints) -> None:
 
 
 def check_not_recording(state: State, edit: str, ids: Ints | None = None) -> None:
-    """Raises if a writer will go on with one of the `ids`, or by default with any episode."""
+    """Raises if a writer is still recording one of the `ids`, or by default any episode."""
     active = [record for name, record in state.writers.items() if is_recording(name, record)]
     running = np.array([episode for record in active for episode in record.running], np.int64)
     if len(running := running if ids is None else np.intersect1d(running, ids)):
@@ -55,16 +54,34 @@ def check_not_recording(state: State, edit: str, ids: Ints | None = None) -> Non
         )
 
 
-_COMPUTED = ("length", "complete", "total_reward")
+def delete(transaction: Transaction, ids: Ints) -> None:
+    def propose(state: State) -> Entry | None:
+        present = np.unique(ids[state.index.contains(ids)])
+        return Entry(Header(removed=tuple(present.tolist()))) if len(present) else None
+
+    transaction.commit(propose)
+
+
+def set_capacity(transaction: Transaction, capacity: int) -> None:
+    def propose(state: State) -> Entry | None:
+        settings = replace(state.settings, capacity=capacity)
+        return None if settings == state.settings else Entry(Header(settings=settings))
+
+    transaction.commit(propose)
+
+
+# Attributes and metadata.
+
+_COMPUTED_COLUMNS = ("length", "complete", "total_reward")
 
 
 def set_attrs(
-    selection: Selection, given: Any, drop: str | Iterable[str], token: CommitToken
+    transaction: Transaction, selection: Selection, given: Any, drop: str | Iterable[str]
 ) -> None:
     dropped = [drop] if isinstance(drop, str) else list(drop)
     if not all(isinstance(key, str) for key in dropped):
         raise ArgumentTypeError(f"drop lists the keys of attributes, not {drop!r}")
-    changes = None if given is None else _changes(selection, given)
+    changes = None if given is None else _attr_changes(selection, given)
 
     def propose(state: State) -> Entry | None:
         ids = state.index.episodes.id if changes is None else np.fromiter(changes, np.int64)
@@ -78,13 +95,13 @@ def set_attrs(
                 edited.append((episode, text))
         return Entry(Header(attrs=tuple(edited))) if edited else None
 
-    commit(selection.source, propose, token)
+    transaction.commit(propose)
 
 
-def _changes(selection: Selection, given: Any) -> dict[int, dict[str, Any]]:
-    """By id, as plain JSON values."""
+def _attr_changes(selection: Selection, given: Any) -> dict[int, dict[str, Any]]:
+    """The attributes to set, by episode id, as plain JSON values."""
     if hasattr(given, "iloc"):
-        given = _from_frame(selection, given.to_frame() if given.ndim == 1 else given)
+        given = _attrs_from_table(selection, given.to_frame() if given.ndim == 1 else given)
     if not isinstance(given, Mapping):
         raise ArgumentTypeError(
             f"set_attrs takes {{id: attributes}} or a pandas DataFrame, not {type(given).__name__}"
@@ -94,12 +111,12 @@ def _changes(selection: Selection, given: Any) -> dict[int, dict[str, Any]]:
         try:
             changes[episode] = json.loads(attrs_text(attrs) or "{}")
         except SchemaError as error:
-            raise SchemaError(f"episode {episode}: {error}") from None
+            raise with_prefix(f"episode {episode}", error) from None
     return changes
 
 
-def _from_frame(selection: Selection, frame: Any) -> dict[int, dict[str, Any]]:
-    """A gap sets nothing. A table from `episodes()` can come back as it is."""
+def _attrs_from_table(selection: Selection, frame: Any) -> dict[int, dict[str, Any]]:
+    """The attributes in a DataFrame, which may be that of `episodes()`. A gap sets nothing."""
     if "episode" in frame and frame.index.name != "episode":
         raise ArgumentError(
             "the table has a column 'episode'. If that holds the ids, pass "
@@ -109,7 +126,7 @@ def _from_frame(selection: Selection, frame: Any) -> dict[int, dict[str, Any]]:
         if len(twice := labels[labels.duplicated()]):
             raise ArgumentError(f"the table has the {what} {format_names(twice.tolist())} twice")
     ids = integers("the table's index of ids", frame.index.to_numpy())
-    if computed := [label for label in _COMPUTED if label in frame]:
+    if computed := [label for label in _COMPUTED_COLUMNS if label in frame]:
         selection.positions(ids)
         actual = selection.table().loc[ids]
         for label in computed:
@@ -121,7 +138,7 @@ def _from_frame(selection: Selection, frame: Any) -> dict[int, dict[str, Any]]:
         frame = frame.drop(columns=[label for label in computed if label in actual])
     changes: dict[int, dict[str, Any]] = {episode: {} for episode in ids.tolist()}
     for label, column in frame.items():
-        key = str(label).removeprefix("attrs.") if str(label)[6:] in _COMPUTED else label
+        key = str(label).removeprefix("attrs.") if str(label)[6:] in _COMPUTED_COLUMNS else label
         is_given = column.notna().to_numpy()
         for episode, value in zip(ids[is_given].tolist(), column[is_given].tolist(), strict=True):
             changes[episode][key] = value
@@ -129,56 +146,62 @@ def _from_frame(selection: Selection, frame: Any) -> dict[int, dict[str, Any]]:
 
 
 def _are_close(given: Any, actual: Any) -> bool:
-    """A spreadsheet rounds what it saves."""
+    """Whether two columns are equal, but for the rounding that a spreadsheet does."""
     try:
         return bool(np.allclose(given.astype(float), actual.astype(float), 1e-4, equal_nan=True))
     except (TypeError, ValueError):
         return False
 
 
-def set_metadata(source: Source, patch: Any, token: CommitToken) -> None:
+def set_metadata(transaction: Transaction, patch: Any) -> None:
     def propose(state: State) -> Entry | None:
         new = metadata.patched(state.settings.metadata, patch, state.schema)
         if json.dumps(new) == json.dumps(state.settings.metadata):
             return None
         return Entry(Header(settings=replace(state.settings, metadata=new)))
 
-    commit(source, propose, token)
+    transaction.commit(propose)
 
 
-_AS_IT_IS = -1
+# Trimming. Only the episodes' pieces in the index change.
+
+_UNCHANGED = -1
 
 
-def trim(source: Source, spans: Any, token: CommitToken) -> None:
+def trim(transaction: Transaction, spans: Any) -> None:
     if not isinstance(spans, Mapping):
         raise ArgumentTypeError(f"trim takes {{id: (start, stop)}}, not {type(spans).__name__}")
     ids = integers("ids", list(spans))
-    bounds = np.array(list(map(_bounds, ids.tolist(), spans.values())), np.int64).reshape(-1, 2)
+    bounds = np.array(list(map(_span_bounds, ids.tolist(), spans.values())), np.int64).reshape(
+        -1, 2
+    )
     order = ids.argsort()
     ids, bounds = ids[order], bounds[order]
 
     def propose(state: State) -> Entry | None:
         check_present(state, ids)
         episodes = state.index.episodes_of(ids)
-        starts = np.where(bounds[:, 0] == _AS_IT_IS, episodes.start, bounds[:, 0])
-        stops = np.where(bounds[:, 1] == _AS_IT_IS, episodes.stop, bounds[:, 1])
+        starts = np.where(bounds[:, 0] == _UNCHANGED, episodes.start, bounds[:, 0])
+        stops = np.where(bounds[:, 1] == _UNCHANGED, episodes.stop, bounds[:, 1])
         _check_inside(episodes, starts, stops)
         changes = (starts != episodes.start) | (stops != episodes.stop)
         if not changes.any():
             return None
         check_not_recording(state, "trim", ids[changes])
-        pieces = _pieces(source, state, episodes.rows(changes), starts[changes], stops[changes])
+        pieces = _trimmed_pieces(
+            transaction.source, state, episodes.rows(changes), starts[changes], stops[changes]
+        )
         segments = tuple(state.segments[key] for key in np.unique(pieces.segment).tolist())
         return Entry(Header(replaced=tuple(ids[changes].tolist())), None, segments, pieces)
 
-    commit(source, propose, token)
+    transaction.commit(propose)
 
 
-def _bounds(episode: int, span: Any) -> list[int]:
+def _span_bounds(episode: int, span: Any) -> list[int]:
     if not isinstance(span, tuple | list | np.ndarray) or len(span) != 2:
         raise ArgumentTypeError(f"episode {episode} needs a (start, stop), not {span!r}")
     name = f"a step of episode {episode}"
-    return [_AS_IT_IS if step is None else integer(name, step, 0, MAX_NUMBER) for step in span]
+    return [_UNCHANGED if step is None else integer(name, step, 0, MAX_NUMBER) for step in span]
 
 
 def _check_inside(episodes: Table, starts: Ints, stops: Ints) -> None:
@@ -191,8 +214,10 @@ def _check_inside(episodes: Table, starts: Ints, stops: Ints) -> None:
         )
 
 
-def _pieces(source: Source, state: State, episodes: Table, starts: Ints, stops: Ints) -> Table:
-    """What is left of the pieces of `episodes`."""
+def _trimmed_pieces(
+    source: Source, state: State, episodes: Table, starts: Ints, stops: Ints
+) -> Table:
+    """The pieces of `episodes`, once each has only the steps from `starts` to `stops`."""
     pieces = state.index.pieces_of(episodes.id)
     pieces = from_steps(pieces, starts[episodes.id.searchsorted(pieces.episode)])
     pieces = until_steps(pieces, stops[episodes.id.searchsorted(pieces.episode)])
@@ -206,7 +231,12 @@ def _pieces(source: Source, state: State, episodes: Table, starts: Ints, stops: 
     return pieces
 
 
-def restore(source: Source, at: str | int, token: CommitToken) -> None:
+# Versions.
+
+
+def restore(transaction: Transaction, at: str | int) -> None:
+    """Make an earlier version the newest, by listing its segments and pieces again."""
+    source = transaction.source
     version = versions.version(source.log.files, source.log.refresh(), at)
 
     def propose(state: State) -> Entry:
@@ -223,7 +253,7 @@ def restore(source: Source, at: str | int, token: CommitToken) -> None:
         settings = replace(state.settings, encodings=encodings, metadata=version.settings.metadata)
         return replace(version.checkpoint(), header=Header(reset=True, settings=settings))
 
-    commit(source, propose, token)
+    transaction.commit(propose)
 
 
 def bring_back(source: Source, before: State, episode: int) -> None:
@@ -246,11 +276,14 @@ def bring_back(source: Source, before: State, episode: int) -> None:
         header = Header(reset=True, attrs=attrs)
         return Entry(header, state.schema, segments, all_pieces, texts, state.keys)
 
-    commit(source, propose)
+    Transaction(source).commit(propose)
 
 
 def _has_files(source: Source, state: State, version: State) -> bool:
-    """On a full disk, retired files are deleted before the log says so."""
+    """Whether all files of `version` are still there.
+
+    The log alone cannot tell: on a full disk, retired files are deleted before it says so.
+    """
     retired = {file_of(name) for name in version.files if name in state.retired}
     listed = source.storage.files(FOLDER) if retired else []
     return all(map(state.keeps, version.files)) and retired <= {f"{FOLDER}/{x}" for x in listed}
@@ -260,7 +293,7 @@ MAX_TAGS = 10_000
 MAX_NAME_LENGTH = 256
 
 
-def tag(source: Source, name: str, token: CommitToken) -> None:
+def tag(transaction: Transaction, name: str) -> None:
     """Write the newest state to a file of its own, and commit its name."""
     if not isinstance(name, str):
         raise ArgumentTypeError(f"a tag's name must be a str, not {name!r}")
@@ -268,32 +301,33 @@ def tag(source: Source, name: str, token: CommitToken) -> None:
         raise ArgumentError(
             f"a tag's name has 1 to {MAX_NAME_LENGTH} printable characters: {name!r}"
         )
-    written: list[tuple[str, State]] = []
+    source = transaction.source
+    written: list[tuple[str, State]] = []  # Each tag file's name, and the state in it.
 
     def write(state: State) -> None:
-        _check_free(state, name)
+        _check_tag_is_free(state, name)
         file_name = f"{uuid4().hex}.arrow"
         written.append((file_name, state))
         source.storage.put(f"{tags.FOLDER}/{file_name}", versions.encode_tagged(state))
 
-    def propose(state: State, _: Staged) -> Entry:
-        _check_free(state, name)
+    def propose(state: State) -> Entry:
+        _check_tag_is_free(state, name)
         if not written[-1][1].files.keys() <= state.files.keys():  # Some may be gone already.
             write(state)
         file_name, version = written[-1]
-        made = Tag(version.number, file_name, state.number + 1, time.time())
-        return Entry(Header(tagged={name: made}))
+        record = Tag(version.number, file_name, state.number + 1, time.time())
+        return Entry(Header(tagged={name: record}))
 
     try:
-        commit_segments(source, lambda _: write(source.log.refresh()), propose, token)
+        transaction.commit(propose, lambda: write(source.log.refresh()))
     finally:
-        unused = written if token.is_committed is False else written[:-1]
-        with suppress(OSError):  # A vacuum will find what stays.
+        unused = written if transaction.token.is_committed is False else written[:-1]
+        with suppress(OSError):  # A vacuum will find the files that stay.
             for file_name, _ in unused:
                 source.storage.delete(f"{tags.FOLDER}/{file_name}")
 
 
-def _check_free(state: State, name: str) -> None:
+def _check_tag_is_free(state: State, name: str) -> None:
     if name in state.tags.by_name:
         number = state.tags.by_name[name].number
         raise ArgumentError(f"the tag {name!r} names commit {number} already: untag it first")
@@ -301,7 +335,7 @@ def _check_free(state: State, name: str) -> None:
         raise ArgumentError(f"a store has at most {MAX_TAGS:,} tags")
 
 
-def untag(source: Source, name: str, token: CommitToken) -> None:
+def untag(transaction: Transaction, name: str) -> None:
     file = ""
 
     def propose(state: State) -> Entry:
@@ -310,6 +344,6 @@ def untag(source: Source, name: str, token: CommitToken) -> None:
         freed = state.tags.untagged([name])[1]
         return Entry(Header(untagged=(name,), released=tuple(freed)))
 
-    commit(source, propose, token)
+    transaction.commit(propose)
     with suppress(OSError):
-        source.storage.delete(file)
+        transaction.source.storage.delete(file)

@@ -18,12 +18,12 @@ from trajstore._format.index import Change
 from trajstore._format.state import State
 from trajstore._format.table import Table
 
-_CROWDED = 1 / 4  # Of the capacity. Sparing that much costs the same share of the endings.
-_FIRST_LOOK = 64
+_CROWDED = 1 / 4  # Running episodes are spared until they fill this share of the capacity.
+_FIRST_LOOK = 64  # How many of the oldest episodes are considered at first.
 
 
 class Evictions(NamedTuple):
-    """As a header has them."""
+    """The ids of the episodes that go, and the (id, new first step) of those that are cut."""
 
     removed: tuple[int, ...] = ()
     trimmed: tuple[tuple[int, int], ...] = ()
@@ -32,7 +32,7 @@ class Evictions(NamedTuple):
 def evictions(
     state: State, added: Table, capacity: int, writer: str | None, running: Collection[int]
 ) -> Evictions:
-    """For an entry that adds some pieces. Its `writer` will go on with the `running` episodes."""
+    """What must go if `writer` adds these pieces. It will continue the `running` episodes."""
     excess = state.index.num_steps + int(added.length.sum()) - capacity
     if excess <= 0:
         return Evictions()
@@ -44,13 +44,13 @@ def evictions(
     spared_ids = np.unique(np.array(spared, np.int64))
     index, _ = state.index.changed(Change(added=added, seals=False))
 
-    # Only the oldest episodes are looked at: enough that the last is whole, and stays so.
+    # Only the oldest episodes are considered. More are taken until the last loses nothing.
     count = _FIRST_LOOK + 2 * len(spared)
     while True:
         oldest = index.oldest(count)
         episodes = index.episodes_of(np.union1d(oldest, spared_ids))
         is_running = find(spared_ids, episodes.id)[1]
-        lost = _losses(episodes, is_running, capacity, excess)
+        lost = _steps_lost(episodes, is_running, capacity, excess)
         firsts = episodes.start + lost
         if len(oldest) < count or not firsts[~is_running][-1]:
             break
@@ -63,13 +63,13 @@ def evictions(
     return Evictions(tuple(episodes.id[is_removed].tolist()), tuple(trimmed))
 
 
-def _losses(episodes: Table, is_running: Bools, capacity: int, excess: int) -> Ints:
+def _steps_lost(episodes: Table, is_running: Bools, capacity: int, excess: int) -> Ints:
     """How many of its first steps each episode loses."""
     lengths = episodes.stop - episodes.start
     is_cut = episodes.is_cut
     is_partial = is_running | is_cut
     if is_partial.sum() > 1 and lengths[is_partial].sum() > _CROWDED * capacity:
-        times = _first_times(lengths, is_running, is_cut, capacity + excess)
+        times = _start_times(lengths, is_running, is_cut, capacity + excess)
         return _oldest_steps(times, lengths, excess)
 
     ended = np.flatnonzero(~is_running)
@@ -85,7 +85,7 @@ def _losses(episodes: Table, is_running: Bools, capacity: int, excess: int) -> I
     return lost
 
 
-def _first_times(lengths: Ints, is_running: Bools, is_cut: Bools, total: int) -> Ints:
+def _start_times(lengths: Ints, is_running: Bools, is_cut: Bools, total: int) -> Ints:
     """When each episode's first step was taken, in steps of one environment since the oldest.
 
     The log keeps no time for a step, but ids are in the order in which episodes began. So with one

@@ -1,4 +1,4 @@
-"""Commits a writer's backlog from a background thread."""
+"""Commits a writer's buffered steps from a background thread."""
 
 import math
 import os
@@ -12,35 +12,35 @@ from uuid import uuid4
 import numpy as np
 import pyarrow as pa
 
-from trajstore._columns.validation import Validator
+from trajstore._columns.values import Validator
 from trajstore._format.header import writer_name
-from trajstore._format.log import CommitToken
 from trajstore._format.state import State
 from trajstore._read.source import Source
 from trajstore._system import AutoResetEvent, Lock, start_thread
-from trajstore._write.step_buffer import Follower, Records, StepBuffer
-from trajstore._write.transaction import StepCommit
+from trajstore._write.packing import SegmentRows
+from trajstore._write.step_buffer import Follower, StepBuffer, StepRecords
+from trajstore._write.transaction import Transaction
 from trajstore.errors import ArgumentError
 
 KEEPS_ITS_STEPS = "The writer keeps the steps that it has; flush() tries again."
 
-_MAX_FULLNESS = 1.5  # The room above 1 absorbs a commit that is slow for once.
+_MAX_FULLNESS = 1.5  # `add` blocks at this fullness. The room above 1 absorbs one slow commit.
 _POLL_SECONDS = 0.1
 
 
 class WriterSnapshot(NamedTuple):
-    """Where a writer's steps are. Each is in one place."""
+    """Where a writer's steps are at one moment: each is in `state`, in `follower`, or waiting."""
 
     state: State
     ids: Mapping[int, int]
     """By the writer's number, the id of each running episode that the state has."""
     follower: Any
     waiting: int
-    """How many steps of each environment the follower is yet to get."""
+    """How many steps of each environment are in neither of those yet."""
 
 
 class Flusher:
-    """One backlog fills while the one before it is committed, and that is all the queue there is.
+    """Double buffering: one buffer fills while a thread commits the one before it.
 
     The thread runs only while there is something to commit. It is no daemon: when the main thread
     ends it commits the rest, so a program that forgets to close its writer loses nothing.
@@ -59,31 +59,33 @@ class Flusher:
         follower: Follower | None,
         most_rows: float,
     ) -> None:
-        """A commit is due after `seconds`, at `most_rows`, or at a segment's worth."""
+        """A commit is due after `seconds`, at `most_rows` rows, or at a segment's worth."""
         self._source, self._validator, self._upkeep = source, validator, upkeep
         self._seconds, self._most_rows = seconds, most_rows
-        pa.array([])  # Arrow imports pandas at this call. A fork could catch our thread at that.
+        pa.array(
+            []
+        )  # Arrow imports pandas here, rather than on the thread, where a fork could hang.
         self._process, self._name = os.getpid(), writer_name(uuid4().hex)
         self._lock = Lock()
-        self._due, self._progressed = (
-            AutoResetEvent(),
-            AutoResetEvent(),
-        )  # For the thread, and for its callers.
+        self._due = AutoResetEvent()  # Wakes the thread.
+        self._progressed = AutoResetEvent()  # Wakes a caller that waits for the thread.
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._backlog = StepBuffer(np.arange(envs), follower=follower)
+        self._buffer = StepBuffer(np.arange(envs), follower=follower)
         self._records: list[bytes] = []
-        """Steps that follow the backlog's, and are yet to become a block of it."""
+        """Single steps as bytes. They follow those in the buffer, and join it a block at a time."""
         self._most_records = 0
-        self._format: Records | None = None
+        self._format: StepRecords | None = None
         self._deadline = math.inf
-        self._taken: StepBuffer | None = None
+        self._committing: StepBuffer | None = None
         self._durable_time = 0
-        self._before_taken = source.log.state, dict[int, int]()
+        self._before_commit = source.log.state, dict[int, int]()
         self.is_closed = False
 
-        # The thread's own. By number: the id, steps written and attrs of each running episode.
-        self._commit: StepCommit | None = None
+        # Only the thread uses these. A transaction that failed is kept, to be tried again.
+        self._transaction: Transaction | None = None
+        self._rows: SegmentRows | None = None
+        # By its number: each running episode's id, committed steps and attributes.
         self._ids: dict[int, int] = {}
         self._written: dict[int, int] = {}
         self._attrs: dict[int, str] = {}
@@ -91,26 +93,26 @@ class Flusher:
     @property
     def clock(self) -> int:
         """Rises by one with each step that is taken, and each reset."""
-        return self._backlog.time + len(self._records)
+        return self._buffer.time + len(self._records)
 
     def change(self, change: Callable[[StepBuffer], StepBuffer]) -> None:
-        """Add to the backlog, once it has room. If this raises an error, nothing was added."""
+        """Replace the buffer by `change(buffer)`, once it has room. An error adds nothing."""
         self.check_open()
         self._wait(lambda: self._fullness < _MAX_FULLNESS)
         with self._lock:
-            self._begin()
-            self._backlog = change(self._folded())
+            self._prepare_to_add()
+            self._buffer = change(self._merge_records())
         if self._fullness >= 1:
             self._due.ring()
 
-    def take_records(self, format: Records | None) -> None:
-        """From now on, `add` takes steps in that format."""
+    def use_records(self, format: StepRecords | None) -> None:
+        """Let `add` take steps in that format from now on."""
         if format is not None:
-            most = min(format.most, self._most_rows / len(self._backlog.current) / 4)
+            most = min(format.block_size, self._most_rows / len(self._buffer.current) / 4)
             self._most_records, self._format = int(most), format
 
     def add(self, step: Any, following: Any, done: Any) -> bool:
-        """Add a step that needs no check, unless it is time for a block. Returns whether it did."""
+        """The fast path for one step. Returns False if the step must take the checked path."""
         if self._format is None or len(self._records) >= self._most_records or self._error:
             return False
         if (record := self._format.encode(step, following, done)) is None:
@@ -119,38 +121,38 @@ class Flusher:
             if not self._records:
                 if self._fullness >= 1:
                     return False
-                self._begin()
+                self._prepare_to_add()
             self._records.append(record)
         return True
 
     def progress(self, *, whole: bool) -> WriterSnapshot:
-        """If not `whole`, the follower may lack the latest steps, which saves making a block."""
+        """Where the steps are now. Unless `whole`, the latest may stay waiting, which is faster."""
         with self._lock:
-            backlog = self._folded() if whole else self._backlog
+            buffer = self._merge_records() if whole else self._buffer
             idle = self._source.log.state, self._ids
-            state, ids = idle if self._taken is None else self._before_taken
-            return WriterSnapshot(state, ids, backlog.follower, len(self._records))
+            state, ids = idle if self._committing is None else self._before_commit
+            return WriterSnapshot(state, ids, buffer.follower, len(self._records))
 
     @property
     def _fullness(self) -> float:
-        return max(self._backlog.fullness, self._backlog.rows / self._most_rows)
+        return max(self._buffer.fullness, self._buffer.rows / self._most_rows)
 
-    def _begin(self) -> None:
-        self._start()  # First, so that no step is ever without a thread to commit it.
-        if not self._backlog and not self._records:
+    def _prepare_to_add(self) -> None:
+        self._start_thread()  # First, so that no step is ever without a thread to commit it.
+        if not self._buffer and not self._records:
             self._deadline = time.monotonic() + self._seconds
 
-    def _folded(self) -> StepBuffer:
-        """The backlog, once it has the records. The caller holds the lock."""
+    def _merge_records(self) -> StepBuffer:
+        """Move the records into the buffer, and return that. The caller holds the lock."""
         if self._records and self._format:
-            self._backlog, self._records = self._format.added(self._backlog, self._records), []
-        return self._backlog
+            self._buffer, self._records = self._format.add_to(self._buffer, self._records), []
+        return self._buffer
 
     def flush(self) -> None:
         self.check_open()
         with self._lock:
-            wanted = self._folded().time
-            self._deadline = 0 if self._backlog else math.inf
+            wanted = self._merge_records().time
+            self._deadline = 0 if self._buffer else math.inf
         self._due.ring()
         self._wait(lambda: self._durable_time >= wanted)
 
@@ -160,9 +162,9 @@ class Flusher:
             return
         with self._lock:
             unreported, self._error = self._error, None
-            self._start()
-            envs = np.arange(len(self._backlog.current))
-            self._backlog = self._folded().with_reset(envs, [None] * len(envs))
+            self._start_thread()
+            envs = np.arange(len(self._buffer.current))
+            self._buffer = self._merge_records().with_reset(envs, [None] * len(envs))
         self.flush()
         self.is_closed, thread = True, self._thread
         if thread is not None:
@@ -189,10 +191,10 @@ class Flusher:
                     raise error
                 if condition():
                     return
-                self._start()
+                self._start_thread()
             self._progressed.wait(_POLL_SECONDS)
 
-    def _start(self) -> None:
+    def _start_thread(self) -> None:
         if self._thread is None:
             thread = threading.Thread(target=self._run, name="trajstore-writer", daemon=False)
             start_thread(thread)
@@ -200,70 +202,87 @@ class Flusher:
 
     def _run(self) -> None:
         try:
-            while (backlog := self._take()) is not None:
-                self._commit_all(backlog)
+            while (buffer := self._next_buffer()) is not None:
+                self._commit(buffer)
                 with self._lock:
-                    if (follower := self._backlog.follower) and backlog.follower:
-                        self._backlog.follower = follower.without(backlog.follower)
-                    self._taken, self._durable_time = None, backlog.time
+                    if (follower := self._buffer.follower) and buffer.follower:
+                        self._buffer.follower = follower.without(buffer.follower)
+                    self._committing, self._durable_time = None, buffer.time
                 self._progressed.ring()
-                del backlog
+                del buffer
                 self._upkeep()
         except BaseException as error:
-            if not threading.main_thread().is_alive():  # Nobody is left to tell.
+            if not threading.main_thread().is_alive():  # No caller is left to raise it to.
                 traceback.print_exception(error)
             error.add_note(KEEPS_ITS_STEPS)
             with self._lock:
                 self._error, self._thread = error, None
             self._progressed.ring()
 
-    def _take(self) -> StepBuffer | None:
-        """Wait until the backlog is due. None ends the thread."""
+    def _next_buffer(self) -> StepBuffer | None:
+        """Wait until a commit is due, and return its buffer. None ends the thread."""
         while True:
             with self._lock:
                 if self._thread is not threading.current_thread():  # Ctrl-C struck as it started.
                     return None
-                if self._taken is None and not self._backlog and not self._records:
+                if self._committing is None and not self._buffer and not self._records:
                     self._thread = None
                     return None
                 left = self._deadline - time.monotonic()
                 is_exiting = not threading.main_thread().is_alive()
                 is_due = left <= 0 or self._fullness >= 1 or is_exiting
-                if self._taken is None and is_due:
-                    self._before_taken = self._source.log.state, self._ids
-                    self._taken, self._backlog = self._folded(), self._backlog.emptied()
+                if self._committing is None and is_due:
+                    self._before_commit = self._source.log.state, self._ids
+                    self._committing, self._buffer = self._merge_records(), self._buffer.emptied()
                     self._progressed.ring()
-                if self._taken is not None:
-                    return self._taken
+                if self._committing is not None:
+                    return self._committing
             self._due.wait(min(left, _POLL_SECONDS))
 
-    def _commit_all(self, backlog: StepBuffer) -> None:
-        running = backlog.current.tolist()
-        self._attrs |= backlog.attrs()
-        if self._commit is None:
-            draft = backlog.draft(self._written, self._attrs)
-            if draft is not None or self._ids.keys() - set(running):
-                schema, encodings = self._validator.schema, self._validator.encodings
-                drafts = [draft] if draft else []
-                self._commit = StepCommit(
-                    self._source,
-                    schema,
-                    encodings,
-                    drafts,
-                    CommitToken(self._name),
-                    self._ids,
-                    running,
-                )
-        if self._commit is not None:
-            backlog.release()
-            self._commit.run()
-            for draft in self._commit.drafts:
-                stops = (draft.step + draft.length).tolist()
-                self._written.update(zip(draft.episode.tolist(), stops, strict=True))
-            self._ids = _only(running, self._commit.ids)
-            self._commit = None
+    def _commit(self, buffer: StepBuffer) -> None:
+        running = buffer.current.tolist()
+        self._attrs |= buffer.attrs()
+        if self._transaction is None:
+            self._rows = buffer.segment_rows(self._written, self._attrs)
+            has_ended_some = bool(self._ids.keys() - set(running))
+            if self._rows is not None or has_ended_some:
+                self._transaction = Transaction(self._source, self._validator, writer=self._name)
+                if self._rows is not None:
+                    self._transaction.add_rows(self._rows)
+        if (transaction := self._transaction) is not None:
+            buffer.release()
+            transaction.commit(
+                lambda state: transaction.entry(state, self._continued_ids(state), running)
+            )
+            if (rows := self._rows) is not None:
+                stops = (rows.step + rows.length).tolist()
+                self._written.update(zip(rows.episode.tolist(), stops, strict=True))
+            self._ids = _only(running, transaction.ids)
+            self._transaction = self._rows = None
         self._written = _only(running, self._written)
         self._attrs = _only(running, self._attrs)
+
+    def _continued_ids(self, state: State) -> dict[int, int]:
+        """By number, the episodes whose next steps keep their id. Any other gets a new one.
+
+        An episode that was evicted whole is not among them. One that was deleted is, since its
+        later steps are to be dropped.
+        """
+        record = state.writers.get(self._name)
+        listed = set(record.running if record else ())
+        ids = np.fromiter(self._ids.values(), np.int64)
+        continued = listed.union(ids[state.index.contains(ids)].tolist())
+        if state.edited >= 0:
+            continued -= self._edited_ids(state)
+        return {number: episode for number, episode in self._ids.items() if episode in continued}
+
+    def _edited_ids(self, state: State) -> set[int]:
+        """The episodes that were trimmed or restored while this writer was taken for dead."""
+        numbers = () if self._rows is None else self._rows.episode.tolist()
+        expected_stops = {self._ids[x]: self._written[x] for x in numbers if x in self._ids}
+        episodes = state.index.episodes_of(np.sort(np.fromiter(expected_stops, np.int64)))
+        stops = zip(episodes.id.tolist(), episodes.stop.tolist(), strict=True)
+        return {episode for episode, stop in stops if stop != expected_stops[episode]}
 
 
 def _only(numbers: list[int], by_number: dict[int, Any]) -> dict[int, Any]:

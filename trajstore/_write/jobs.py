@@ -1,8 +1,8 @@
 """Makes a new store from a numbered series of items, as imports, `map` and `merge` do.
 
-Each commit records how many items are done, so a job that stopped goes on from there. Tasks, in
-this process or others, write segments; only the driver commits them, in order. A task that is run
-twice therefore leaves some files that nobody names, and nothing else.
+Each commit records how many items are done, so a job that stopped can resume there. Tasks, in this
+process or in others, write segments; only the driver commits them, in order. A task that is run
+twice therefore leaves some files that the log does not name, and does no other harm.
 """
 
 import hashlib
@@ -17,11 +17,10 @@ from itertools import chain
 from typing import Any, NamedTuple, Protocol
 from uuid import uuid4
 
-from trajstore._columns.codec_table import codecs_for
-from trajstore._columns.codecs import Codec, Config
+from trajstore._columns.codecs import Config
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Schema
-from trajstore._columns.validation import Validator
+from trajstore._columns.values import Validator
 from trajstore._display import progress_bar
 from trajstore._format.entry import Entry
 from trajstore._format.header import Header, JobProgress, Settings
@@ -31,10 +30,10 @@ from trajstore._format.state import State
 from trajstore._read.source import Options, Source
 from trajstore._storage import Storage, storage_at
 from trajstore._storage.location import PathLike
-from trajstore._write.commit import commit
-from trajstore._write.folder import erase, open_source
-from trajstore._write.transaction import Batch, EncodedEpisode, Staged, prepare, store_codecs
-from trajstore._write.upkeep import Upkeep, settle, vacuum
+from trajstore._write import upkeep
+from trajstore._write.folder import delete_files, open_source
+from trajstore._write.packing import CheckedEpisode
+from trajstore._write.transaction import NewSegments, Transaction
 from trajstore._write.workers import Workers
 from trajstore.episode import Episode
 from trajstore.errors import (
@@ -43,30 +42,36 @@ from trajstore.errors import (
     StoreExistsError,
     WorkerError,
     storage_errors,
+    with_prefix,
 )
 
 SAVE_SECONDS = 30
 """The most work that one process keeps in memory before it writes a segment."""
-
 _TASKS_PER_WORKER = 16
 _MAX_TASK_ITEMS = 1000
 
+logger = logging.getLogger("trajstore")
+
 
 class Item(NamedTuple):
+    """One unit of a job: the episodes that come from one episode of the source."""
+
     label: str
-    """What errors call it."""
+    """What error messages call it."""
     episodes: Iterable[Episode]
     steps: range = range(0)
-    """Those of the episode that it was made from. One that is as long keeps their numbers."""
+    """The source episode's steps. A result of the same length keeps their numbers."""
     is_cut: bool = True
-    """Whether those numbers, if they do not begin at 0, mean that its beginning is lost."""
+    """Whether steps that do not begin at 0 mean an evicted beginning, rather than a trimmed one."""
     check: Callable[[Schema, int], None] | None = None
-    """Gets the columns and the length of each episode, and may refuse them."""
+    """Gets the columns and the length of each result, and raises to refuse them."""
 
 
 class Work(Protocol):
+    """The input of a job. It must pickle, if it is to run on Ray."""
+
     def identity(self, done: int) -> Any:
-        """JSON values that are equal only if the first `done` items are the same."""
+        """JSON values that are equal only if the first `done` items have the same source."""
 
     @property
     def count(self) -> int: ...
@@ -84,172 +89,239 @@ class Target(NamedTuple):
     storage: Storage
     encodings: Encodings
     workers: Workers
-    inherited: Mapping[str, Config | None] = {}
+    copied_configs: Mapping[str, Config | None] = {}
     """By column: the codecs of the store that is copied. They may change no value of the copy."""
     metadata: Mapping[str, Any] = {}
 
     @classmethod
-    def of(cls, dest: PathLike, options: Any, encodings: Any, workers: Any) -> "Target":
-        return cls(storage_at(dest, options), Encodings.parse(encodings), Workers(workers))
+    def of(cls, dest: PathLike, storage_options: Any, encodings: Any, workers: Any) -> "Target":
+        return cls(storage_at(dest, storage_options), Encodings.parse(encodings), Workers(workers))
 
     def settings(self, schema: Schema) -> Settings:
-        """Compaction takes the codecs from these."""
-        return Settings(encodings=self.configs(schema), metadata=fitted(self.metadata, schema))
-
-    def configs(self, schema: Schema) -> dict[str, Config | None]:
-        if not schema:
-            return {}
-        inherited = {name: self.inherited[name] for name in schema if name in self.inherited}
-        return inherited | self.encodings.resolve(schema)
+        """The settings of the new store, once it has that schema."""
+        copied = {name: config for name, config in self.copied_configs.items() if name in schema}
+        asked = self.encodings.resolve(schema) if schema else {}
+        return Settings(encodings=copied | asked, metadata=fitted(self.metadata, schema))
 
 
-class _Saved(NamedTuple):
-    """Segments that hold all the episodes of some items."""
+class UnfinishedStore:
+    """The store that a job is making. `trajstore.open` refuses it until it is finished.
+
+    Args:
+        identity: As `Work.identity`. Work is resumed only if this is what it was.
+        resume: Keep the episodes that an earlier run has left. Otherwise they are deleted.
+    """
+
+    def __init__(
+        self, storage: Storage, options: Options, identity: Callable[[int], Any], resume: bool
+    ) -> None:
+        self._identity = identity
+        self.source, _ = open_source(storage, options, "x", Settings(unfinished=self._progress(0)))
+        state = self.source.log.state
+        found = state.settings.unfinished
+        if found is None:
+            raise StoreExistsError(
+                f"there is a store at {storage.url} already, and it is never overwritten"
+            )
+        self._last_progress: JobProgress | None = found
+        self.done = 0
+        """How many items the store held when this run began."""
+        if not state.schema:  # With no episode there yet, there is nothing to keep or to delete.
+            return
+
+        episodes = state.index.num_episodes
+        if not resume:
+            message = "Beginning %s anew, without the %d episodes of an earlier run."
+            logger.warning(message, storage.url, episodes)
+            self.begin_anew()
+        elif found == self._progress(found.done):
+            logger.warning(
+                "Resuming %s, which keeps the %d episodes of an earlier run. To begin anew, "
+                "delete it with trajstore.remove().",
+                storage.url,
+                episodes,
+            )
+            self.done = found.done
+        else:
+            raise StoreExistsError(
+                f"{storage.url} was begun from another source, or with other arguments: finish it "
+                "with those, or delete it with trajstore.remove()"
+            )
+
+    def begin_anew(self) -> None:
+        # An identity that no job has comes first, so that a half-deleted store is never resumed.
+        self._commit(lambda _: Entry(), Settings(unfinished=JobProgress(uuid4().hex, 0)))
+        storage, settings = self.source.storage, Settings(unfinished=self._progress(0))
+        delete_files(storage)
+        with storage_errors(f"write to {storage.url}"):
+            Log.create(storage, settings)
+        self.source, _ = open_source(storage, self.source.options, "x", settings)
+        self._last_progress = settings.unfinished  # A commit fails if another process was faster.
+        self.done = 0
+
+    def commit(
+        self, propose: Callable[[State], Entry], done: int | None, settings: Settings
+    ) -> None:
+        """Add to the store, and record that `done` items are in it. None finishes the store."""
+        if done is not None:
+            settings = replace(settings, unfinished=self._progress(done))
+        self._commit(propose, settings)
+
+    def _commit(self, propose: Callable[[State], Entry], settings: Settings) -> None:
+        def with_settings(state: State) -> Entry:
+            if state.settings.unfinished != self._last_progress:
+                raise StoreExistsError(f"another process is writing {self.source.storage.url} too")
+            entry = propose(state)
+            return replace(entry, header=replace(entry.header, settings=settings))
+
+        Transaction(self.source).commit(with_settings)
+        self._last_progress = settings.unfinished
+
+    def _progress(self, done: int) -> JobProgress:
+        text = json.dumps(self._identity(done), sort_keys=True)
+        return JobProgress(hashlib.sha256(text.encode()).hexdigest(), done)
+
+
+class _Result(NamedTuple):
+    """The segments that hold all the episodes of some items."""
 
     items: range
-    staged: Staged
+    written: NewSegments
 
 
 @dataclass(frozen=True)
 class _Task:
+    """Turns a range of items into segments, in any process. It commits nothing."""
+
     work: Work
     target: Target
-    options: Options
-    schema: Schema
-    codecs: dict[str, Codec]
+    dest: Source
 
-    def __call__(self, numbers: range) -> list[_Saved]:
-        results: list[_Saved] = []
+    def __call__(self, numbers: range) -> list[_Result]:
+        results: list[_Result] = []
         self.run(numbers, results.append, lambda: None)
         return results
 
     def run(
-        self, numbers: range, deliver: Callable[[_Saved], Any], tick: Callable[[], Any]
+        self, numbers: range, deliver: Callable[[_Result], Any], on_item: Callable[[], Any]
     ) -> None:
-        packer = _Packer(self, numbers.start, deliver)
+        """Deliver a result for each segment's worth. If an item fails, those before it are kept."""
+        schema, copied = self.dest.log.state.schema, self.target.copied_configs
+        validator = Validator(schema, self.target.encodings, self.dest.options.trusted)
+        transaction = Transaction(self.dest, validator, copied_configs=copied)
+        # The items that are finished but not delivered, and how many episodes they have.
+        finished, num_episodes = numbers[:0], 0
+        deadline = time.monotonic() + SAVE_SECONDS
+
+        def save() -> None:
+            nonlocal transaction, finished, num_episodes, deadline
+            if not finished:
+                return
+            full, items = transaction, finished
+            full.rollback(num_episodes)
+            finished, num_episodes = items[len(items) :], 0  # A save that fails is not repeated.
+            transaction = Transaction(self.dest, validator, copied_configs=copied)
+            deliver(_Result(items, full.spill()))
+            deadline = time.monotonic() + SAVE_SECONDS
+
         try:
             for item in self.work.items(numbers):
-                packer.add(item)
-                tick()
+                for episode in item.episodes:
+                    checked = self._check(transaction, item, episode)
+                    is_items_first = transaction.num_episodes == num_episodes
+                    if is_items_first and not transaction.has_room(checked):
+                        save()
+                    if not transaction.has_room(checked):  # An item may outgrow the memory.
+                        transaction.spill()
+                    transaction.add(checked)
+                one_more = range(finished.start, finished.stop + 1)
+                finished, num_episodes = one_more, transaction.num_episodes
+                is_full = transaction.written.segments or transaction.is_overfull
+                if is_full or time.monotonic() > deadline:
+                    save()
+                on_item()
         except BaseException:
             with suppress(Exception):
-                packer.save()
+                save()
             raise
-        packer.save()
+        save()
 
-
-class _Packer:
-    def __init__(self, task: _Task, first: int, deliver: Callable[[_Saved], Any]) -> None:
-        self._task, self._deliver = task, deliver
-        self._validator = Validator(task.schema, task.target.encodings, task.options.trusted)
-        self._batch, self._staged = Batch(), Staged(task.target.storage, task.options)
-        self._deadline = time.monotonic() + SAVE_SECONDS
-        # The items that are finished but not saved, and how many of the batch's episodes they own.
-        self._items, self._owned = range(first, first), 0
-
-    def add(self, item: Item) -> None:
-        for episode in item.episodes:
-            checked = self._checked(item, episode)
-            if item.check:
-                item.check(self._validator.schema, checked.length)
-            if checked.length == len(item.steps):
-                checked.start = item.steps.start
-                checked.begins = checked.start > 0 and not item.is_cut
-            if not self._batch.has_room(checked):
-                self.save()
-            if not self._batch.has_room(checked):  # One item may give more than fits in memory.
-                self._stage(len(self._batch))
-            self._batch.add(checked)
-        self._items, self._owned = range(self._items.start, self._items.stop + 1), len(self._batch)
-        if self._staged.segments or self._batch.is_overfull or time.monotonic() > self._deadline:
-            self.save()
-
-    def save(self) -> None:
-        """Deliver the items that are finished. If that fails, a second call does nothing."""
-        items, self._items = self._items, self._items[len(self._items) :]
-        if items:
-            self._stage(self._owned)
-            staged, self._staged = (
-                self._staged,
-                Staged(self._task.target.storage, self._task.options),
-            )
-            self._deliver(_Saved(items, staged))
-            self._deadline = time.monotonic() + SAVE_SECONDS
-
-    def _stage(self, count: int) -> None:
-        if drafts := self._batch.take(count):
-            schema, target = self._validator.schema, self._task.target
-            codecs = codecs_for(target.configs(schema), self._task.codecs)
-            self._staged.write(drafts, schema, codecs, exact=bool(target.inherited))
-
-    def _checked(self, item: Item, episode: Episode) -> EncodedEpisode:
-        copy = self._task.work.reuses_buffers
+    def _check(self, transaction: Transaction, item: Item, episode: Episode) -> CheckedEpisode:
         try:
-            return prepare(self._validator, Settings(), episode, copy=copy)
+            checked = transaction.check(episode, copy=self.work.reuses_buffers)
         except (SchemaError, ArgumentTypeError) as error:
-            refusal = type(error)(f"{item.label}: {error}")
+            refusal = with_prefix(item.label, error)
             if not item.check:
                 refusal.add_note(
                     "The first episode fixed the columns; trajstore.remove(dest) undoes that."
                 )
             raise refusal from None
+        if item.check:
+            item.check(transaction.validator.schema, checked.length)
+        if checked.length == len(item.steps):
+            checked.start = item.steps.start
+            checked.begins = checked.start > 0 and not item.is_cut
+        return checked
 
 
-def run(work: Work, target: Target, trust: Options | None = None, function: str = "") -> Source:
-    """Write the episodes of `work` to a new store, or go on with that.
+def run(work: Work, target: Target, trust: Options | None = None, *, resume: bool = True) -> Source:
+    """Write the episodes of `work` to a new store, and finish it.
 
-    `trust` is what the caller has granted to all the sources. `function` is the fingerprint of the
-    function that makes the episodes, if there is one.
+    Args:
+        trust: The options with which the caller has opened all the sources.
+        resume: Continue after the items that an earlier run of the same job has written.
     """
-    store = fill(work, target, trust, function)
+    store = write_items(work, target, trust, resume=resume)
     log = store.source.log
     store.commit(lambda _: Entry(), None, target.settings(log.state.schema))
-    vacuum(store.source)
-    settle(store.source, len(log.state.index.episodes))
+    upkeep.vacuum(store.source)
+    upkeep.request_checkpoint(store.source, log.state.index.num_episodes)
     return store.source
 
 
-def fill(work: Work, target: Target, trust: Options | None, function: str) -> "Unfinished":
+def write_items(
+    work: Work, target: Target, trust: Options | None, *, resume: bool
+) -> UnfinishedStore:
     """As `run`, but the store stays unfinished, so that a later call can add more items."""
-    storage, encodings, workers = target.storage, target.encodings, target.workers
-    trust, count = trust or Options(), workers.count()
-    options = Options(trusted=trust.trusted, codecs=trust.codecs | encodings.ids)
+    storage, workers, trust = target.storage, target.workers, trust or Options()
+    num_workers = workers.count()
+    options = Options(trusted=trust.trusted, codecs=trust.codecs | target.encodings.ids)
 
     def identity(done: int) -> Any:
-        return [work.identity(done), vars(encodings)]
+        return [work.identity(done), vars(target.encodings)]
 
-    store = Unfinished(storage, options, identity, function)
+    store = UnfinishedStore(storage, options, identity, resume)
     log, done = store.source.log, store.done
     if done > work.count:
         raise StoreExistsError(f"{storage.url} has more episodes already than are now asked for")
-    upkeep = Upkeep(store.source, sweeps=False)  # Tasks' files look like orphans.
+    # Files that tasks have written and the driver has not yet committed look like orphans.
+    tidy = upkeep.Upkeep(store.source, deletes_orphans=False)
 
-    def deliver(saved: _Saved) -> None:
-        def entry(state: State) -> Entry:
-            return saved.staged.entry(state, saved.staged.ids(state, {}), Header())
+    def commit(result: _Result) -> None:
+        written = result.written
 
-        settings = target.settings(saved.staged.schema or log.state.schema)
-        store.commit(entry, saved.items.stop, settings)
-        upkeep()
+        def propose(state: State) -> Entry:
+            return written.entry(state, written.assign_ids(state), Header())
 
-    def task() -> _Task:
-        codecs = store_codecs(store.source, log.state.settings.encodings)
-        return _Task(work, target, options, log.state.schema, codecs)
+        settings = target.settings(written.schema or log.state.schema)
+        store.commit(propose, result.items.stop, settings)
+        tidy()
 
+    task = _Task(work, target, store.source)
     with progress_bar(storage.url, work.count, "episodes", done) as bar:
         # The first episode fixes the schema, which all workers must share.
         while workers.are_many and done < work.count and not log.state.schema:
-            task().run(range(done, done + 1), deliver, bar.update)
+            task.run(range(done, done + 1), commit, bar.update)
             done += 1
         if workers.are_many and done < work.count:
-            shares = _shares(range(done, work.count), count)
-            with closing(workers.map(task(), shares)) as results:
-                for saved in chain.from_iterable(results):
-                    _check_arrived(storage, saved)
-                    deliver(saved)
-                    bar.update(len(saved.items))
+            shares = _shares(range(done, work.count), num_workers)
+            with closing(workers.map(task, shares)) as results:
+                for result in chain.from_iterable(results):
+                    _check_arrived(storage, result)
+                    commit(result)
+                    bar.update(len(result.items))
         else:
-            task().run(range(done, work.count), deliver, bar.update)
+            task.run(range(done, work.count), commit, bar.update)
     return store
 
 
@@ -258,100 +330,21 @@ def _shares(numbers: range, workers: int) -> list[range]:
     return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
 
-def _check_arrived(storage: Storage, saved: _Saved) -> None:
+def _check_arrived(storage: Storage, result: _Result) -> None:
     try:
-        storage.read_ranges([(segment.file, 0, 1) for segment in saved.staged.segments])
+        storage.read_ranges([(segment.file, 0, 1) for segment in result.written.segments])
     except FileNotFoundError:
         raise WorkerError(
             f"a worker's files did not arrive in {storage.url}: all machines must share it"
         ) from None
 
 
-logger = logging.getLogger("trajstore")
-
-
-class Unfinished:
-    """The store that a job is making. It refuses to open until it is finished."""
-
-    def __init__(
-        self, storage: Storage, options: Options, identity: Callable[[int], Any], function: str = ""
-    ) -> None:
-        """`function` is the fingerprint of the user's function, if the job has one."""
-        self._identity, self._function = identity, function
-        self._open(storage, options)
-        state = self.source.log.state
-        if (found := state.settings.unfinished) is None:
-            raise StoreExistsError(
-                f"there is a store at {storage.url} already, and it is never overwritten"
-            )
-        # With no episode there yet, there is nothing to be mixed up with.
-        self.done: int = found.done if state.schema else 0
-        if state.schema and not found.job.startswith(self._digest(self.done)):
-            raise StoreExistsError(
-                f"{storage.url} was begun from another source, or with other arguments: finish it "
-                "with those, or delete it with trajstore.remove()"
-            )
-        if state.schema and found != self._progress(self.done):
-            logger.warning(
-                "Beginning %s anew: its %d episodes came from another function, or from one that "
-                "cannot be told to be this one.",
-                storage.url,
-                len(state.index.episodes),
-            )
-            self.begin_anew()
-        elif self.done:
-            logger.warning(
-                "Going on with %s, which keeps the %d episodes of an earlier run. To begin anew, "
-                "delete it with trajstore.remove().",
-                storage.url,
-                len(state.index.episodes),
-            )
-
-    def _open(self, storage: Storage, options: Options) -> None:
-        self.source, _ = open_source(storage, options, "x", Settings(unfinished=self._progress(0)))
-        self._seen = self.source.log.state.settings.unfinished
-
-    def begin_anew(self) -> None:
-        # First disown it: if the erasing is cut short, no function may go on with what is left.
-        disowned = JobProgress(self._digest(self.done) + uuid4().hex, self.done)
-        self._commit(lambda _: Entry(), Settings(unfinished=disowned))
-        storage, self.done = self.source.storage, 0
-        erase(storage)
-        with storage_errors(f"write to {storage.url}"):
-            Log.create(storage, Settings(unfinished=self._progress(0)))
-        self._open(storage, self.source.options)
-        self._seen = self._progress(0)  # So a commit fails if another process was faster.
-
-    def _digest(self, done: int) -> str:
-        text = json.dumps(self._identity(done), sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()
-
-    def _progress(self, done: int) -> JobProgress:
-        return JobProgress(self._digest(done) + self._function, done)
-
-    def commit(self, entry: Callable[[State], Entry], done: int | None, settings: Settings) -> None:
-        """Add to the store, and say that `done` items are in it. None finishes it."""
-        if done is not None:
-            settings = replace(settings, unfinished=self._progress(done))
-        self._commit(entry, settings)
-
-    def _commit(self, entry: Callable[[State], Entry], settings: Settings) -> None:
-        def propose(state: State) -> Entry:
-            if state.settings.unfinished != self._seen:
-                raise StoreExistsError(f"another process is writing {self.source.storage.url} too")
-            made = entry(state)
-            return replace(made, header=replace(made.header, settings=settings))
-
-        commit(self.source, propose)
-        self._seen = settings.unfinished
-
-
-def kept(storage: Storage) -> str | None:
+def describe_progress(storage: Storage, how_to_resume: str) -> str | None:
     """What a job that was cut short has left at its destination."""
     with suppress(OSError):
         state = Log(storage).state
-        count = len(state.index.episodes)
+        count = state.index.num_episodes
         if state.settings.unfinished is None:
             return f"{storage.url} is finished, with {count:,} episodes."
-        return f"{storage.url} is unfinished, with {count:,} episodes: run the same call again."
+        return f"{storage.url} is unfinished, with {count:,} episodes: {how_to_resume}."
     return None

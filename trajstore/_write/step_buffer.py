@@ -13,17 +13,18 @@ import numpy as np
 
 from trajstore._arrays import Array, Bools, Ints, run_lengths, run_starts
 from trajstore._columns.cells import raw_bytes
+from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema, nest
 from trajstore._format import manifest
-from trajstore._write.transaction import SegmentData
+from trajstore._write.packing import SegmentRows
 
 Columns = dict[str, Array]
 
-_ARRAY_BYTES = 150  # What a small array weighs beside its values.
+_ARRAY_BYTES = 150  # The memory of an array object, without its values.
 
 
-class _Ends(NamedTuple):
-    """Some episodes that stop here, each `[N]`."""
+class _EpisodeEnds(NamedTuple):
+    """Episodes that end within a block, with their final values. Each array is `[N, ...]`."""
 
     episode: Ints
     done: bool
@@ -31,15 +32,17 @@ class _Ends(NamedTuple):
 
 
 class _AddedBlock(NamedTuple):
+    """What one call has added: some steps, or a reset."""
+
     steps: Columns
     episode: Ints | None
     """The number of each step's episode, or -1 for a step to skip. None if there are no steps."""
-    ends: _Ends | None
+    ends: _EpisodeEnds | None
     attrs: Mapping[int, str]
 
 
 class Follower(Protocol):
-    """Something else that keeps a writer's steps. Like a backlog, it changes by being replaced."""
+    """A second keeper of a writer's steps, such as a replay's tail. Each call gives a new one."""
 
     def with_steps(self, steps: Columns, following: Columns, done: Bools, episode: Ints) -> Self:
         """`episode` has the number of each step's episode, or -1 for a step to skip."""
@@ -48,12 +51,12 @@ class Follower(Protocol):
         """The episodes with those numbers, in `envs`, end incomplete."""
 
     def without(self, committed: Self) -> Self:
-        """The store now has all that this had when it was `committed`."""
+        """Without the steps that the earlier follower `committed` had: the store has those now."""
 
 
 @dataclass(slots=True)
 class StepBuffer:
-    """Each change gives a new backlog, so that Ctrl-C leaves a writer with the old or the new."""
+    """Uncommitted steps. Each change gives a new buffer, so Ctrl-C cannot leave half of one."""
 
     current: Ints
     """The number of each environment's episode."""
@@ -65,11 +68,11 @@ class StepBuffer:
     rows: int = 0
     _blocks: list[_AddedBlock] = field(default_factory=list)
     _count: int = 0
-    """How many of `_blocks` are ours: the list is shared with the backlog that comes next."""
+    """How many of `_blocks` belong to this buffer. The list is shared with its successor."""
 
     @property
     def fullness(self) -> float:
-        """1 when it would fill a segment. It must stay under 4."""
+        """1 when a commit is due. Below 4, the rows are sure to fit one segment."""
         return max(self.size / manifest.TARGET_BYTES, 4 * self.rows / manifest.MAX_ROWS)
 
     def __bool__(self) -> bool:
@@ -81,7 +84,7 @@ class StepBuffer:
     def with_steps(
         self, steps: Columns, following: Columns, done: Bools, valid: Bools | None = None
     ) -> Self:
-        """Copies what it keeps: all `steps`, but `following` only where a piece may end."""
+        """With a copy of `steps`. Of `following`, only the rows where a piece may end are kept."""
         envs, length = done.shape
         done = done if valid is None else done & valid
         episode, current, ends = self.current[:, None].repeat(length, axis=1), self.current, None
@@ -91,7 +94,7 @@ class StepBuffer:
             after = np.maximum.accumulate(np.where(done, begun, episode), axis=1)
             episode[:, 1:], current = after[:, :-1], after[:, -1]
             finals = {name: rows[done] for name, rows in following.items()}
-            ends = _Ends(episode[done], True, finals)
+            ends = _EpisodeEnds(episode[done], True, finals)
         if valid is None:
             latest = {name: rows[:, -1].copy() for name, rows in following.items()}
         else:
@@ -108,7 +111,7 @@ class StepBuffer:
     def with_reset(self, envs: Ints, attrs: list[str | None]) -> Self:
         """End the episodes of `envs` as incomplete. Their next ones get `attrs`."""
         finals = {name: rows[envs] for name, rows in self.following.items()}
-        ends = _Ends(self.current[envs], False, finals)
+        ends = _EpisodeEnds(self.current[envs], False, finals)
         current = self.current.copy()
         current[envs] = (self.time + 1) * len(current) + envs
         numbered = zip(current[envs].tolist(), attrs, strict=True)
@@ -140,15 +143,17 @@ class StepBuffer:
         )
 
     def release(self) -> None:
-        """Free the steps, once a draft has them."""
+        """Free the steps, once `segment_rows` has copied them."""
         self._blocks.clear()
 
     def attrs(self) -> dict[int, str]:
         blocks = self._blocks[: self._count]
         return {number: text for block in blocks for number, text in block.attrs.items()}
 
-    def draft(self, written: Mapping[int, int], attrs: Mapping[int, str]) -> SegmentData | None:
-        """One piece for each episode, given the steps `written` of some, and their `attrs`."""
+    def segment_rows(
+        self, written: Mapping[int, int], attrs: Mapping[int, str]
+    ) -> SegmentRows | None:
+        """One piece for each episode. `written` has the steps committed so far, by its number."""
         blocks = self._blocks[: self._count]
         numbered = [block.episode for block in blocks if block.episode is not None]
         if not numbered:
@@ -169,7 +174,7 @@ class StepBuffer:
         # A reset before the very first step ended nothing, and has no final values to join.
         ends = [block.ends for block in blocks if block.ends]
         ends = [end for end in ends if end.finals.keys() == self.following.keys()]
-        ends.append(_Ends(self.current, False, self.following))
+        ends.append(_EpisodeEnds(self.current, False, self.following))
         ended = np.concatenate([end.episode for end in ends])
         order = ended.argsort()
         at = order[ended[order].searchsorted(numbers)]
@@ -177,7 +182,7 @@ class StepBuffer:
         for name in self.following:
             finals[name] = [np.concatenate([end.finals[name] for end in ends])[at]]
         done = np.repeat([end.done for end in ends], [len(end.episode) for end in ends])[at]
-        return SegmentData(
+        return SegmentRows(
             steps=steps,
             finals=finals,
             episode=numbers,
@@ -192,12 +197,17 @@ _Tree = dict[str, Any]
 """By key: a group, or the dtype and shape that a value must have."""
 
 _MOST_STEPS = 256
-_SHARE_OF_SEGMENT = 64  # A backlog counts records only once they are a block, so they stay few.
+_SHARE_OF_SEGMENT = 64  # A buffer counts records only once they are a block, so they stay few.
 _NUMBERS = frozenset({np.ndarray, bool, int, float, *np.sctypeDict.values()})
 
 
-class Records:
-    """A record is a step's columns, the values that follow it, and `done`."""
+class StepRecords:
+    """Single steps as bytes, which become a block of the buffer once many have gathered.
+
+    Checking a step and finding its episode costs as much for one as for hundreds. So a step that
+    has exactly the store's dtypes and shapes is only copied, and all other work is done a block at
+    a time. A record holds a step's columns, the values that follow it, and `done`.
+    """
 
     def __init__(self, schema: Schema, envs: tuple[int, ...]) -> None:
         forms = {name: (x._array_dtype, (*envs, *x.shape)) for name, x in schema.items()}
@@ -207,29 +217,31 @@ class Records:
         self._schema, self._envs = schema, int(np.prod(envs))
         size = self._envs * sum(x._row_bytes * (1 + x.final) for x in schema.values())
         most_bytes = manifest.TARGET_BYTES // _SHARE_OF_SEGMENT
-        self.most = min(_MOST_STEPS, most_bytes // (size + self._envs))
-        """How many should gather."""
+        self.block_size = min(_MOST_STEPS, most_bytes // (size + self._envs))
+        """How many records make a block."""
 
     @classmethod
     def of(cls, schema: Schema, envs: tuple[int, ...]) -> Self | None:
-        """None unless all columns are tensors that NumPy has, and small enough to gain."""
-        if not all(x.kind == "tensor" and x.dtype == x._array_dtype.name for x in schema.values()):
+        """None unless all columns are small tensors of NumPy's own dtypes."""
+        if not all(
+            kind_of(x).is_chunked and x.dtype == x._array_dtype.name for x in schema.values()
+        ):
             return None
         records = cls(schema, envs)
-        return records if records.most > 1 else None
+        return records if records.block_size > 1 else None
 
     def encode(self, step: Any, following: Any, done: Any) -> bytes | None:
-        """None unless all is exactly as the store has it, so that nothing needs a check."""
+        """The record of one step, or None if some value needs a check or a cast."""
         parts: list[bytes] = []
         given = {"step": step, "following": {} if following is None else following, "done": done}
         forms = {"step": self._step, "following": self._following, "done": self._done}
         return b"".join(parts) if _collect(given, forms, parts) else None
 
-    def added(self, backlog: StepBuffer, records: Sequence[bytes]) -> StepBuffer:
+    def add_to(self, buffer: StepBuffer, records: Sequence[bytes]) -> StepBuffer:
         rows, at = np.frombuffer(b"".join(records), np.uint8).reshape(len(records), -1), 0
 
         def column(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
-            """The next one, `[E, T, ...]`."""
+            """The next column of the records, `[E, T, ...]`."""
             nonlocal at
             layout = np.dtype((dtype, (self._envs, *shape)))
             values = np.ndarray(len(rows), layout, rows, at, rows.strides[:1])
@@ -243,11 +255,11 @@ class Records:
             }
 
         steps, following = columns(self._step), columns(self._following)
-        return backlog.with_steps(steps, following, column(np.dtype(bool), ()))
+        return buffer.with_steps(steps, following, column(np.dtype(bool), ()))
 
 
 def _collect(given: Any, forms: _Tree, parts: list[bytes]) -> bool:
-    """Add the bytes of each value to `parts`. Returns whether all have their forms."""
+    """Add the bytes of each value to `parts`. False if one has another dtype or shape."""
     if type(given) is not dict or len(given) != len(forms):
         return False
     for key, form in forms.items():
@@ -266,7 +278,7 @@ def _collect(given: Any, forms: _Tree, parts: list[bytes]) -> bool:
 
 
 def _paths(tree: _Tree, prefix: str = "") -> list[str]:
-    """In the order in which `_collect` meets them."""
+    """The paths of the columns, in the order in which `_collect` meets them."""
     paths = []
     for key, form in tree.items():
         paths += _paths(form, f"{prefix}{key}/") if type(form) is dict else [prefix + key]

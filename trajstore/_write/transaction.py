@@ -1,144 +1,91 @@
-"""One transaction for every write."""
+"""The transaction through which every change to a store goes.
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+A transaction first writes its new files, under random names that no reader knows. It then adds one
+entry to the log, and that is the commit. An edit is a transaction with an entry and no files.
+"""
+
+import errno
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 
-from trajstore._arrays import Array, Bools, Floats, Ints
-from trajstore._columns.cells import raw_bytes
-from trajstore._columns.codec_table import Configs, codecs_for
+from trajstore._arrays import Ints
+from trajstore._columns.codec_table import codecs_for
 from trajstore._columns.codecs import Codec, TensorCodec
 from trajstore._columns.encodings import Encodings
-from trajstore._columns.kinds import kind_of
-from trajstore._columns.schema import Schema, flatten
-from trajstore._columns.validation import Validator, common_length
-from trajstore._columns.values import StoredValues, check_usable
+from trajstore._columns.schema import Schema
+from trajstore._columns.values import Validator
 from trajstore._display import format_names
 from trajstore._format import manifest, segment
-from trajstore._format.attributes import attrs_text
 from trajstore._format.entry import Entry
-from trajstore._format.header import Header, Settings
-from trajstore._format.log import CommitToken
+from trajstore._format.header import Header
+from trajstore._format.log import CommitToken, Proposal
 from trajstore._format.manifest import Segment
-from trajstore._format.pieces import NO_PIECES, reward_sums
+from trajstore._format.pieces import NO_PIECES
 from trajstore._format.segment import Parts
 from trajstore._format.state import State
 from trajstore._format.table import Table
-from trajstore._read.source import Options, Source
-from trajstore._storage import Storage
-from trajstore._write.commit import commit, retry_when_full
-from trajstore._write.interrupts import reraising_interrupts
+from trajstore._read.source import Source
+from trajstore._write import packing
+from trajstore._write.eviction import evictions
+from trajstore._write.packing import CheckedEpisode, SegmentRows
 from trajstore.episode import Episode
-from trajstore.errors import ArgumentTypeError, Error, SchemaError, storage_errors
+from trajstore.errors import (
+    Error,
+    SchemaError,
+    reraising_interrupts,
+    storage_errors,
+)
 
-_codecs: WeakKeyDictionary[Source, dict[str, Codec]] = WeakKeyDictionary()
+GRACE_SECONDS = 60
+"""How long a snapshot can still read steps that were deleted or evicted."""
+_MAX_RETIRED = 128
+_RETIRED_BYTES = 16 << 20  # Or the size of the live segments, if that is more.
 
-
-def store_codecs(source: Source, configs: Configs) -> dict[str, Codec]:
-    """The handle's codecs for `configs`, by column name. They resume from the last segments."""
-    state = source.log.state
-
-    def earlier(key: str) -> Iterator[TensorCodec]:
-        if key in state.stored:
-            yield from source.reader(state).recent_codecs(key, state.stored[key], state.segments)
-
-    by_key = {state.key_of(name): config for name, config in configs.items()}
-    codecs = codecs_for(by_key, _codecs.setdefault(source, {}), earlier)
-    return {name: codecs[state.key_of(name)] for name in configs}
+_kept_codecs: WeakKeyDictionary[Source, dict[str, Codec]] = WeakKeyDictionary()
+"""Each handle's codecs. They outlast a transaction, since a codec may learn from the data."""
 
 
-@dataclass(frozen=True)
-class SegmentData:
-    """The pieces that will make one segment. Every array has one element a piece."""
+class FileColumns(NamedTuple):
+    """The columns of a new file, and how to store them. Each mapping is by column name."""
 
-    steps: Parts
-    finals: Parts
-    episode: Ints
-    """The writer's own number for the episode. Ids are given in the order of these."""
-    step: Ints
-    length: Ints
-    done: Bools
-    attrs: Sequence[str | None]
-    reward: Floats | None = None
-    """Each piece's sum, if that is known already. NaN where it is not."""
-    begins: Bools | None = None
+    schema: Schema
+    keys: Mapping[str, str]
+    configs: Mapping[str, Any]
+    exact: bool
+    """Whether the values were stored before, so that not even a lossy codec may change them."""
+
+    def by_key(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.keys.get(name, name): value for name, value in by_name.items()}
 
 
 @dataclass
-class Staged:
-    """Segments that are in the storage, and their pieces. No entry names them yet."""
+class NewSegments:
+    """Segments that are in the storage but not yet in the log, and their pieces."""
 
-    storage: Storage
-    options: Options
     schema: Schema = field(default_factory=dict)
     keys: Mapping[str, str] = field(default_factory=dict)
     segments: list[Segment] = field(default_factory=list)
     pieces: Table = NO_PIECES
+    """Their `episode` is the writer's own number, since only a commit gives ids."""
     attrs: list[str | None] = field(default_factory=list)
+    """The JSON text beside each piece."""
 
-    def write(
-        self,
-        drafts: Iterable[SegmentData],
-        schema: Schema,
-        codecs: Mapping[str, Codec],
-        *,
-        exact: bool,
-    ) -> None:
-        """Make a segment of each draft. If `exact`, a codec that changes a value gives way."""
-        self.schema = schema
-        for draft in drafts:
-            made = self.put(draft.steps, draft.finals, draft.length, codecs, exact=exact)
-            self.pieces = self.pieces.extended(_pieces(draft, schema, made.id))
-            self.attrs += draft.attrs
-
-    def put(
-        self,
-        steps: Parts,
-        finals: Parts,
-        lengths: Ints,
-        codecs: Mapping[str, Codec],
-        *,
-        exact: bool,
-    ) -> Segment:
-        """Write one file. It holds the columns under their keys."""
-
-        def keyed(by_name: Mapping[str, Any]) -> dict[str, Any]:
-            return {self.keys.get(name, name): value for name, value in by_name.items()}
-
-        for name, codec in codecs.items():
-            codec.check_allowed(name, self.options.trusts)
-        with reraising_interrupts():
-            made, data = segment.build(
-                keyed(self.schema), keyed(codecs), keyed(steps), keyed(finals), lengths, exact=exact
-            )
-        self.segments.append(made)  # First, so that a file that was cut short is known.
-        with storage_errors(f"write to {self.storage.url}"):
-            self.storage.put(made.file, data)
-        return made
-
-    def ids(self, state: State, known: Mapping[int, int]) -> dict[int, int]:
-        """By number: the `known` ids, and for each other episode the next that `state` has free."""
+    def assign_ids(self, state: State, known: Mapping[int, int] = {}) -> dict[int, int]:
+        """By episode number: the `known` ids, and for each other episode the next free one."""
         new = sorted(set(self.pieces.episode.tolist()) - known.keys())
         return {**known, **dict(zip(new, count(state.next_episode)))}
 
     def entry(self, state: State, ids: Mapping[int, int], header: Header) -> Entry:
-        """The entry that adds the pieces to `state`, but for those of episodes deleted there."""
-        is_same = (state.schema, state.keys) == (self.schema, self.keys)
-        if state.schema and self.schema and not is_same:
-            theirs = {name: str(column) for name, column in state.schema.items()}
-            names = {**state.schema, **self.schema}
-            changed = [name for name in names if state.schema.get(name) != self.schema.get(name)]
-            raise SchemaError(
-                f"the store has meanwhile been given the columns {theirs}, and these steps differ "
-                f"in {format_names(changed)}"
-            )
+        """The entry that adds the pieces to `state`, except those of episodes deleted there."""
+        self._check_schema(state)
         episode = np.array([ids[number] for number in self.pieces.episode.tolist()], np.int64)
         is_new = episode >= state.next_episode
         is_kept = is_new | state.index.contains(episode)
@@ -149,361 +96,285 @@ class Staged:
         schema = None if state.schema else self.schema
         return Entry(header, schema, tuple(self.segments), pieces, attrs)
 
-
-def _pieces(draft: SegmentData, schema: Schema, segment_id: int) -> Table:
-    rows, reward = draft.length.cumsum() - draft.length, draft.reward
-    if reward is None or np.isnan(reward).any():
-        sums = reward_sums(schema, draft.steps, rows)
-        reward = sums if reward is None else np.where(np.isnan(reward), sums, reward)
-    return Table(
-        episode=draft.episode,
-        step=draft.step,
-        length=draft.length,
-        segment=np.full(len(rows), segment_id),
-        row=rows,
-        slot=np.arange(len(rows)),
-        done=draft.done,
-        reward=reward,
-        begins=np.zeros(len(rows), bool) if draft.begins is None else draft.begins,
-    )
+    def _check_schema(self, state: State) -> None:
+        is_same = (state.schema, state.keys) == (self.schema, self.keys)
+        if state.schema and self.schema and not is_same:
+            theirs = {name: str(column) for name, column in state.schema.items()}
+            names = {**state.schema, **self.schema}
+            changed = [name for name in names if state.schema.get(name) != self.schema.get(name)]
+            raise SchemaError(
+                f"the store has meanwhile been given the columns {theirs}, and these steps differ "
+                f"in {format_names(changed)}"
+            )
 
 
-_EPISODE_BYTES = 1000  # What a small episode's Python objects weigh while it waits.
+class Transaction:
+    """One commit. After an error, `commit` can be called again, and never commits twice.
 
+        transaction = Transaction(source, validator)
+        transaction.add(transaction.check(episode))
+        transaction.commit()
 
-@dataclass(slots=True)
-class EncodedEpisode:
-    """An episode in the stored form."""
+    Args:
+        validator: The schema and the encodings of the new rows. An edit needs none.
+        writer: The name under which the log keeps a step writer's running episodes.
+        copied_configs: For rows that are copied from another store, that store's codecs.
+    """
 
-    steps: dict[str, Array]
-    final: dict[str, Array]
-    attrs: str | None
-    complete: bool
-    length: int
-    start: int = 0
-    """The number of its first step."""
-    begins: bool = False
-    """Whether a trim has made that step the beginning."""
-    size: int = _EPISODE_BYTES
+    def __init__(
+        self,
+        source: Source,
+        validator: Validator | None = None,
+        *,
+        writer: str | None = None,
+        copied_configs: Mapping[str, Any] = {},
+    ) -> None:
+        self.source = source
+        self.validator = validator or Validator({}, Encodings({}, {}), trusted=False)
+        self.token = CommitToken(writer)
+        self.written = NewSegments()
+        self.ids: dict[int, int] = {}
+        """By number, the id that the last proposed entry gave each episode."""
+        self._copied_configs = copied_configs
+        # What waits in memory: episodes that fit one segment together, and rows already packed.
+        self._episodes: list[CheckedEpisode] = []
+        self._steps = self._bytes = 0
+        self._packed: list[SegmentRows] = []
+        self._num_spilled = 0
 
+    # Adding rows.
 
-def check(validator: Validator, settings: Settings, episode: Episode) -> EncodedEpisode:
-    """`episode` for a store with those `settings`. The first gives `validator` its schema."""
-    if getattr(getattr(episode, "_columns", None), "ndim", 1) > 1:
-        raise SchemaError(
-            "an episode has one batch axis, time, but this TensorDict has more. Pass whole "
-            "episodes of one length to extend(), or a collector's batch to a writer"
-        )
-    schema, steps, final = validator.validate(episode, episode._finals_to_store(), (1, 0), "final")
-    length, attrs = common_length(steps), attrs_text(episode.attrs)
-    if settings.capacity and length > settings.capacity:
-        raise SchemaError(
-            f"the episode has {length:,} steps, but the store's capacity is {settings.capacity:,}"
-        )
-    validator.schema = schema
-    return EncodedEpisode(steps, final, attrs, episode.complete, length)
+    @property
+    def num_episodes(self) -> int:
+        """How many episodes were added. They are numbered from 0."""
+        return self._num_spilled + len(self._episodes)
 
+    def check(self, episode: Episode, *, copy: bool = False) -> CheckedEpisode:
+        """`episode` ready for `add`. Without `copy`, it shares the caller's arrays."""
+        checked = self.validate(episode)
+        configs = {} if self._copied_configs else self._configs(self.source.log.state)
+        packing.encode_frames(checked, self.validator.schema, configs, copy=copy)
+        return checked
 
-def prepare(
-    validator: Validator, settings: Settings, episode: Episode, *, copy: bool
-) -> EncodedEpisode:
-    """As `check`, with its frames encoded, so that segments are sized by the files."""
-    checked, schema = check(validator, settings, episode), validator.schema
-    for columns in (checked.steps, checked.final):
-        for name, rows in columns.items():
-            kind = kind_of(schema[name])
-            if kind.has_files:
-                configs = {**settings.encodings, **validator.encodings.resolve(schema)}
-                columns[name] = kind.encoded(rows, configs.get(name))
-            elif copy:
-                columns[name] = rows.copy()
-            checked.size += raw_bytes(columns[name])
-    checked.size += len(checked.attrs or "")
-    return checked
+    def validate(self, episode: Episode) -> CheckedEpisode:
+        """Raises unless `episode` fits the columns, which another handle may have changed."""
+        log, validator = self.source.log, self.validator
+        try:
+            return packing.check_episode(validator, episode, log.state.capacity)
+        except SchemaError:
+            if self.num_episodes or log.refresh().schema in ({}, validator.schema):
+                raise
+        validator.schema = log.state.schema
+        return packing.check_episode(validator, episode, log.state.capacity)
 
-
-def pickled(schema: Schema) -> list[str]:
-    return [name for name, column in schema.items() if kind_of(column).runs_code]
-
-
-def check_trusted(schema: Schema, columns: Mapping[str, Any]) -> None:
-    """Refuse pickles out of a store that is not trusted. They would pass for the caller's own."""
-    if names := pickled(schema):
-        leaves = flatten(columns, schema)
-        for name in names:
-            if isinstance(leaves[name], StoredValues):
-                check_usable(name, schema[name], trusted=leaves[name].trusted)
-
-
-class Batch:
-    """Episodes that wait to be written: as many as fit one segment, or one that is larger."""
-
-    def __init__(self) -> None:
-        self._episodes: list[EncodedEpisode] = []
-        self._rows = self._size = 0
-        self._taken = 0
-
-    def __len__(self) -> int:
-        return len(self._episodes)
+    def has_room(self, episode: CheckedEpisode) -> bool:
+        """Whether `episode` fits into one segment with those that wait in memory."""
+        steps, size = self._steps + episode.length, self._bytes + episode.size
+        return not self._episodes or packing.fits_segment(steps, size)
 
     @property
     def is_overfull(self) -> bool:
-        return not _fits(self._rows, self._size)
+        """Whether it holds an episode that is larger than a segment."""
+        return not packing.fits_segment(self._steps, self._bytes)
 
-    def has_room(self, episode: EncodedEpisode) -> bool:
-        return not self._episodes or _fits(self._rows + episode.length, self._size + episode.size)
-
-    def add(self, episode: EncodedEpisode) -> None:
-        self._rows, self._size = self._rows + episode.length, self._size + episode.size
+    def add(self, episode: CheckedEpisode) -> None:
+        """Keep an episode for the commit. The caller has made sure that there is room."""
+        self._steps += episode.length
+        self._bytes += episode.size
         self._episodes.append(episode)
 
-    def take(self, count: int) -> list[SegmentData]:
-        """Drafts of the first `count` episodes, numbered on from those that were taken before."""
-        taken, left = self._episodes[:count], self._episodes[count:]
-        if not taken:
-            return []
-        is_too_large = not _fits(taken[0].length, taken[0].size)
-        groups = [[piece] for piece in _split(taken[0])] if is_too_large else [taken]
-        drafts = [_draft(group, self._taken) for group in groups]
-        self._rows = sum(episode.length for episode in left)
-        self._size = sum(episode.size for episode in left)
-        self._episodes, self._taken = left, self._taken + count
-        return drafts
+    def add_rows(self, rows: SegmentRows) -> None:
+        """Keep pieces of episodes for the commit, as one segment."""
+        self._packed.append(rows)
 
+    def rollback(self, num_episodes: int) -> None:
+        """Forget all but the first `num_episodes`. Rows that are in a file become dead rows."""
+        self._num_spilled = min(self._num_spilled, num_episodes)
+        del self._episodes[num_episodes - self._num_spilled :]
+        written = self.written
+        is_kept = written.pieces.episode < self._num_spilled
+        written.pieces = written.pieces.where(is_kept)
+        del written.attrs[len(written.pieces) :]
 
-def _fits(rows: int, size: int) -> bool:
-    return rows <= manifest.MAX_ROWS and size <= manifest.TARGET_BYTES
+    # Writing files.
 
+    def spill(self) -> NewSegments:
+        """Write the episodes that wait, and free their memory. Returns all that is written.
 
-def _draft(episodes: Sequence[EncodedEpisode], first_number: int) -> SegmentData:
-    first = episodes[0]
-    return SegmentData(
-        steps={name: [episode.steps[name] for episode in episodes] for name in first.steps},
-        finals={name: [episode.final[name][None] for episode in episodes] for name in first.final},
-        episode=first_number + np.arange(len(episodes)),
-        step=np.array([episode.start for episode in episodes]),
-        length=np.array([episode.length for episode in episodes]),
-        done=np.array([episode.complete for episode in episodes]),
-        attrs=[episode.attrs for episode in episodes],
-        begins=np.array([episode.begins for episode in episodes]),
-    )
+        Only a job does this, and commits the result itself: no vacuum runs in an unfinished store.
+        """
+        self._write_waiting()
+        self._num_spilled, self._episodes = self.num_episodes, []
+        self._steps = self._bytes = 0
+        return self.written
 
+    def _write_waiting(self) -> None:
+        if segments := [*self._packed, *packing.pack(self._episodes, self._num_spilled)]:
+            state, is_copy = self.source.log.state, bool(self._copied_configs)
+            columns = FileColumns(self.validator.schema, state.keys, self._configs(state), is_copy)
+            self.write_segments(segments, columns)
 
-def _split(episode: EncodedEpisode) -> Iterator[EncodedEpisode]:
-    """One episode as pieces that each fit a segment."""
-    most = min(manifest.MAX_ROWS, episode.length * manifest.TARGET_BYTES // episode.size) or 1
-    for start in range(0, episode.length, most):
-        stop = min(start + most, episode.length)
-        is_last = stop == episode.length
-        final = episode.final
-        if not is_last:
-            final = {name: episode.steps[name][stop, ...] for name in final}
-        yield EncodedEpisode(
-            steps={name: rows[start:stop] for name, rows in episode.steps.items()},
-            final=final,
-            attrs=None if start else episode.attrs,
-            complete=is_last and episode.complete,
-            length=stop - start,
-            start=episode.start + start,
-            begins=episode.begins and not start,
-        )
+    def write_segments(self, segments: Iterable[SegmentRows], columns: FileColumns) -> None:
+        written = self.written
+        written.schema, written.keys = columns.schema, columns.keys
+        for rows in segments:
+            file = self.write_file(rows.steps, rows.finals, rows.length, columns)
+            pieces = written.pieces.extended(rows.pieces(columns.schema, file.id))
+            written.pieces, written.attrs = pieces, [*written.attrs, *rows.attrs]
 
-
-@dataclass
-class StepCommit:
-    """One commit of drafts. After an error `run` can be called again, and never commits twice."""
-
-    source: Source
-    schema: Schema
-    encodings: Encodings
-    drafts: Sequence[SegmentData]
-    token: CommitToken = field(default_factory=CommitToken)
-    known: Mapping[int, int] = field(default_factory=dict)
-    """The ids of the episodes that earlier commits began, by the writer's numbers."""
-    running: Collection[int] = ()
-    """The numbers of the episodes that later commits will go on with."""
-    ids: dict[int, int] = field(default_factory=dict)
-    """Once the commit is made: the id of every episode involved, by its number."""
-
-    def run(self) -> None:
-        commit_segments(self.source, self._stage, self._propose, self.token)
+    def write_file(
+        self, steps: Parts, finals: Parts, lengths: Ints, columns: FileColumns
+    ) -> Segment:
+        """Write one file, whose pieces have those `lengths`. It knows the columns by their keys."""
+        schema, codecs = columns.by_key(columns.schema), self._codecs(columns)
+        steps, finals = columns.by_key(steps), columns.by_key(finals)
+        with reraising_interrupts():
+            file, data = segment.build(schema, codecs, steps, finals, lengths, exact=columns.exact)
+        self.written.segments.append(file)  # First, so that a half-written file gets deleted.
+        with storage_errors(f"write to {self.source.storage.url}"):
+            self.source.storage.put(file.file, data)
+        return file
 
     def _configs(self, state: State) -> dict[str, Any]:
-        return {**state.settings.encodings, **self.encodings.resolve(self.schema)}
+        """The codec of each column: the one that this handle asks for, or else the store's."""
+        schema = self.validator.schema
+        copied = {name: config for name, config in self._copied_configs.items() if name in schema}
+        asked = self.validator.encodings.resolve(schema) if schema else {}
+        return {**state.settings.encodings, **copied, **asked}
 
-    def _stage(self, staged: Staged) -> None:
-        state = self.source.log.state
-        configs, staged.keys = self._configs(state), state.keys
-        staged.write(self.drafts, self.schema, store_codecs(self.source, configs), exact=False)
+    def _codecs(self, columns: FileColumns) -> dict[str, Codec]:
+        """The handle's codecs, by column key. A new one resumes from the store's last segments."""
+        source, state = self.source, self.source.log.state
 
-    def _propose(self, state: State, staged: Staged) -> Entry:
-        self.ids = staged.ids(state, self._continued(state))
-        running = tuple(self.ids[number] for number in self.running if number in self.ids)
+        def earlier(key: str) -> Iterator[TensorCodec]:
+            if key in state.stored:
+                reader = source.reader(state)
+                yield from reader.recent_codecs(key, state.stored[key], state.segments)
+
+        def trusts(codec_id: str) -> bool:
+            return source.options.trusts(codec_id) or codec_id in self.validator.encodings.ids
+
+        kept = _kept_codecs.setdefault(source, {})
+        codecs = codecs_for(columns.by_key(columns.configs), kept, earlier)
+        for name in columns.configs:
+            codecs[columns.keys.get(name, name)].check_allowed(name, trusts)
+        return codecs
+
+    # Committing.
+
+    def commit(
+        self, propose: Proposal | None = None, write: Callable[[], None] | None = None
+    ) -> None:
+        """Write the files, and commit an entry. By default, those are for what was added.
+
+        Args:
+            propose: Gives the entry that should follow a state, or None to commit nothing. It is
+                asked again whenever another writer commits first.
+            write: Writes the files, with `write_segments` or `write_file`. It is called again if
+                a vacuum may have deleted them, or if the columns have changed meanwhile.
+        """
+        is_done = False
+        while not is_done:
+            with storage_errors(f"write to {self.source.storage.url}"):
+                try:
+                    is_done = self._attempt(propose or self.entry, write or self._write_waiting)
+                except OSError as error:
+                    is_disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                    if not is_disk_full or not _delete_retired(self.source):
+                        raise
+        self._episodes, self._packed, self.written = [], [], NewSegments()
+
+    def entry(
+        self, state: State, known: Mapping[int, int] = {}, running: Collection[int] = ()
+    ) -> Entry:
+        """The entry that adds this transaction's rows to `state`.
+
+        Args:
+            known: By number, the ids of the episodes that earlier commits began.
+            running: The numbers of the episodes that later commits will continue.
+        """
+        self.ids = self.written.assign_ids(state, known)
         settings = replace(state.settings, encodings=self._configs(state))
-        header = Header(running=running, settings=None if settings == state.settings else settings)
-        return staged.entry(state, self.ids, header)
+        header = Header(
+            running=tuple(self.ids[number] for number in running if number in self.ids),
+            settings=None if settings == state.settings else settings,
+        )
+        return self.written.entry(state, self.ids, header)
 
-    def _continued(self, state: State) -> dict[int, int]:
-        """The known ids that still count. An episode that was evicted whole gets a new one."""
-        record = state.writers.get(self.token.writer or "")
-        listed = set(record.running if record else ())
-        ids = np.fromiter(self.known.values(), np.int64)
-        live = set(ids[state.index.contains(ids)].tolist())
-        counting = live | listed
-        if state.edited >= 0:
-            counting -= self._cut_short(state)
-        return {number: episode for number, episode in self.known.items() if episode in counting}
+    def _attempt(self, propose: Proposal, write: Callable[[], None]) -> bool:
+        """Returns False if the files became unusable before the commit, and nothing was done."""
+        log, before = self.source.log, self.source.log.state
+        written = self.written = NewSegments()
+        are_usable = True
+        released: tuple[str, ...] = ()
 
-    def _cut_short(self, state: State) -> set[int]:
-        """Episodes that were trimmed or restored while their writer was silent, and seemed gone."""
-        firsts: dict[int, int] = {}
-        for draft in reversed(self.drafts):
-            for number, step in zip(draft.episode.tolist(), draft.step.tolist(), strict=True):
-                if number in self.known:
-                    firsts[self.known[number]] = step
-        episodes = state.index.episodes_of(np.sort(np.fromiter(firsts, np.int64)))
-        stops = zip(episodes.id.tolist(), episodes.stop.tolist(), strict=True)
-        return {episode for episode, stop in stops if stop != firsts[episode]}
+        def full_entry(state: State) -> Entry | None:
+            nonlocal are_usable, released
+            has_other_keys = len(written.pieces) > 0 and state.keys != before.keys
+            are_usable = state.vacuumed <= before.number and not has_other_keys
+            entry = propose(state) if are_usable else None
+            if entry is None:
+                return None
+            entry = self._with_upkeep(entry, state)
+            released = entry.header.released
+            return entry
 
-
-class Appender:
-    """One call of `append` or `extend`."""
-
-    def __init__(self, source: Source, encodings: Encodings, upkeep: Callable[[], None]) -> None:
-        self._upkeep = upkeep
-        self._source = source
-        self._encodings = encodings
-        state = source.log.state if source.log.state.schema else source.log.refresh()
-        self._validator = Validator(state.schema, encodings, source.options.trusted)
-        self._batch = Batch()
-        self._ids: list[int] = []
-        self._pending: StepCommit | None = None
-        """A commit that was begun, and whose ids are not in `_ids`."""
-
-    def kept(self) -> str | None:
-        """What an `extend` that was cut short has appended."""
-        sure, unsure = self._outcome()
-        notes = [f"The first {len(sure):,} episodes were appended."] if sure else []
-        if unsure:
-            which = "next" if sure else "first"
-            notes.append(f"The {which} {len(unsure):,} episodes may or may not have been appended.")
-        return " ".join(notes)
-
-    def kept_one(self) -> str | None:
-        """The same for an `append`."""
-        sure, unsure = self._outcome()
-        if sure:
-            return f"The episode was appended, with the id {sure[0]}."
-        return "The episode may or may not have been appended." if unsure else None
-
-    def _outcome(self) -> tuple[list[int], list[int]]:
-        """The ids that were appended, and those that may have been."""
-        if self._pending is None or self._pending.token.is_committed is False:
-            return self._ids, []
-        ids = list(self._pending.ids.values())
-        return (self._ids + ids, []) if self._pending.token.is_committed else (self._ids, ids)
-
-    def append(self, episode: Episode) -> int:
-        checked = self._checked(partial(prepare, copy=False), episode)
-        check_trusted(self._validator.schema, episode)
-        self._batch.add(checked)
-        self._commit()
-        return self._ids[0]
-
-    def extend(self, episodes: Iterable[Mapping[str, Any]]) -> list[int]:
-        if isinstance(episodes, Mapping) and getattr(episodes, "ndim", 0) < 2:
-            raise ArgumentTypeError("extend takes many episodes: call append for one")
-        if isinstance(episodes, Mapping):  # A TensorDict of [episodes, steps].
-            episodes = list(episodes)
-        is_held = isinstance(episodes, list | tuple)
-        if is_held:
-            for _ in self._each(check, episodes):
-                pass
         try:
-            # A generator may well yield the same buffers again with other values.
-            for episode in self._each(partial(prepare, copy=not is_held), episodes):
-                if not self._batch.has_room(episode):
-                    self._commit()
-                self._batch.add(episode)
-        except KeyboardInterrupt:
-            with suppress(Exception):  # It would hide the interrupt, whose note tells enough.
-                self._commit()
-            raise
+            write()
+            log.commit(full_entry, self.token)
         finally:
-            self._commit()
-        return self._ids
+            if self.token.is_committed is not None:
+                self._delete(file.name for file in written.segments if _is_unused(file, log.state))
+        if self.token.is_committed:
+            self._delete(released)
+            with suppress(Error):  # A read that needs these segments will say what is wrong.
+                self.source.warm(written.segments)
+        return are_usable
 
-    def _each(
-        self, checking: Callable[..., EncodedEpisode], episodes: Iterable[Mapping[str, Any]]
-    ) -> Iterator[EncodedEpisode]:
-        for position, episode in enumerate(episodes):
-            given = episode if isinstance(episode, Episode) else Episode(episode)
-            try:
-                checked = self._checked(checking, given)
-            except (SchemaError, ArgumentTypeError) as error:
-                raise type(error)(f"episode {position} of those given: {error}") from None
-            check_trusted(self._validator.schema, given)
-            yield checked
+    def _with_upkeep(self, entry: Entry, state: State) -> Entry:
+        """`entry`, with the evictions that the capacity demands and the files due for deletion."""
+        header = entry.header
+        capacity = (header.settings or state.settings).capacity
+        if capacity and not (header.retired or header.removed or header.replaced or header.reset):
+            removed, trimmed = evictions(
+                state, entry.pieces, capacity, self.token.writer, header.running
+            )
+            header = replace(header, removed=removed, trimmed=trimmed)
+        may_need_retired = header.reset or self.source.options.keeps_retired
+        expired = () if may_need_retired else _expired(state)
+        released = tuple(dict.fromkeys([*header.released, *expired]))
+        return replace(entry, header=replace(header, released=released))
 
-    def _checked(self, checking: Callable[..., EncodedEpisode], episode: Episode) -> EncodedEpisode:
-        """An episode that does not fit may have the columns that another handle has just made."""
-        log, validator = self._source.log, self._validator
-        try:
-            return checking(validator, log.state.settings, episode)
-        except SchemaError:
-            if len(self._batch) or log.refresh().schema in ({}, validator.schema):
-                raise
-        validator.schema = log.state.schema
-        return checking(validator, log.state.settings, episode)
-
-    def _commit(self) -> None:
-        if drafts := self._batch.take(len(self._batch)):
-            commit = StepCommit(self._source, self._validator.schema, self._encodings, drafts)
-            self._pending = commit
-            commit.run()
-            self._ids, self._pending = [*self._ids, *commit.ids.values()], None
-            self._upkeep()
+    def _delete(self, names: Iterable[str]) -> None:
+        with suppress(OSError):  # A vacuum will find the files that stay.
+            for name in names:
+                self.source.storage.delete(manifest.file_of(name))
 
 
-def commit_segments(
-    source: Source,
-    stage: Callable[[Staged], None],
-    propose: Callable[[State, Staged], Entry | None],
-    token: CommitToken,
-) -> None:
-    """Have `stage` write some segments, and commit the entry that `propose` makes of them.
+def _is_unused(file: Segment, state: State) -> bool:
+    return file.id not in state.segments and not state.keeps(file.name)
 
-    If a vacuum comes in between, it may have taken them for orphans, so they are written again.
-    So they are if a column was replaced, and has another key.
+
+def _expired(state: State) -> list[str]:
+    """The retired files whose grace period is over. It ends early where they would pile up."""
+    if not state.retired:
+        return []
+    room = max(_RETIRED_BYTES, sum(file.size for file in state.segments.values()))
+    names, now = [], time.time()
+    for newer, (name, retired) in enumerate(reversed(list(state.retired.items()))):
+        room -= retired.size
+        if now - retired.time >= GRACE_SECONDS or newer >= _MAX_RETIRED or room < 0:
+            names.append(name)
+    return names
+
+
+def _delete_retired(source: Source) -> bool:
+    """Make room on a full disk by ending all grace periods. Returns whether a file was deleted.
+
+    The files go before the log says so, since an entry takes room too. No later state needs them.
     """
-    log, is_condemned = source.log, True
-
-    def attempt() -> None:
-        nonlocal is_condemned
-        staged, began, is_condemned = Staged(source.storage, source.options), log.state, False
-
-        def guarded(state: State) -> Entry | None:
-            nonlocal is_condemned
-            is_condemned = state.vacuumed > began.number
-            is_condemned |= len(staged.pieces) > 0 and state.keys != began.keys
-            return None if is_condemned else propose(state, staged)
-
-        try:
-            stage(staged)
-            commit(source, guarded, token)
-        finally:
-            if token.is_committed is not None:
-                _discard_unused(staged, log.state)
-        with suppress(Error):  # A read that needs them will say what is wrong.
-            source.warm(staged.segments)
-
-    while is_condemned:
-        with storage_errors(f"write to {source.storage.url}"):
-            retry_when_full(source, attempt)
-
-
-def _discard_unused(staged: Staged, state: State) -> None:
-    with suppress(OSError):
-        for file in staged.segments:
-            if file.id not in state.segments and not state.keeps(file.name):
-                staged.storage.delete(file.file)
+    retired = set(map(manifest.file_of, source.log.refresh().retired))
+    listed = {f"{manifest.FOLDER}/{name}" for name in source.storage.files(manifest.FOLDER)}
+    for file in retired & listed:
+        source.storage.delete(file)
+    return bool(retired & listed)

@@ -1,4 +1,4 @@
-"""Records steps as they come, from one environment or many."""
+"""StepRecords steps as they come, from one environment or many."""
 
 import math
 import weakref
@@ -12,15 +12,14 @@ from trajstore._arrays import Array, Bools, as_array, integer, integers
 from trajstore._columns.cells import raw_bytes
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import kind_of
-from trajstore._columns.validation import Validator
+from trajstore._columns.values import Validator
 from trajstore._format import manifest
 from trajstore._format.attributes import attrs_text
 from trajstore._read.source import Source
 from trajstore._write.flusher import KEEPS_ITS_STEPS, Flusher
-from trajstore._write.interrupts import run_with_note
-from trajstore._write.step_buffer import Follower, Records
-from trajstore._write.transaction import check_trusted
-from trajstore.errors import ArgumentError, SchemaError
+from trajstore._write.packing import check_trusted
+from trajstore._write.step_buffer import Follower, StepRecords
+from trajstore.errors import ArgumentError, SchemaError, run_with_note
 
 MAX_ENVS = 1 << 20
 
@@ -64,7 +63,7 @@ class Writer:
         self._flusher = Flusher(
             source, self._validator, upkeep, self._envs, float(seconds), follower, most_rows
         )
-        self._has_format = False
+        self._has_chosen_records = False
         weakref.finalize(self, self._flusher.hurry)
 
     def add(
@@ -115,11 +114,11 @@ class Writer:
             raise ArgumentError(f"with num_envs of shape {self._shape}, time_axis is 0 to {axes}")
         began = self._flusher.clock
 
-        def kept() -> str | None:
+        def note() -> str | None:
             added = self._flusher.clock - began
             return f"The first {added:,} steps of the block were added." if added else None
 
-        run_with_note(lambda: self._write(block, done, next, valid, axis % (axes + 1)), kept)
+        run_with_note(lambda: self._write(block, done, next, valid, axis % (axes + 1)), note)
 
     def reset(
         self,
@@ -152,7 +151,7 @@ class Writer:
 
     def close(self) -> None:
         """Flush. The episodes that are still running stay incomplete."""
-        run_with_note(self._flusher.close, self._after_closing, errors_too=False)
+        run_with_note(self._flusher.close, self._closing_note, errors_too=False)
 
     def __enter__(self) -> Self:
         return self
@@ -160,10 +159,11 @@ class Writer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _after_closing(self) -> str:
+    def _closing_note(self) -> str:
         return "Every step is committed." if self._flusher.is_closed else KEEPS_ITS_STEPS
 
     def _write(self, given: Any, done: Any, next: Any, valid: Any, axis: int | None) -> None:
+        """Check and add steps. `axis` is that of time, or None for a single step."""
         self._flusher.check_open()
         if done is None:
             raise ArgumentError("done= is missing: the writer needs it to tell where episodes end")
@@ -184,15 +184,15 @@ class Writer:
         )
         check_trusted(schema, given)
         validator.schema = schema
-        if not self._has_format:
-            self._flusher.take_records(Records.of(schema, self._shape))
-            self._has_format = True
+        if not self._has_chosen_records:
+            self._flusher.use_records(StepRecords.of(schema, self._shape))
+            self._has_chosen_records = True
         for columns in (steps, following):
             for name, rows in columns.items():
                 columns[name] = kind_of(schema[name]).detached(rows)
 
         def by_env(columns: dict[str, Array]) -> dict[str, Array]:
-            """Each `[E, T, ...]`."""
+            """The columns as `[environments, steps, ...]`."""
             front = (self._envs, 1 if axis is None else lead[axis])
             shaped = {}
             for name, given in columns.items():
@@ -205,7 +205,7 @@ class Writer:
     def _enqueue(
         self, steps: dict[str, Array], following: dict[str, Array], flags: dict[str, Array]
     ) -> None:
-        """A block may be larger than a segment, so it goes in by parts."""
+        """Add a checked block to the buffer, in parts if it is large beside a segment."""
         length = most = flags["done"].shape[1]
         if length > 1:
             size = sum(map(raw_bytes, [*steps.values(), *following.values()]))
@@ -225,7 +225,7 @@ def _between(columns: dict[str, Array], start: int, stop: int) -> dict[str, Arra
 
 
 def _flags(name: str, given: Any, shape: tuple[int, ...]) -> Bools:
-    """TorchRL's flags have a last axis of 1, so that is let pass."""
+    """The argument `name` as bools of that shape. A last axis of 1, as TorchRL has, is dropped."""
     flags = as_array(given)
     if flags.shape not in (shape, (*shape, 1)):
         raise SchemaError(

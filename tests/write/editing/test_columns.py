@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+from unittest import mock
 
 import numcodecs
 import numpy as np
@@ -180,13 +181,13 @@ MEANWHILE = {
 
 
 @pytest.mark.parametrize("meanwhile", MEANWHILE)
-def test_the_same_call_goes_on_unless_its_episodes_have_changed(store, path, flaky, meanwhile):
+def test_a_resumed_call_goes_on_unless_its_episodes_have_changed(store, path, flaky, meanwhile):
     (compute, seen), (act, rest) = flaky, MEANWHILE[meanwhile]
     with pytest.raises(RuntimeError, match="episode 2"):
         store.add_columns(compute)
     assert "value" not in trajstore.open(path).schema
     act(store)
-    trajstore.open(path, "a").add_columns(compute)
+    trajstore.open(path, "a").add_columns(compute, resume=True)
     assert seen() == f"012{rest}"
     assert_added(store.refresh())
 
@@ -195,8 +196,30 @@ def test_saved_work_that_has_lost_a_file_is_done_again(store, path, flaky):
     with pytest.raises(RuntimeError):
         store.add_columns(flaky[0])
     next(path.glob("scratch/*/segments/*")).unlink()
-    store.add_columns(flaky[0])
+    store.add_columns(flaky[0], resume=True)
     assert_added(store)
+
+
+def test_without_resume_the_work_of_a_stopped_call_is_deleted_and_done_again(store, path, flaky):
+    compute, seen = flaky
+    with pytest.raises(RuntimeError):
+        store.add_columns(compute)
+    store.add_columns(compute)
+    assert (seen(), list(path.glob("scratch/*"))) == ("0120123", [])
+    assert_added(store)
+
+
+def test_a_call_that_is_at_work_is_neither_resumed_nor_deleted_by_another(store, path):
+    def outer(stored):
+        if stored.id == 2 and "inner" not in store.refresh().schema:
+            other = trajstore.open(path, "a")
+            other.vacuum()
+            other.add_columns(lambda x: {"inner": np.full(x.length, x.id)}, resume=True)
+        return {"outer": np.full(stored.length, -stored.id)}
+
+    with mock.patch("trajstore._write.jobs.SAVE_SECONDS", -1):
+        store.add_columns(outer)
+    assert [(x["inner"][0], x["outer"][0]) for x in store] == [(i, -i) for i in range(4)]
 
 
 def test_abandoned_work_goes_with_a_vacuum_or_with_the_store(store, path, flaky, monkeypatch):

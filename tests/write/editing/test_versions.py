@@ -10,7 +10,7 @@ import trajstore
 from tests.episodes import contents, episode, filled, inventory, segment_files, stream
 from tests.write.editing.stores import added, assert_added, data_files, everything, pieced
 from trajstore._format import log, state
-from trajstore._write import commit
+from trajstore._write import transaction
 from trajstore.torch import SliceDataset, SliceLoader
 
 
@@ -81,7 +81,7 @@ def test_a_tagged_version_is_read_from_a_web_server(store, web):
 def test_a_tag_outlives_eviction_and_the_pruning_of_the_log(path, monkeypatch, capacity):
     monkeypatch.setattr(state, "CHECKPOINT_EVERY", 3)
     monkeypatch.setattr(log, "HISTORY", 2)
-    monkeypatch.setattr(commit, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(transaction, "GRACE_SECONDS", 0)
     store = pieced(path, capacity=capacity)
     store.tag("first")
     first, number = everything(store), store.tags["first"]

@@ -1,0 +1,94 @@
+"""`append` and `extend`: whole episodes into transactions, and what to say if that is cut short."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from trajstore._write import packing
+from trajstore._write.packing import CheckedEpisode
+from trajstore._write.transaction import Transaction
+from trajstore._write.upkeep import request_checkpoint
+from trajstore.episode import Episode
+from trajstore.errors import ArgumentTypeError, SchemaError, run_with_note, with_prefix
+
+
+def append(transaction: Transaction, episode: Episode, upkeep: Callable[[], None]) -> int:
+    """Commit one episode, and return its id."""
+
+    def run() -> int:
+        checked = transaction.check(episode)
+        packing.check_trusted(transaction.validator.schema, episode)
+        transaction.add(checked)
+        transaction.commit()
+        upkeep()
+        return transaction.ids[0]
+
+    def note() -> str | None:
+        if transaction.token.is_committed is None:
+            return "The episode may or may not have been appended."
+        if transaction.token.is_committed:
+            return f"The episode was appended, with the id {transaction.ids[0]}."
+        return None
+
+    return run_with_note(run, note)
+
+
+def extend(
+    first: Transaction, episodes: Iterable[Mapping[str, Any]], upkeep: Callable[[], None]
+) -> list[int]:
+    """Commit episodes a segment at a time, beginning with the transaction `first`."""
+    if isinstance(episodes, Mapping):
+        if getattr(episodes, "ndim", 0) < 2:
+            raise ArgumentTypeError("extend takes many episodes: call append for one")
+        episodes = list(episodes)  # A TensorDict of [episodes, steps].
+    is_list = isinstance(episodes, list | tuple)
+    transactions = [first]
+
+    def checked(check: Callable[[Episode], CheckedEpisode]) -> Iterator[CheckedEpisode]:
+        for position, given in enumerate(episodes):
+            episode = given if isinstance(given, Episode) else Episode(given)
+            try:
+                result = check(episode)
+            except (SchemaError, ArgumentTypeError) as error:
+                raise with_prefix(f"episode {position} of those given", error) from None
+            packing.check_trusted(first.validator.schema, episode)
+            yield result
+
+    def commit() -> None:
+        if (full := transactions[-1]).num_episodes:
+            # The next is begun first, so that a commit that fails is not tried again.
+            transactions.append(Transaction(first.source, first.validator))
+            full.commit()
+            upkeep()
+
+    def ids(is_committed: bool | None) -> list[int]:
+        matching = (one for one in transactions if one.token.is_committed is is_committed)
+        return [episode_id for one in matching for episode_id in one.ids.values()]
+
+    def run() -> list[int]:
+        for _ in checked(first.validate) if is_list else ():
+            pass
+        try:
+            # A generator may yield the same buffers again with other values, so those are copied.
+            for episode in checked(lambda one: transactions[-1].check(one, copy=not is_list)):
+                if not transactions[-1].has_room(episode):
+                    commit()
+                transactions[-1].add(episode)
+        except KeyboardInterrupt:
+            with suppress(Exception):  # An error would hide the interrupt, whose note tells enough.
+                commit()
+            raise
+        finally:
+            commit()
+        request_checkpoint(first.source, len(ids(True)))
+        return ids(True)
+
+    def note() -> str:
+        sure, unsure = ids(True), ids(None)
+        notes = [f"The first {len(sure):,} episodes were appended."] if sure else []
+        if unsure:
+            which = "next" if sure else "first"
+            notes.append(f"The {which} {len(unsure):,} episodes may or may not have been appended.")
+        return " ".join(notes)
+
+    return run_with_note(run, note)
