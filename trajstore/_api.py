@@ -88,7 +88,7 @@ def open(
             "trajstore.remove()"
         )
     if at is not None:
-        version = versions.version(source.log.files, source.log.state, at)
+        version = versions.load_version(source.log.files, source.log.state, at)
         source = Source(storage, replace(options, is_frozen=True), version)
     if source.log.state.schema:
         parsed.resolve(source.log.state.schema)
@@ -139,7 +139,7 @@ def merge(
         selection.source.check_readable(selection.state, pickled_columns(selection.schema))
     work = MapWork(selections, None, sum(len(selection.episodes) for selection in selections))
     target = jobs.Target.of(dest, storage_options, encodings, workers)
-    common, disputed = metadata.agreed([view.metadata for view in views])
+    common, disputed = metadata.common_metadata([view.metadata for view in views])
     if disputed:
         logger.warning(
             "The merged store lacks the metadata %s, which differ.", format_names(disputed)

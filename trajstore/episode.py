@@ -263,7 +263,7 @@ class Episode(_ColumnGroup):
         leaves = self._original_columns(names)
         for name in self._loaded.keys() & leaves.keys():
             if isinstance(leaves[name], StoredValues):
-                leaves[name] = leaves[name].edited(name, self._loaded[name], 1)
+                leaves[name] = leaves[name].with_edits(name, self._loaded[name], 1)
         return leaves
 
     def _finals_to_store(self) -> dict[str, Any]:
@@ -274,7 +274,7 @@ class Episode(_ColumnGroup):
         for name, value in finals.items():
             origin = self._finals.get(name)
             if isinstance(origin, StoredValues) and _is_frame_of(origin.column, value):
-                finals[name] = origin.edited(name, value, 0)
+                finals[name] = origin.with_edits(name, value, 0)
         return finals
 
 

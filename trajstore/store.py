@@ -536,7 +536,7 @@ class Store(View):
         schema = self._selection.schema
         self._edit(adder.run)
         kept = {name: name for name in schema if name not in adder.added}
-        self._encodings = self._check_writable().renamed(schema, kept)
+        self._encodings = self._check_writable().rename(schema, kept)
 
     def drop_columns(self, *columns: str) -> None:
         """Remove columns. `compact()` and `vacuum()` then free their bytes.
@@ -665,7 +665,7 @@ class Store(View):
         schema = self._source.log.refresh().schema
         names = new_names(schema)
         self._edit(lambda transaction: column_edits.change_columns(transaction, new_names))
-        self._encodings = encodings.renamed(schema, names)
+        self._encodings = encodings.rename(schema, names)
 
 
 def store_from_job(

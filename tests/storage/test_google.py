@@ -51,7 +51,7 @@ def test_quick_commits_of_two_writers_write_no_name_twice_in_a_second(path, goog
     assert len(inventory(trajstore.open(URL, **google.options))) == 10
     time.sleep(2)
     writers[0].append(episode(10, 2))
-    assert LogFiles(LocalStorage(str(path))).hinted() == (11, 0)
+    assert LogFiles(LocalStorage(str(path))).read_hint() == (11, 0)
     assert {x for name, x in google.cache_control.items() if "/log/" in name} == {"no-store"}
 
 
@@ -61,7 +61,7 @@ def test_a_reader_who_may_not_list_finds_a_log_that_quick_commits_pruned(path, g
     for tag in range(125, 131):
         writer.append(episode(tag, 2))
     assert not (path / f"log/{0:020}.arrow").exists()
-    assert LogFiles(LocalStorage(str(path))).hinted()[1] > 125
+    assert LogFiles(LocalStorage(str(path))).read_hint()[1] > 125
     google.permissions = {"get"}
     assert inventory(trajstore.open(URL, **google.options)) == inventory(trajstore.open(path))
 

@@ -146,7 +146,7 @@ def _build_parser() -> ArgumentParser:
     option = command(edit_commands.set_attrs, "store", "file", writes=True)
     option("--text", nargs="+", action="extend", default=[], metavar="COLUMN", help="keep as text")
     option("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
-    option("--encoding", help="of a file that is not Unicode, such as cp1252")
+    option("--encoding", help="of a file that is not UTF-8, such as cp1252")
 
     option = command(edit_commands.delete, "store", writes=True)
     option("ids", type=int, nargs="+", metavar="EPISODE", help="an id")

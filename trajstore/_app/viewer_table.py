@@ -123,7 +123,7 @@ class Checker:
         if self._results is None or self._results.key != key:
             known = self._current_measurements(selection)
             found = {name: known[name].to_numpy() for name in quality.NAMES}
-            flags = quality.judged(selection.episodes, found)
+            flags = quality.flag_episodes(selection.episodes, found)
             flags["damaged"] = known.damaged == 1
             flags["flagged"] |= flags.damaged
             self._results = _CheckResults(key, flags, known.start.isna().to_numpy())
@@ -384,7 +384,7 @@ def _rows(selection: Selection, shown: pd.DataFrame, flags: pd.DataFrame) -> lis
     cells = shown.astype(object).where(shown.notna(), None)
     rows = []
     for at, (episode, *values) in enumerate(cells.itertuples(name=None)):
-        extent = f"{episodes.start[at]}-{episodes.stop[at]}-{selection.state.edited}"
+        extent = f"{episodes.start[at]}-{episodes.stop[at]}-{selection.state.last_edit}"
         is_complete = bool(episodes.complete[at])
         rows.append(EpisodeRow(episode, extent, values, _raised_flags(flags, episode), is_complete))
     return rows

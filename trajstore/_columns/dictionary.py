@@ -24,9 +24,6 @@ from trajstore._columns.codecs import (
     check_declared_sizes,
 )
 
-CODEC = "trajstore.zstd_dictionary"
-FEATURE = "zstd-dictionary"
-
 TRAINED_BYTES = 256 << 10
 """The size of a new dictionary."""
 LEAST_BYTES = 256 << 10
@@ -48,8 +45,8 @@ class DictionaryCodec(TensorCodec):
     which has one that never changes. Threads may share it; at worst both train.
     """
 
-    id = CODEC
-    feature = FEATURE
+    id = "trajstore.zstd_dictionary"
+    feature = "zstd-dictionary"
     prefers_large_segments = True  # Each holds a copy of the dictionary.
     native_id = NativeCodec.ZSTD_DICTIONARY
     attachment_key = "dictionary"
@@ -78,7 +75,7 @@ class DictionaryCodec(TensorCodec):
     def from_text(cls, text: str, gain: float = 1.0) -> Self:
         """The codec for a dictionary in its stored form: compressed, and then in base64."""
         sha256 = hashlib.sha256(text.encode()).hexdigest()
-        return cls({"id": CODEC}, Attachment(text, sha256, {"gain": round(gain, 3)}))
+        return cls({"id": cls.id}, Attachment(text, sha256, {"gain": round(gain, 3)}))
 
     def with_attachment(self, attachment: Attachment) -> Self:
         return type(self)(self.config, attachment)

@@ -130,7 +130,7 @@ class Encodings:
         paths = [name, *reversed(ancestors(name))]
         return next((path for path in paths if path in self.codecs), None)
 
-    def renamed(self, schema: Schema, names: Mapping[str, str]) -> "Encodings":
+    def rename(self, schema: Schema, names: Mapping[str, str]) -> "Encodings":
         """The encodings of the columns in `names`, under the new names that it maps them to."""
         paths = {name: self.path_of(name) for name in names if schema[name]._is_array}
         codecs = {name: self.codecs[path] for name, path in paths.items() if path is not None}

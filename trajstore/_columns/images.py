@@ -29,11 +29,6 @@ def is_codec(config: Config | None) -> bool:
     return isinstance(codec_of(config), ImageCodec)
 
 
-def check_column(column: Column, config: Config) -> None:
-    """Raise unless the codec of `config` can hold the column's frames."""
-    codec_of(config).check_column(column)
-
-
 def pixel_cells(column: Column, frames: Array) -> Array:
     """Frames `[..., *shape]` as cells `[...]` that are yet to be encoded. No pixels are copied."""
     lead = frames.shape[: frames.ndim - len(column.shape)]
@@ -91,11 +86,6 @@ def decode_all(column: Column, cells: Array) -> Array:
 
     in_parallel(fill, decode_tasks(column, flat, range(len(flat))))
     return out.reshape(*cells.shape, *column.shape)
-
-
-def encoded(column: Column, config: Config | None, cells: Array) -> Array:
-    """`encode` for a codec that is given by its configuration."""
-    return encode(column, codec_of(config), cells)
 
 
 def encode(

@@ -14,6 +14,7 @@ import pyarrow as pa
 from trajstore._arrays import Array
 from trajstore._columns import images, numeric, stills
 from trajstore._columns.cells import JsonTypeError, as_cells, map_cells, to_json
+from trajstore._columns.codec_table import codec_of
 from trajstore._columns.codecs import Codec, Config, ImageCodec
 from trajstore._columns.numeric import Numbers, as_numbers
 from trajstore._columns.schema import TIME_DTYPES, Column, element_dtype
@@ -88,11 +89,11 @@ class Kind(ABC):
         """Raise a ValueError unless `codec` can hold the column."""
         raise ValueError(f"holds {self.column}, which takes no codec")
 
-    def detached(self, stored: Array) -> Array:
+    def copy_pixels(self, stored: Array) -> Array:
         """`stored`, changed so that a shallow `copy()` of it shares no memory with the user."""
         return stored
 
-    def encoded(self, stored: Array, config: Config | None) -> Array:
+    def encode_frames(self, stored: Array, config: Config | None) -> Array:
         """`stored` with any frames encoded as `config` says, so that its size can be measured."""
         return stored
 
@@ -106,10 +107,10 @@ class Kind(ABC):
     def load(self, stored: Array) -> Any:
         """Rows that were read, as a user gets them: an array for numbers, or else nested lists."""
 
-    def check_unread(self, stored: Array) -> None:  # noqa: B027
+    def check_stored(self, stored: Array) -> None:  # noqa: B027
         """Raise unless the stored form, which may come from an import, is safe to decode."""
 
-    def load_unread(self, stored: Array) -> Any:
+    def load_stored(self, stored: Array) -> Any:
         """Like `load`, for the stored form. The two differ for images, which a read decodes."""
         return self.load(stored)
 
@@ -225,7 +226,7 @@ class Tensor(ArrayKind):
         numbers = as_numbers(value)
         if numbers is None:
             raise ValueError(_NOT_NUMBERS)
-        return Column._checked("tensor", numbers.dtype, numbers.array.shape[axes:], False)
+        return Column._validated("tensor", numbers.dtype, numbers.array.shape[axes:], False)
 
     def store(self, value: Any, axes: int) -> Array:
         numbers = as_numbers(value)
@@ -282,7 +283,7 @@ class Image(ArrayKind):
     @classmethod
     def infer(cls, value: Any, axes: int) -> Column:
         if numbers := as_numbers(value):
-            return Column._checked("image", numbers.dtype, numbers.array.shape[axes:], False)
+            return Column._validated("image", numbers.dtype, numbers.array.shape[axes:], False)
         first = next(as_cells(value, axes).flat, None)
         if not isinstance(first, bytes):
             raise ValueError(f"is declared an image, {_IMAGE_VALUES}")
@@ -304,21 +305,21 @@ class Image(ArrayKind):
             raise ValueError(f"holds {self.column}, {_CHANGE_OF_KIND}")
         codec.check_column(self.column)
 
-    def detached(self, stored: Array) -> Array:
+    def copy_pixels(self, stored: Array) -> Array:
         return images.copy_pixels(stored)
 
-    def encoded(self, stored: Array, config: Config | None) -> Array:
-        return images.encoded(self.column, config, stored)
+    def encode_frames(self, stored: Array, config: Config | None) -> Array:
+        return images.encode(self.column, codec_of(config), stored)
 
     def with_originals(self, stored: Array, originals: Array) -> Array:
         return images.with_originals(self.column, stored, originals)
 
-    def check_unread(self, stored: Array) -> None:
+    def check_stored(self, stored: Array) -> None:
         for cell in stored.flat:
             if type(cell) is bytes:
                 stills.check_file(self.column, cell)
 
-    def load_unread(self, stored: Array) -> Any:
+    def load_stored(self, stored: Array) -> Any:
         try:
             return images.decode_all(self.column, stored)
         except (RuntimeError, ValueError) as error:
@@ -419,7 +420,7 @@ class List(CellKind):
         shapes = {numbers.array.shape[1:] for numbers in typed}
         if len(shapes) != 1 or 0 in next(iter(shapes)):
             return None
-        return Column._checked("list", numeric.common_dtype(typed), shapes.pop(), False)
+        return Column._validated("list", numeric.common_dtype(typed), shapes.pop(), False)
 
     def encode(self, value: Any) -> bytes:
         column, numbers = self.column, numeric.as_numbers(value)

@@ -68,7 +68,7 @@ class Column:
         return self.kind in ("tensor", "image")
 
     @property
-    def _undecoded(self) -> "Column":
+    def _as_files(self) -> "Column":
         """The column to ask a read for, to get an image column's frames as files."""
         return Column("bytes", final=self.final) if self.kind == "image" else self
 
@@ -92,7 +92,7 @@ class Column:
         return self._array_dtype.itemsize * math.prod(self._array_shape)
 
     @classmethod
-    def _checked(
+    def _validated(
         cls, kind: str, dtype: str | None, shape: Iterable[int], final: bool, bgr: bool = False
     ) -> Self:
         """A new column. Raises a ValueError unless a store can hold its dtype and shape."""
@@ -111,7 +111,7 @@ Schema = Mapping[str, Column]
 
 
 def wants_cells(out: np.ndarray[Any, Any]) -> bool:
-    """Whether the object array `out` was allocated for `_as_stored`, and not for `_undecoded`."""
+    """Whether the object array `out` was allocated for `_as_stored`, and not for `_as_files`."""
     return out.dtype.metadata is not None
 
 

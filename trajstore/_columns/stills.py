@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from trajstore._arrays import Array
-from trajstore._columns.codecs import Config, ImageCodec
+from trajstore._columns.codecs import ImageCodec
 from trajstore._columns.schema import Column
 from trajstore.errors import needs_extra
 
@@ -88,7 +88,7 @@ class PngCodec(FileCodec):
 
 def column_of(file: bytes) -> Column:
     """The image column whose frames have the dtype and shape of `file`."""
-    return Column._checked("image", *_read_header(file), False)
+    return Column._validated("image", *_read_header(file), False)
 
 
 def _read_header(file: bytes) -> tuple[str, tuple[int, ...]]:
@@ -140,12 +140,6 @@ def _file_layout(column: Column) -> tuple[str, tuple[int, ...]]:
     if column.dtype == "float32":
         return "uint8", (*column.shape[:2], 4)
     return str(column.dtype), column.shape[:2] if column.shape[2:] == (1,) else column.shape
-
-
-def encode(column: Column, config: Config, pixels: Array) -> bytes:
-    """One frame as a file, for a JPEG or PNG configuration."""
-    codec = JpegCodec(config) if config["id"] == JpegCodec.id else PngCodec(config)
-    return codec.encode_frame(column, pixels)
 
 
 def decode(column: Column, file: bytes, frame: Array) -> None:

@@ -13,15 +13,13 @@ from typing import Any
 import numpy as np
 
 from trajstore._arrays import Array
-from trajstore._columns.cells import MAX_JSON_DEPTH, as_cells, has_gaps, survives_json, to_json
+from trajstore._columns.cells import as_cells, has_gaps, survives_json
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import KINDS, DamagedValueError, List, about_column, kind_of
 from trajstore._columns.numeric import HAS_ZONE, Numbers, as_numbers
 from trajstore._columns.schema import TIME_DTYPES, Column, Schema, check_names, flatten
 from trajstore._display import format_names
 from trajstore.errors import CorruptionError, SchemaError
-
-__all__ = ["MAX_JSON_DEPTH", "to_json"]
 
 _FLOATS = ("float16", "float32", "float64")
 
@@ -46,11 +44,11 @@ class StoredValues:
         check_usable(name, self.column, trusted=self.trusted)
         kind = kind_of(self.column)
         with about_column(name):
-            kind.check_unread(self.rows)
+            kind.check_stored(self.rows)
         with damage_in(name):
-            return kind.load_unread(self.rows)
+            return kind.load_stored(self.rows)
 
-    def edited(self, name: str, loaded: Any, axes: int) -> "StoredValues":
+    def with_edits(self, name: str, loaded: Any, axes: int) -> "StoredValues":
         """The stored form of `loaded`, a result of `load` that the user may have changed in place.
 
         Frames that are unchanged keep their files or packets.
@@ -187,7 +185,7 @@ def infer(name: str, value: Any, axes: int, kind: str | None, *, trusted: bool) 
 def _infer_undeclared(value: Any, axes: int, trusted: bool) -> Column:
     numbers = as_numbers(value)
     if numbers and not _asks_for_cells(value, numbers, axes, trusted):
-        return Column._checked("tensor", numbers.dtype, numbers.array.shape[axes:], False)
+        return Column._validated("tensor", numbers.dtype, numbers.array.shape[axes:], False)
     cells = as_cells(value, axes).ravel()
     if column := List.column_of(cells):
         return column

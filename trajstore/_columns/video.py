@@ -19,8 +19,6 @@ from trajstore._columns.schema import Column
 from trajstore._system import THREADS, Lock
 from trajstore.errors import needs_extra
 
-CODEC = "video"
-FEATURE = "video"
 DECODERS = {"h264": "h264", "hevc": "hevc", "av1": "libdav1d", "vp9": "vp9", "mpeg4": "mpeg4"}
 """FFmpeg's decoder for each codec. A store cannot make it run any other."""
 MAX_SIDE = 8192
@@ -89,7 +87,7 @@ def pixel_format(column: Column) -> str:
     return "bgr24" if column.bgr else "rgb24"
 
 
-def library() -> Any:
+def import_av() -> Any:
     """PyAV, which is imported when it is first needed."""
     with needs_extra("video"):
         import av
@@ -137,7 +135,7 @@ def _return_decoder(decoder: "_Decoder") -> None:
 
 class _Decoder:
     def __init__(self, stream: VideoStream) -> None:
-        self.stream, self._av = stream, library()
+        self.stream, self._av = stream, import_av()
         self._context = context = self._av.CodecContext.create(DECODERS[stream.codec], "r")
         context.thread_count = 1  # Groups are decoded side by side instead.
         context.extradata = stream.setup or None
@@ -220,8 +218,8 @@ _RATE = 30  # Frames a second. It affects only the encoder's quality, as frames 
 class VideoCodec(ImageCodec):
     """Encodes groups of `keyframe_interval` frames, with one of `ENCODERS`."""
 
-    id = CODEC
-    feature = FEATURE
+    id = "video"
+    feature = "video"
 
     def check_column(self, column: Column) -> None:
         shape = column.shape
@@ -232,7 +230,7 @@ class VideoCodec(ImageCodec):
                 f"[height, width, channels] of uint8 with 1 or 3 channels, up to {MAX_SIDE} a "
                 "side. Png() keeps depth without loss"
             )
-        library()
+        import_av()
 
     def keeps(self, cell: Any) -> bool:
         return isinstance(cell, Frame)
@@ -259,7 +257,7 @@ class VideoCodec(ImageCodec):
         return runs
 
     def encode(self, column: Column, groups: Iterable[Iterable[Array]]) -> list[Any]:
-        av, context = library(), self._open_encoder(column)
+        av, context = import_av(), self._open_encoder(column)
         size = context.height, context.width
         converter = av.video.reformatter.VideoReformatter()
         packets, count = [], 0
@@ -286,7 +284,7 @@ class VideoCodec(ImageCodec):
 
     def _open_encoder(self, column: Column) -> Any:
         os.environ.setdefault("SVT_LOG", "1")  # Errors only, or SVT-AV1 prints 20 lines each time.
-        av, encoder = library(), ENCODERS[self.config["codec"]]
+        av, encoder = import_av(), ENCODERS[self.config["codec"]]
         context = av.CodecContext.create(encoder.name, "w")
         # Colour is kept for blocks of 2 x 2 pixels, so the sides must be even.
         sides = (max(side + side % 2, encoder.min_side) for side in column.shape[:2])
@@ -308,7 +306,9 @@ def _padded_picture(column: Column, pixels: Array, height: int, width: int) -> A
         padding = [(0, height - planes.shape[0]), (0, width - planes.shape[1]), (0, 0)]
         planes = np.pad(planes, padding, "edge")
     layout = pixel_format(column)
-    return library().VideoFrame.from_ndarray(planes[..., 0] if layout == "gray" else planes, layout)
+    return import_av().VideoFrame.from_ndarray(
+        planes[..., 0] if layout == "gray" else planes, layout
+    )
 
 
 def frames_of(stream: VideoStream, packets: Iterable[Any]) -> list[Frame]:

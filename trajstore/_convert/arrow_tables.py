@@ -14,7 +14,7 @@ from trajstore._convert import convention
 from trajstore._convert.export import Notices, new_path
 from trajstore._display import progress_bar
 from trajstore._read import sizes, step_table
-from trajstore._read.selection import Selection, block, rows_per_block
+from trajstore._read.selection import Selection, read_block, rows_per_block
 from trajstore._storage.location import PathLike
 from trajstore.errors import UnsupportedError, needs_extra
 
@@ -133,7 +133,7 @@ def to_ray(selection: Selection) -> Any:
     size = rows_per_block(step_table.row_bytes(selection, schema))
 
     def read(numbers: dict[str, Any]) -> dict[str, Any]:
-        ids, steps, stored = block(selection, schema, int(numbers["id"][0]) * size, size)
+        ids, steps, stored = read_block(selection, schema, int(numbers["id"][0]) * size, size)
         columns = dict(zip(step_table.address_labels(schema), (ids, steps), strict=True))
         for name, column in schema.items():
             with damage_in(name):

@@ -11,9 +11,9 @@ import numpy as np
 
 from trajstore._arrays import Bools
 from trajstore._columns import stills, values
+from trajstore._columns.cells import MAX_JSON_DEPTH
 from trajstore._columns.schema import Column, is_under
-from trajstore._columns.validation import common_length
-from trajstore._columns.values import StoredValues
+from trajstore._columns.values import StoredValues, common_length
 from trajstore._convert.reader import Leaf, SourceRecord
 from trajstore._display import format_names, keyword
 from trajstore.episode import Episode
@@ -138,7 +138,7 @@ def _normalize_outcome(name: str, rows: Any) -> Any:
 
 def to_json(value: Any, depth: int = 0) -> Any:
     """Convert metadata to JSON values. Bytes that are not UTF-8 become `{"base64": ...}`."""
-    if depth > values.MAX_JSON_DEPTH:
+    if depth > MAX_JSON_DEPTH:
         raise RecursionError
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):

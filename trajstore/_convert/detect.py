@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from trajstore._columns.containers import column_names, is_a
+from trajstore._columns.cells import column_names, is_a
 from trajstore._convert import arrow_tables, dreamer, hdf5
 from trajstore._convert.demonstrations import Aloha, Robomimic
 from trajstore._convert.lerobot.importer import LeRobot

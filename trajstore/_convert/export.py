@@ -14,7 +14,7 @@ from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema
 from trajstore._display import format_names, python_or_shell
 from trajstore._format.attributes import parse_attrs
-from trajstore._read.selection import Selection, blocks
+from trajstore._read.selection import Selection, read_blocks
 from trajstore._storage.location import Location, PathLike
 from trajstore.errors import ArgumentError, StoreExistsError, UnsupportedError, storage_errors
 
@@ -100,7 +100,7 @@ class EpisodePart(NamedTuple):
 def episode_parts(selection: Selection, schema: Schema, size: int) -> Iterator[EpisodePart]:
     """All steps in order, read `size` at a time, so long episodes come in several parts."""
     episodes = selection.episodes
-    for ids, steps, columns in blocks(selection, schema, size):
+    for ids, steps, columns in read_blocks(selection, schema, size):
         starts = run_starts(ids)
         positions = selection.positions(ids[starts]).tolist()
         for position, (a, b) in zip(positions, pairwise([*starts, len(ids)]), strict=True):

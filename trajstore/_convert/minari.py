@@ -181,7 +181,7 @@ class Minari(Reader):
             return rows.reshape(len(rows), *shape)
         is_bytes = isinstance(rows[0], bytes) or getattr(rows[0], "dtype", None) == np.uint8
         if len(shape) > 1 and is_bytes and convention.are_frames([bytes(rows[0])]):
-            column = Column._checked("image", "uint8", shape, False)
+            column = Column._validated("image", "uint8", shape, False)
             return convention.frames(name, list(map(bytes, rows)), column)
         return rows
 

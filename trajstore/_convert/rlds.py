@@ -247,7 +247,7 @@ class Feature:
         if self.kind == "image":
             files, column = list(example[self.key + suffix].strings.values), None
             if -1 not in self.shape:
-                column = Column._checked("image", self.dtype, self.shape, False)
+                column = Column._validated("image", self.dtype, self.shape, False)
             return convention.frames(self.key, files, column)
         if self.encoding != "none" and self.shape.count(-1) > 1:
             sizes = list(example[f"{self.key}/shape{suffix}"].integers.values)

@@ -9,6 +9,7 @@ import numpy as np
 
 from trajstore._arrays import Array, Floats, Ints
 from trajstore._columns import images
+from trajstore._columns.codec_table import codec_of
 from trajstore._columns.codecs import Config
 from trajstore._columns.schema import Column
 from trajstore._columns.values import StoredValues
@@ -140,7 +141,7 @@ class Clip:
             with read_errors(self.video.location):
                 return np.fromiter(frames, row, len(self.numbers))
         try:
-            images.check_column(column, config)
+            codec_of(config).check_column(column)
         except ValueError as error:
             raise SchemaError(f"column {name!r} {error}") from None
         group = config.get("keyframe_interval", 1)
@@ -148,7 +149,9 @@ class Clip:
         with read_errors(self.video.location):
             while block := list(islice(frames, count)):
                 files.append(
-                    images.encoded(column, config, images.pixel_cells(column, np.stack(block)))
+                    images.encode(
+                        column, codec_of(config), images.pixel_cells(column, np.stack(block))
+                    )
                 )
         return StoredValues(column, np.concatenate(files))
 

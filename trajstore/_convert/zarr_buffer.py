@@ -32,7 +32,7 @@ from trajstore._convert.reader import (
 )
 from trajstore._convert.video_files import Clip, VideoFile
 from trajstore._display import format_names, keyword, progress_bar
-from trajstore._read.selection import Selection, blocks, rows_per_block
+from trajstore._read.selection import Selection, read_blocks, rows_per_block
 from trajstore._storage.location import Location, PathLike
 from trajstore.errors import (
     CorruptionError,
@@ -282,7 +282,7 @@ def to_zarr(selection: Selection, dest: PathLike) -> None:
             # A block is whole chunks, so zarr never needs one that has left its memory.
             size = rows * max(1, rows_per_block(row_bytes) // rows)
             first = 0
-            for _, steps, columns in blocks(selection, {name: column}, size):
+            for _, steps, columns in read_blocks(selection, {name: column}, size):
                 array[first : first + len(steps)] = kinds[name].to_numpy(columns[name])
                 first += len(steps)
                 _move_files(written, path)

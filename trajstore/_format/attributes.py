@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from trajstore._arrays import Ints, find, run_starts
-from trajstore._columns import values
+from trajstore._columns.cells import to_json
 from trajstore._format.index import Index
 from trajstore.errors import CorruptionError, SchemaError
 
@@ -80,7 +80,7 @@ class Attributes:
             for start in range(0, len(part), 1024):
                 yield from part.slice(start, 1024).to_pylist()
 
-    def beside(self, ids: Ints) -> Any:
+    def for_pieces(self, ids: Ints) -> Any:
         """An Arrow array with a row for each of the sorted `ids`. A repeated id gets null."""
         return pa.concat_arrays(list(self._parts(ids)), pa.system_memory_pool())
 
@@ -132,7 +132,7 @@ def attrs_text(attrs: Mapping[str, Any]) -> str | None:
     if not isinstance(attrs, Mapping):
         raise SchemaError(f"attrs must be a mapping, not {type(attrs).__name__}")
     try:
-        return values.to_json(attrs) if len(attrs) else None
+        return to_json(attrs) if len(attrs) else None
     except UnicodeError as error:
         raise SchemaError(f"attrs has text that is not valid Unicode: {error}") from None
     except ValueError as error:

@@ -149,7 +149,7 @@ def decode(data: bytes) -> Entry:
 
 def _parse_schema(records: list[dict[str, Any]]) -> Schema:
     schema = {
-        record["name"]: Column._checked(
+        record["name"]: Column._validated(
             *itemgetter("kind", "dtype", "shape", "final", "bgr")(record)
         )
         for record in records

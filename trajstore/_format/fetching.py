@@ -129,7 +129,9 @@ class Fetcher:
     blocks: Cache
     """Decoded blocks of table columns."""
 
-    def parsed(self, segment_ids: Iterable[int]) -> dict[int, dict[tuple[str, int], Member]]:
+    def read_manifests(
+        self, segment_ids: Iterable[int]
+    ) -> dict[int, dict[tuple[str, int], Member]]:
         """For each segment, the manifest of the file that holds the column."""
         parts = {key: self.segments[key].part_with(self.name) for key in segment_ids}
         cached = self.manifests.get((key, part.name) for key, part in parts.items())
@@ -144,7 +146,7 @@ class Fetcher:
 
     def members(self, arrays: list[int]) -> list[Member]:
         """What the manifests say of each of the column's `arrays`."""
-        manifests = self.parsed(array // 2 for array in arrays)
+        manifests = self.read_manifests(array // 2 for array in arrays)
         members = []
         for array in arrays:
             member = manifests[array // 2].get((self.name, array))

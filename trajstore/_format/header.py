@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from google_crc32c import value as crc32c
 
-from trajstore._columns import dictionary, video
+from trajstore._columns import codec_table
 from trajstore._columns.codecs import Config
 from trajstore._format import tags
 from trajstore._format.manifest import FILE_NAME
@@ -37,8 +37,7 @@ VERSIONS_FEATURE = "versions"
 KNOWN_FEATURES = frozenset(
     {
         TIME_FEATURE,
-        dictionary.FEATURE,
-        video.FEATURE,
+        *codec_table.FEATURES,
         ATTRS_FEATURE,
         COLUMNS_FEATURE,
         METADATA_FEATURE,
@@ -100,9 +99,8 @@ class Settings:
     @property
     def features(self) -> frozenset[str]:
         """The additions to the format that these settings need."""
-        ids = {config["id"] for config in self.encodings.values() if config}
-        needed = {codec.FEATURE for codec in (dictionary, video) if codec.CODEC in ids}
-        return frozenset(needed | {METADATA_FEATURE} if self.metadata else needed)
+        needed = codec_table.features_of(self.encodings)
+        return needed | {METADATA_FEATURE} if self.metadata else needed
 
     def record(self) -> Record:
         progress = self.unfinished and self.unfinished._asdict()
@@ -124,7 +122,7 @@ class CheckpointSummary:
     next_episode: int
     retired: Mapping[str, Retired]
     writers: Mapping[str, WriterRecord]
-    vacuumed: int
+    last_vacuum: int
     tags: Tags = field(default_factory=Tags)
 
     @classmethod
@@ -148,7 +146,7 @@ class CheckpointSummary:
             "next_episode": self.next_episode,
             "retired": {name: since._asdict() for name, since in self.retired.items()},
             "writers": {name: last._asdict() for name, last in self.writers.items()},
-            "vacuumed": self.vacuumed,
+            "vacuumed": self.last_vacuum,
         } | _without_empty({"tags": _tag_records(self.tags.by_name), "pins": pins})
 
 

@@ -118,7 +118,7 @@ class Index:
         pieces = self.pieces_of(self._episodes_in(segments))
         return pieces.where(np.isin(pieces.segment, list(segments)))
 
-    def changed(self, change: Change) -> tuple["Index", list[int]]:
+    def apply(self, change: Change) -> tuple["Index", list[int]]:
         """The index after an entry, and the segments that lost their last piece to it."""
         if change.is_empty:
             return self, []
@@ -131,7 +131,7 @@ class Index:
         """The index with every sum of rewards unknown, for when the column `reward` is replaced."""
         pieces = self.pieces_of(self.episodes.id)
         unknown = pieces.replace(reward=np.full(len(pieces), np.nan))
-        return Index().changed(Change(added=unknown))[0]
+        return Index().apply(Change(added=unknown))[0]
 
     def _apply(self, change: Change) -> tuple["Index", list[int]]:
         touched = self._touched_episodes(change)

@@ -91,7 +91,7 @@ class LogFiles:
         names = list(map(entry_file, numbers[:_MAX_READ_AHEAD])) if self.storage.is_remote else []
         return dict(zip(names, concurrently(self.read, names), strict=True))
 
-    def hinted(self) -> tuple[int, int]:
+    def read_hint(self) -> tuple[int, int]:
         """The hint's numbers of an entry and a checkpoint, or (-1, 0) if it is absent or torn."""
         data = self.read(HINT) or b""
         numbers = data.split()[:2]
@@ -299,7 +299,7 @@ class Log:
     def _load(self) -> State:
         """Load the newest checkpoint that leads to the end of the log, or else replay it all."""
         while True:
-            hinted, hinted_checkpoint = self.files.hinted()
+            hinted, hinted_checkpoint = self.files.read_hint()
             numbers, checkpoints = self.files.listing()
             last = max([hinted, *numbers[-1:], *checkpoints[-1:]])
             if last < 0 and self.files.read(entry_file(0)) is None:
@@ -311,7 +311,7 @@ class Log:
                 except CorruptionError as problem:
                     problems.append(problem)
             is_same = self.files.listing()[1] == checkpoints
-            if is_same and self.files.hinted()[1] == hinted_checkpoint:
+            if is_same and self.files.read_hint()[1] == hinted_checkpoint:
                 raise problems[0]
             # The log was pruned while it was being loaded, so try again.
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from trajstore._columns import values
+from trajstore._columns.cells import to_json
 from trajstore._columns.schema import Schema, expand, flatten
 from trajstore.errors import ArgumentTypeError, SchemaError
 
@@ -14,12 +14,12 @@ MAX_BYTES = 4 << 20
 Metadata = Mapping[str, Any]
 
 
-def patched(old: Metadata, patch: Any, schema: Schema) -> dict[str, Any]:
+def apply_patch(old: Metadata, patch: Any, schema: Schema) -> dict[str, Any]:
     """`old` with a JSON merge patch: mappings are merged at every level, and None removes a key."""
     if not isinstance(patch, Mapping):
         raise ArgumentTypeError(f"metadata must be a mapping, not {type(patch).__name__}")
     try:
-        plain = json.loads(values.to_json(patch))
+        plain = json.loads(to_json(patch))
     except ValueError as error:
         raise SchemaError(f"metadata {error}") from None
     if plain.get("names") is not None:
@@ -74,7 +74,9 @@ def element_names(metadata: Metadata, schema: Schema) -> dict[str, list[str]]:
     return {name: labels for name, labels in listed if _labels_fit(labels, name, schema)}
 
 
-def fitted(metadata: Metadata, schema: Schema, renamed: Mapping[str, str] = {}) -> dict[str, Any]:
+def fit_to_schema(
+    metadata: Metadata, schema: Schema, renamed: Mapping[str, str] = {}
+) -> dict[str, Any]:
     """`metadata` with its `names` moved to the `renamed` columns, and cut down to fit `schema`."""
     if not schema or not isinstance(metadata.get("names"), Mapping):
         return dict(metadata)
@@ -84,13 +86,13 @@ def fitted(metadata: Metadata, schema: Schema, renamed: Mapping[str, str] = {}) 
     return others | {"names": names} if names else others
 
 
-def agreed(each: list[Metadata]) -> tuple[dict[str, Any], list[str]]:
+def common_metadata(each: list[Metadata]) -> tuple[dict[str, Any], list[str]]:
     """The metadata on which several stores do not differ, and the keys on which they do."""
     common, disputed = {}, []
     for key in dict.fromkeys(key for metadata in each for key in metadata):
         found = [metadata[key] for metadata in each if key in metadata]
         if all(isinstance(value, Mapping) for value in found):
-            common[key], below = agreed(found)
+            common[key], below = common_metadata(found)
             disputed += [f"{key}/{path}" for path in below]
         elif all(value == found[0] for value in found[1:]):
             common[key] = found[0]

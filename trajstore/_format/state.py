@@ -56,13 +56,13 @@ class State:
     """By name, oldest first: files that are no longer used, kept a while for older snapshots."""
     writers: Mapping[str, WriterRecord] = field(default_factory=dict)
     tags: Tags = field(default_factory=Tags)
-    edited: int = -1
+    last_edit: int = -1
     """The number of the last entry that changed columns, trimmed or restored; -1 if none has.
 
     A state that was loaded from a checkpoint may give that checkpoint's number instead."""
-    restored: int = -1
+    last_restore: int = -1
     """Like `edited`, for the last restore alone. No deleted step has come back since."""
-    vacuumed: int = -1
+    last_vacuum: int = -1
     """The number of the last vacuum's entry, or -1.
 
     That vacuum may delete any file that had been written, but not committed, before it."""
@@ -131,7 +131,7 @@ class State:
             # A compaction or a trim does not say which episodes are running.
             seals=not header.retired and not header.replaced,
         )
-        index, emptied = (Index() if replaces_all else self.index).changed(change)
+        index, emptied = (Index() if replaces_all else self.index).apply(change)
         if changes_columns and not replaces_all and _has_new_reward(self, schema, keys):
             index = index.without_rewards()
         attrs = Attributes(revision=header.number) if replaces_all else self.attrs
@@ -164,9 +164,9 @@ class State:
             attrs=attrs,
             **files._asdict(),
             writers=self._writers_after(header, change.trimmed[:, 0], index),
-            edited=header.number if is_edit else self.edited,
-            restored=header.number if may_be_edited else self.restored,
-            vacuumed=header.number if header.vacuum else self.vacuumed,
+            last_edit=header.number if is_edit else self.last_edit,
+            last_restore=header.number if may_be_edited else self.last_restore,
+            last_vacuum=header.number if header.vacuum else self.last_vacuum,
             replay_cost=0 if is_due or header.saved else replay_cost,
         )
 
@@ -190,7 +190,7 @@ class State:
     def checkpoint(self) -> Entry:
         """The entry from which this state can be loaded without its history."""
         summary = CheckpointSummary(
-            self.next_episode, self.retired, self.writers, self.vacuumed, self.tags
+            self.next_episode, self.retired, self.writers, self.last_vacuum, self.tags
         )
         header = Header(
             features=self.features,
@@ -201,7 +201,7 @@ class State:
             uuid=str(self.uuid),
         )
         pieces = self.index.pieces
-        attrs = self.attrs.beside(pieces.episode)
+        attrs = self.attrs.for_pieces(pieces.episode)
         return Entry(header, self.schema, tuple(self.segments.values()), pieces, attrs, self.keys)
 
 

@@ -18,15 +18,15 @@ from trajstore._format.tags import Tag, Tags
 from trajstore.errors import ArgumentError, CorruptionError, storage_errors
 
 
-def version(files: LogFiles, newest: State, at: str | int) -> State:
+def load_version(files: LogFiles, newest: State, at: str | int) -> State:
     """The state that a tag or a commit's number names. Raises unless its files are still kept."""
     with storage_errors(f"read the log of {files.storage.url}"):
         if isinstance(at, str):
-            return tagged(files, newest, tag_named(newest, at))
+            return load_tag(files, newest, tag_named(newest, at))
         number = integer("a commit's number", at, least=0, most=newest.number)
         for tag in newest.tags.by_name.values():
             if tag.number == number:
-                return tagged(files, newest, tag)
+                return load_tag(files, newest, tag)
         state = newest if number == newest.number else _rebuild(files, newest, number)
     if state is None or state.settings.unfinished or not all(map(newest.keeps, state.files)):
         raise ArgumentError(
@@ -51,7 +51,7 @@ def encode_tagged(state: State) -> bytes:
     return encode(bare.checkpoint())
 
 
-def tagged(files: LogFiles, newest: State, tag: Tag) -> State:
+def load_tag(files: LogFiles, newest: State, tag: Tag) -> State:
     """Load the state that a tag keeps."""
     if (data := files.read(tag.file)) is None:
         url = f"{files.storage.url}/{tag.file}"
@@ -79,7 +79,7 @@ def replay_all(files: LogFiles, newest: State) -> Iterator[tuple[State, Entry]]:
 
 def _replay_starts(files: LogFiles) -> list[int]:
     """The numbers at which a replay can begin: 0, and those of the checkpoints."""
-    return sorted({0, files.hinted()[1], *files.listing()[1]})
+    return sorted({0, files.read_hint()[1], *files.listing()[1]})
 
 
 def _replay(files: LogFiles, starts: list[int], newest: State) -> Iterator[tuple[State, Entry]]:
@@ -140,7 +140,7 @@ def last_seen(
     last_complete = start
     for state in _states_since(files, start):
         count = record_addresses(state, is_gone).sum()
-        if not count and newest.restored <= state.number:  # No restore brings them back later.
+        if not count and newest.last_restore <= state.number:  # No restore brings them back later.
             break
         if count == is_gone.sum():
             last_complete = state

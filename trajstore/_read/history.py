@@ -25,7 +25,7 @@ def history(storage: Storage) -> pd.DataFrame:
         for name, tag in log.state.tags.by_name.items():
             names[tag.number].append(name)
             if tag.number not in rows:  # Its entry was pruned.
-                state = versions.tagged(log.files, log.state, tag)
+                state = versions.load_tag(log.files, log.state, tag)
                 rows[tag.number] = _row(state, tag.time, "")
     numbers = sorted(rows)
     labels = ["number", "time", "action", "episodes", "steps", "tags"]

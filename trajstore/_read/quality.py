@@ -12,7 +12,7 @@ from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column
 from trajstore._display import progress_bar
 from trajstore._format.table import Table
-from trajstore._read.selection import Selection, StepBlock, blocks, rows_per_block
+from trajstore._read.selection import Selection, StepBlock, read_blocks, rows_per_block
 from trajstore._read.source import allocate
 from trajstore._read.stats import channel_axis
 
@@ -61,10 +61,12 @@ def quality(selection: Selection) -> pd.DataFrame:
             for group in measurer.groups(episodes):
                 parts.append(measurer.measure(group))
                 bar.update(len(group))
-    return judged(episodes, {name: np.concatenate([x[name] for x in parts]) for name in NAMES})
+    return flag_episodes(
+        episodes, {name: np.concatenate([x[name] for x in parts]) for name in NAMES}
+    )
 
 
-def judged(episodes: Table, measures: Mapping[str, Floats]) -> pd.DataFrame:
+def flag_episodes(episodes: Table, measures: Mapping[str, Floats]) -> pd.DataFrame:
     """The table of `quality`, from the episodes' `measures`. A measure of NaN raises no flag."""
     index = pd.Index(episodes.id, name="episode", copy=True)
     table = pd.DataFrame({"length": episodes.stop - episodes.start, **measures}, index)
@@ -146,7 +148,7 @@ class Measurer:
         chosen = replace(self._selection, kept=episodes, filters=(_keep_all,))
         size = rows_per_block(8 * sum(math.prod(x.shape) for x in self._numbers.values()))
         previous_rows: dict[str, tuple[Floats, Floats]] = {}
-        for block in blocks(chosen, self._numbers, size):
+        for block in read_blocks(chosen, self._numbers, size):
             with np.errstate(all="ignore"):
                 self._add_block(measures, episodes, block, previous_rows)
         for name in ("movement", "action_change"):

@@ -61,7 +61,7 @@ class Selection:
         """The selected columns, in the form in which they are read."""
         names = list(self.state.schema)
         for keep, paths in self.projections if names else ():
-            if not keep and self.state.edited >= 0:  # An edit may have dropped them already.
+            if not keep and self.state.last_edit >= 0:  # An edit may have dropped them already.
                 paths = tuple(path for path in paths if any(is_under(x, path) for x in names))
             named = expand(paths, names)
             names = named if keep else [name for name in names if name not in named]
@@ -71,7 +71,7 @@ class Selection:
         column = self.state.schema[name]
         if name in self.sizes and kind_of(column).has_files:
             return replace(column, shape=(*self.sizes[name], *column.shape[2:]))
-        return column._undecoded if name in self.undecoded else column
+        return column._as_files if name in self.undecoded else column
 
     @cached_property
     def names(self) -> dict[str, list[str]]:
@@ -196,7 +196,7 @@ def rows_per_block(row_bytes: int) -> int:
     return max(1, BLOCK_BYTES // (_ADDRESS_BYTES + row_bytes))
 
 
-def block(selection: Selection, schema: Schema, first: int, size: int) -> StepBlock:
+def read_block(selection: Selection, schema: Schema, first: int, size: int) -> StepBlock:
     """Read up to `size` rows from row `first` on, with all episodes laid end to end."""
     rows, episodes = np.arange(first, min(first + size, selection.num_steps)), selection.episodes
     at = selection.ends.searchsorted(rows, "right")
@@ -207,7 +207,7 @@ def block(selection: Selection, schema: Schema, first: int, size: int) -> StepBl
     return StepBlock(ids, steps, columns)
 
 
-def blocks(selection: Selection, schema: Schema, size: int) -> Iterator[StepBlock]:
+def read_blocks(selection: Selection, schema: Schema, size: int) -> Iterator[StepBlock]:
     """Read all steps in order, `size` at a time."""
     for first in range(0, selection.num_steps, size):
-        yield block(selection, schema, first, size)
+        yield read_block(selection, schema, first, size)

@@ -305,7 +305,9 @@ class Source:
     def _get_caches(self, state: State) -> _Caches:
         """The caches. They are made at the first read, since the schema divides their budget."""
         caches = self._caches
-        if caches is None or (state.edited >= 0 and not caches.has_tables and _has_tables(state)):
+        if caches is None or (
+            state.last_edit >= 0 and not caches.has_tables and _has_tables(state)
+        ):
             caches = self._caches = _make_caches(self.storage, self.options, _has_tables(state))
         return caches
 

@@ -10,7 +10,7 @@ from trajstore._arrays import Array, Floats, Ints, as_array
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema
 from trajstore._display import progress_bar
-from trajstore._read.selection import Selection, blocks, rows_per_block
+from trajstore._read.selection import Selection, read_blocks, rows_per_block
 from trajstore.errors import ArgumentError, TooLargeError
 
 MAX_ELEMENTS = 1 << 14
@@ -38,7 +38,7 @@ def stats(
         progress_bar(selection.source.storage.url, selection.num_steps, "steps") as bar,
         np.errstate(all="ignore"),
     ):
-        for block in blocks(selection, schema, size):
+        for block in read_blocks(selection, schema, size):
             for name, rows in block.columns.items():
                 summaries[name].add(kind_of(schema[name]).to_numpy(rows))
             bar.update(len(block.step))

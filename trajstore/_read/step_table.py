@@ -15,7 +15,7 @@ from trajstore._columns.cells import raw_bytes
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema
 from trajstore._display import format_names
-from trajstore._read.selection import Selection, StepBlock, block, blocks, rows_per_block
+from trajstore._read.selection import Selection, StepBlock, read_block, read_blocks, rows_per_block
 from trajstore.errors import SchemaError, TooLargeError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -88,8 +88,10 @@ def step_stream(selection: Selection, paths: str | Iterable[str] | None) -> Any:
             arrays += kind_of(column).to_arrow(steps.columns[name])
         return pa.record_batch(arrays, names)
 
-    empty = batch(block(selection, schema, 0, 0))
-    batches = map(batch, blocks(selection, schema, rows_per_block(row_bytes(selection, schema))))
+    empty = batch(read_block(selection, schema, 0, 0))
+    batches = map(
+        batch, read_blocks(selection, schema, rows_per_block(row_bytes(selection, schema)))
+    )
     return pa.RecordBatchReader.from_batches(empty.schema, batches)
 
 

@@ -42,7 +42,7 @@ class StoredEpisode(Episode):
         self._loaded: dict[str, Any] = {}
 
     @classmethod
-    def at(cls, selection: Selection, position: int, *, traces_frames: bool = True) -> Self:
+    def at(cls, selection: Selection, position: int, *, traces_frames: bool = False) -> Self:
         """The episode at a position of the selection.
 
         `_result_to_store` recognises its frames only with `traces_frames`.
@@ -151,7 +151,7 @@ class StoredEpisode(Episode):
             return value
         first = int(steps.min())
         files = self._read_stored([name], first, int(steps.max()) + 1)[name]
-        return files[steps - first].edited(name, np.asarray(value), axes)
+        return files[steps - first].with_edits(name, np.asarray(value), axes)
 
     def _rows_to_store(self, first: int, last: int) -> dict[str, Any]:
         unread = [name for name in self._names if name not in self._loaded]

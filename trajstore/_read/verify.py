@@ -65,7 +65,7 @@ def _versions(
     yield None, state
     for name, tag in state.tags.by_name.items():
         try:
-            yield name, versions.tagged(source.log.files, state, tag)
+            yield name, versions.load_tag(source.log.files, state, tag)
         except CorruptionError as error:
             if tag in source.log.refresh().tags.by_name.values():
                 problems.append(_problem_of_tag(Problem(tag.file, str(error)), name))
@@ -83,7 +83,7 @@ def _problem_of_tag(problem: Problem, name: str) -> Problem:
 def _log_problems(log: Log) -> Iterator[Problem]:
     """The files of the log that are damaged, and the entries that are missing."""
     files = log.files
-    last = max(files.hinted()[0], log.state.number)
+    last = max(files.read_hint()[0], log.state.number)
     numbers, checkpoints = files.listing()
     if not numbers and files.storage.is_remote:  # A web server cannot list the log.
         return

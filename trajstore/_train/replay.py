@@ -467,7 +467,7 @@ class _TailSource:
             places = ids[:, None] + wanted
             for name, slices in out.items():
                 rows, kind = self.tail.rows(name, places), kind_of(self.schema[name])
-                slices[...] = kind.load_unread(rows) if kind.has_files else rows
+                slices[...] = kind.load_stored(rows) if kind.has_files else rows
 
 
 def _replace_rows(leaves: Leaves, rows: Ints, others: Leaves) -> None:

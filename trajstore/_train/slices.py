@@ -427,7 +427,7 @@ class DatasetSnapshot:
         attributes = self.attributes[member]
         attrs = None if attributes is None else attributes.at(positions)
         episodes, state = self.selections[member].episodes, self.selections[member].state
-        columns = StoreColumns.of(state) if state.edited >= 0 else None
+        columns = StoreColumns.of(state) if state.last_edit >= 0 else None
         return Draw(
             episodes.id[positions],
             starts,

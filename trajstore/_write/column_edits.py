@@ -104,11 +104,11 @@ def _columns_entry(
     old = state.settings
     kept = {name: new for name, new in names.items() if new not in added}
     configs = {new: old.encodings[name] for name, new in kept.items() if name in old.encodings}
-    labelled = metadata.fitted(old.metadata, {name: state.schema[name] for name in names})
+    labelled = metadata.fit_to_schema(old.metadata, {name: state.schema[name] for name in names})
     settings = replace(
         old,
         encodings=configs | dict(added_configs),
-        metadata=metadata.fitted(labelled, schema, names),
+        metadata=metadata.fit_to_schema(labelled, schema, names),
     )
     header = Header(features=frozenset({COLUMNS_FEATURE}), settings=settings)
     return Entry(header, schema, keys={name: key for name, key in keys.items() if key != name})
@@ -293,7 +293,7 @@ class ColumnAdder:
 
     def _write_missing(self, transaction: Transaction, state: State) -> None:
         """Write a file for each segment that lacks one. Others may have appended or compacted."""
-        if state.restored > self._seen.number:  # Rows that were dead may be live again.
+        if state.last_restore > self._seen.number:  # Rows that were dead may be live again.
             self._files = {}
         has_results = self._has_results_for(state)
         if not has_results or not state.segments.keys() <= self._files.keys():
@@ -313,7 +313,7 @@ class ColumnAdder:
         """Whether the function has seen every step of `state`, with the values that it has now."""
         seen, episodes = self._seen, state.index.episodes
         was_replaced = any(state.key_of(name) != seen.key_of(name) for name in self.added)
-        if was_replaced or state.restored > seen.number:
+        if was_replaced or state.last_restore > seen.number:
             return False
         at, found = find(seen.index.episodes.id, episodes.id)
         if not found.all():

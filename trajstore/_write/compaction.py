@@ -86,7 +86,7 @@ def _with_old_columns(source: Source, state: State) -> set[int]:
     files = source.reader(state).fetcher(*next(iter(state.stored.items())), state.segments)
     tidy = set()
     for first in range(0, len(single), _RECENT):
-        for key, members in files.parsed(single[first : first + _RECENT]).items():
+        for key, members in files.read_manifests(single[first : first + _RECENT]).items():
             if all(column in state.stored for column, _ in members):
                 tidy.add(key)
     return state.segments.keys() - tidy
@@ -139,7 +139,7 @@ def _move(source: Source, state: State, old: dict[int, Segment], outputs: list[T
         transaction.write_segments(segments, columns)
 
     def propose(now: State) -> Entry | None:
-        if now.edited > state.number:
+        if now.last_edit > state.number:
             return None
         moved, live = _surviving(now, transaction.written.pieces), _live_rows(now, old)
         if not live or moved.length.sum() != sum(live.values()):  # Another compaction was first.

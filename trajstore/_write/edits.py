@@ -155,7 +155,7 @@ def _are_close(given: Any, actual: Any) -> bool:
 
 def set_metadata(transaction: Transaction, patch: Any) -> None:
     def propose(state: State) -> Entry | None:
-        new = metadata.patched(state.settings.metadata, patch, state.schema)
+        new = metadata.apply_patch(state.settings.metadata, patch, state.schema)
         if json.dumps(new) == json.dumps(state.settings.metadata):
             return None
         return Entry(Header(settings=replace(state.settings, metadata=new)))
@@ -237,7 +237,7 @@ def _trimmed_pieces(
 def restore(transaction: Transaction, at: str | int) -> None:
     """Make an earlier version the newest, by listing its segments and pieces again."""
     source = transaction.source
-    version = versions.version(source.log.files, source.log.refresh(), at)
+    version = versions.load_version(source.log.files, source.log.refresh(), at)
 
     def propose(state: State) -> Entry:
         check_not_recording(state, "restore a version")
@@ -272,7 +272,7 @@ def bring_back(source: Source, before: State, episode: int) -> None:
         all_pieces = in_order(state.index.joined.pieces_without(ids).extended(pieces))
         attrs = () if state.index.contains(ids)[0] else ((episode, before.attrs.text(episode)),)
         segments = tuple((needed | state.segments).values())
-        texts = state.attrs.beside(all_pieces.episode)
+        texts = state.attrs.for_pieces(all_pieces.episode)
         header = Header(reset=True, attrs=attrs)
         return Entry(header, state.schema, segments, all_pieces, texts, state.keys)
 

@@ -42,7 +42,7 @@ def evictions(
             listed += record.running
             spared += record.running if is_recording(name, record) else ()
     spared_ids = np.unique(np.array(spared, np.int64))
-    index, _ = state.index.changed(Change(added=added, seals=False))
+    index, _ = state.index.apply(Change(added=added, seals=False))
 
     # Only the oldest episodes are considered. More are taken until the last loses nothing.
     count = _FIRST_LOOK + 2 * len(spared)

@@ -272,7 +272,7 @@ class Flusher:
         listed = set(record.running if record else ())
         ids = np.fromiter(self._ids.values(), np.int64)
         continued = listed.union(ids[state.index.contains(ids)].tolist())
-        if state.edited >= 0:
+        if state.last_edit >= 0:
             continued -= self._edited_ids(state)
         return {number: episode for number, episode in self._ids.items() if episode in continued}
 

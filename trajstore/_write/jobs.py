@@ -25,7 +25,7 @@ from trajstore._display import progress_bar
 from trajstore._format.entry import Entry
 from trajstore._format.header import Header, JobProgress, Settings
 from trajstore._format.log import Log
-from trajstore._format.metadata import fitted
+from trajstore._format.metadata import fit_to_schema
 from trajstore._format.state import State
 from trajstore._read.source import Options, Source
 from trajstore._storage import Storage, storage_at
@@ -101,7 +101,7 @@ class Target(NamedTuple):
         """The settings of the new store, once it has that schema."""
         copied = {name: config for name, config in self.copied_configs.items() if name in schema}
         asked = self.encodings.resolve(schema) if schema else {}
-        return Settings(encodings=copied | asked, metadata=fitted(self.metadata, schema))
+        return Settings(encodings=copied | asked, metadata=fit_to_schema(self.metadata, schema))
 
 
 class UnfinishedStore:

@@ -70,7 +70,7 @@ class MapWork:
             at = int(self._first_items.searchsorted(number, "right")) - 1
             selection = self.selections[at]
             position = number - self._first_items[at]
-            episode = StoredEpisode.at(selection, position)
+            episode = StoredEpisode.at(selection, position, traces_frames=True)
             label = f"episode {episode.id} of {selection.source.storage.url}"
             results = [episode] if function is None else _apply(function, episode, label)
             steps = range(episode.start, episode.start + episode.length)
@@ -151,7 +151,7 @@ def copy_store(source: Source, state: State, storage: Storage) -> Source:
         state = source.retrying(copy_files, state)
         for name, tag in state.tags.by_name.items():
             try:
-                version = copy_files(versions.tagged(source.log.files, state, tag))
+                version = copy_files(versions.load_tag(source.log.files, state, tag))
             except CorruptionError:
                 if tag in source.log.refresh().tags.by_name.values():
                     raise

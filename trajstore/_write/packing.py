@@ -104,7 +104,7 @@ def encode_frames(
         for name, rows in columns.items():
             kind = kind_of(schema[name])
             if kind.has_files:
-                columns[name] = kind.encoded(rows, configs.get(name))
+                columns[name] = kind.encode_frames(rows, configs.get(name))
             elif copy:
                 columns[name] = rows.copy()
             episode.size += raw_bytes(columns[name])

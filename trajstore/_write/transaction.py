@@ -311,7 +311,7 @@ class Transaction:
         def full_entry(state: State) -> Entry | None:
             nonlocal are_usable, released
             has_other_keys = len(written.pieces) > 0 and state.keys != before.keys
-            are_usable = state.vacuumed <= before.number and not has_other_keys
+            are_usable = state.last_vacuum <= before.number and not has_other_keys
             entry = propose(state) if are_usable else None
             if entry is None:
                 return None

@@ -189,7 +189,7 @@ class Writer:
             self._has_chosen_records = True
         for columns in (steps, following):
             for name, rows in columns.items():
-                columns[name] = kind_of(schema[name]).detached(rows)
+                columns[name] = kind_of(schema[name]).copy_pixels(rows)
 
         def by_env(columns: dict[str, Array]) -> dict[str, Array]:
             """The columns as `[environments, steps, ...]`."""

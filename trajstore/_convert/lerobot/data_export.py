@@ -165,11 +165,11 @@ def _image_files(column: Column, rows: Array) -> Array:
     """A file for each frame: the stored one if Pillow reads the same pixels from it, else a PNG."""
     plain = Column("image", column.dtype, column.shape)
     if rows.dtype != object:
-        return images.encoded(plain, images.LOSSLESS, images.pixel_cells(plain, rows))
+        return images.encode(plain, None, images.pixel_cells(plain, rows))
     files = rows.copy()
     others = [at for at, cell in enumerate(rows) if not _reads_alike(column, cell)]
     if others:
-        files[others] = _image_files(plain, kind_of(column).load_unread(rows[others]))
+        files[others] = _image_files(plain, kind_of(column).load_stored(rows[others]))
     return files
 
 

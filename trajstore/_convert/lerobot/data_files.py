@@ -167,5 +167,6 @@ def _read_tiffs(key: str, files: list[bytes]) -> Any:
         check_size(repr(key), (len(files), *first.shape), first.dtype)
         return np.stack([pixels(file) for file in files])
     column = Column("image", first.dtype.name, first.shape)
-    encoded = [stills.encode(column, images.LOSSLESS, pixels(file)) for file in files]
+    png = stills.PngCodec(images.LOSSLESS)
+    encoded = [png.encode_frame(column, pixels(file)) for file in files]
     return convention.frames(key, encoded, column)

@@ -17,7 +17,7 @@ from trajstore._convert.export import Notices, episode_attrs, new_path
 from trajstore._convert.lerobot import data_export, features, video_export
 from trajstore._convert.lerobot.data_export import Tasks, as_list, subtasks_of
 from trajstore._display import keyword, progress_bar
-from trajstore._read.selection import Selection, block
+from trajstore._read.selection import Selection, read_block
 from trajstore._read.stats import MAX_ELEMENTS, stats
 from trajstore._storage.location import PathLike
 from trajstore.errors import ArgumentError
@@ -244,7 +244,7 @@ def _camera_statistics(selection: Selection, name: str) -> dict[str, Any]:
     frames = min(selection.num_steps, _SAMPLED_FRAMES)
     counts = np.zeros((channels, levels), np.int64)
     for row in np.linspace(0, selection.num_steps - 1, frames).round():
-        [frame] = block(selection, {name: column}, int(row), 1).columns[name]
+        [frame] = read_block(selection, {name: column}, int(row), 1).columns[name]
         for channel, pixels in enumerate(frame[::stride, ::stride].reshape(-1, channels).T):
             counts[channel] += np.bincount(pixels, minlength=levels)
 

@@ -11,7 +11,7 @@ from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column
 from trajstore._convert import export
 from trajstore._display import format_names
-from trajstore._read.selection import Selection, blocks, rows_per_block
+from trajstore._read.selection import Selection, read_blocks, rows_per_block
 from trajstore.errors import SchemaError
 
 OWN_COLUMNS = {
@@ -95,7 +95,7 @@ def _is_step_over_fps(selection: Selection, fps: float) -> bool:
         return False
     return all(
         np.allclose(columns["timestamp"].ravel(), steps / fps, rtol=2e-7, atol=TOLERANCE)
-        for _, steps, columns in blocks(selection, {"timestamp": column}, rows_per_block(8))
+        for _, steps, columns in read_blocks(selection, {"timestamp": column}, rows_per_block(8))
     )
 
 
@@ -103,7 +103,7 @@ def _is_counted_from_0(selection: Selection, replaced: list[str]) -> bool:
     if "index" not in replaced:
         return True
     first = 0
-    for block in blocks(selection, {"index": selection.schema["index"]}, rows_per_block(8)):
+    for block in read_blocks(selection, {"index": selection.schema["index"]}, rows_per_block(8)):
         counted = np.arange(first, first + len(block.step))
         if not np.array_equal(block.columns["index"].ravel(), counted):
             return False

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from trajstore._columns import values
 from trajstore._columns.kinds import DamagedValueError
 from trajstore._columns.schema import Column
-from trajstore._columns.video import DECODERS, Frame, PacketGroup, library
+from trajstore._columns.video import DECODERS, Frame, PacketGroup, import_av
 from trajstore._convert.export import EpisodePart, Notices, episode_parts
 from trajstore._convert.lerobot import features
 from trajstore._read.selection import Selection, rows_per_block
@@ -161,7 +161,7 @@ class Mp4:
     """An mp4 file at a constant rate, written from packets that are encoded already."""
 
     def __init__(self, path: Path, first: PacketGroup, rate: Fraction) -> None:
-        self._av = av = library()
+        self._av = av = import_av()
         self.stream, self.pixel_format = first.stream, _pixel_format(first)
         self.count = self.size = 0
         """The frames and bytes so far."""
@@ -201,7 +201,7 @@ class Mp4:
 
 def _pixel_format(group: PacketGroup) -> str:
     """The pixel format, which a VP9 file must state and only a decoder can tell."""
-    av = library()
+    av = import_av()
     context = av.CodecContext.create(DECODERS[group.stream.codec], "r")
     context.thread_count, context.extradata = 1, group.stream.setup or None
     packet = av.Packet(len(group.packets[0]))
