@@ -62,7 +62,7 @@ class Arena:
     wanted: frozenset[str] = frozenset()
     """The columns that batches have asked for, whether or not they fit."""
     capacity: int = 0
-    attachment: "Attachment | None" = None
+    attachment: "SharedFile | None" = None
     """Set if other workers share the values. Such an arena has no room for more segments."""
     columns: dict[str, CachedColumn] = field(default_factory=dict)
     used: int = 0
@@ -158,19 +158,19 @@ class SharedColumns:
         """Whether the file was laid out for the segments and columns of `state`."""
         return self.segments.keys() == state.segments.keys() and self.keys == state.stored.keys()
 
-    def attach(self) -> "Attachment | None":
+    def attach(self) -> "SharedFile | None":
         """Open the file in a worker. None if the parent is on another machine, or has closed it."""
         for process in ("self", self.parent_pid):  # A forked worker has inherited the descriptor.
             path = f"/proc/{process}/fd/{self.descriptor}"
             try:
                 if self.name in os.readlink(path):
-                    return Attachment(self, os.open(path, os.O_RDWR))
+                    return SharedFile(self, os.open(path, os.O_RDWR))
             except OSError:
                 continue
         return None
 
 
-class Attachment:
+class SharedFile:
     """One worker's handle on the shared file."""
 
     def __init__(self, shared: SharedColumns, descriptor: int) -> None:

@@ -55,7 +55,7 @@ class Options:
         return self.trusted or codec in self.codecs
 
 
-class _Request(NamedTuple):
+class _GatherRequest(NamedTuple):
     """The arguments of one gather. The arrays in `outs` are under the columns' keys."""
 
     ids: Ints
@@ -74,11 +74,13 @@ class _Request(NamedTuple):
         has_finals = all(column and column.final for column in columns)
         return state.index.joined.holds(self.ids, self.steps, has_finals)
 
-    def for_episode(self, episode: int) -> "_Request":
+    def for_episode(self, episode: int) -> "_GatherRequest":
         """The same request for one episode only. It reuses the first rows of the output arrays."""
         rows = np.flatnonzero(self.ids == episode)
         outs = [{key: slices[: len(rows)] for key, slices in out.items()} for out in self.outs]
-        return _Request(self.ids[rows], [some[rows] for some in self.steps], outs, self.threads)
+        return _GatherRequest(
+            self.ids[rows], [some[rows] for some in self.steps], outs, self.threads
+        )
 
 
 class _Caches(NamedTuple):
@@ -132,7 +134,7 @@ class Source:
         keys = (keys or {}) if snapshot is None else snapshot.keys
         if keys:
             outs = [{keys.get(name, name): rows for name, rows in out.items()} for out in outs]
-        request = _Request(ids, steps, outs, threads)
+        request = _GatherRequest(ids, steps, outs, threads)
         try:
             self._gather_with_retries(snapshot, keys, request, cache)
         except CorruptionError:
@@ -144,7 +146,7 @@ class Source:
             raise
 
     def _gather_with_retries(
-        self, snapshot: State | None, keys: Mapping[str, str], request: _Request, cache: bool
+        self, snapshot: State | None, keys: Mapping[str, str], request: _GatherRequest, cache: bool
     ) -> None:
         """Read from the newest state or, if that lacks the steps, from where they last lay."""
 
@@ -161,7 +163,7 @@ class Source:
                 return self._gather_deleted(snapshot, request)
         raise self._missing_error(keys, request)
 
-    def _gather_from(self, state: State, request: _Request, cache: bool) -> None:
+    def _gather_from(self, state: State, request: _GatherRequest, cache: bool) -> None:
         """Find the steps' addresses in `state`, and read them from the cache or the files."""
         ids, steps, outs, threads = request
         pieces = state.index.joined
@@ -189,7 +191,7 @@ class Source:
         columns = {key: state.stored[key] for key in keys}
         self.reader(state).read(columns, state.segments, addresses, outs, threads)
 
-    def _gather_deleted(self, snapshot: State, request: _Request) -> None:
+    def _gather_deleted(self, snapshot: State, request: _GatherRequest) -> None:
         """Read steps that were deleted since the `snapshot`. Their files are kept for a while."""
         # A view reads one deleted episode after another, and should not replay the log for each.
         older = self._before_deletion or snapshot
@@ -204,7 +206,9 @@ class Source:
             state = replace(snapshot, segments=found.segments)
             self._read_files(state, outs[0], found.addresses, outs, threads)
 
-    def _missing_error(self, keys: Mapping[str, str], request: _Request) -> MissingEpisodeError:
+    def _missing_error(
+        self, keys: Mapping[str, str], request: _GatherRequest
+    ) -> MissingEpisodeError:
         """The error that names the requested columns or episodes which the store has lost."""
         newest = self.log.state
         names = {key: name for name, key in keys.items()}
