@@ -80,7 +80,11 @@ def open(
     options = Options(_whole_number("cache_bytes", cache_bytes, least=0), bool(trusted), parsed.ids)
     source, is_new = open_source(storage, options, mode)
     if mode == "x" and not is_new:
-        raise StoreExistsError(f"there is a store at {storage.url} already: open it with 'a'")
+        is_unfinished = source.log.state.settings.unfinished
+        advice = (
+            "it is unfinished, and remove() deletes it" if is_unfinished else "open it with 'a'"
+        )
+        raise StoreExistsError(f"there is a store at {storage.url} already: {advice}")
     if source.log.state.settings.unfinished:
         raise StoreNotFoundError(
             f"{storage.url} is unfinished: run the call that was making it again (a map with "

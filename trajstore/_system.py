@@ -89,7 +89,7 @@ class AutoResetEvent:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Unlocked while the event is set, as it is at first.
 
-    def ring(self) -> None:
+    def set(self) -> None:
         with suppress(RuntimeError):  # The event is set already.
             self._lock.release()
 

@@ -112,7 +112,10 @@ class WorkerError(Error, RuntimeError):
 
 
 class FunctionError(Error, RuntimeError):
-    """The function given to `map` or `add_columns` raised the exception in `__cause__`."""
+    """The function given to `map` or `add_columns` raised an exception that is not trajstore's.
+
+    That exception is in `__cause__`. If it comes from Ray or cannot be pickled, its traceback is.
+    """
 
 
 class StorageError(Error, OSError):

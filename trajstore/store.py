@@ -67,7 +67,7 @@ class View:
 
     @property
     def _selection(self) -> Selection:
-        """The episodes and columns to read now. A store's follow its own commits."""
+        """The episodes and columns to read now. `Store` adds its own commits."""
         return self._snapshot
 
     @property

@@ -123,3 +123,10 @@ def test_a_killed_run_leaves_no_worker_and_goes_on(path, out, tmp_path, how):
     Path(f"{out}.fast").touch()
     assert b"keeps the 1 episodes" in subprocess.run(command, capture_output=True).stderr
     assert inventory(trajstore.open(out)) == inventory(source)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_functions_own_exception_is_the_cause(path, out, workers):
+    with pytest.raises(trajstore.FunctionError) as caught:
+        filled(path, [1] * 4).map(lambda x: {"x": [1 / (x.id - 2)]}, out, workers=workers)
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)

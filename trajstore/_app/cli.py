@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from trajstore._app import cli_commands, edit_commands
-from trajstore._app.report import Report
+from trajstore._app import cli_commands
+from trajstore._app.cli_report import Report
 from trajstore._convert.detect import FORMATS
 from trajstore._display import shell_advice, truncate
 from trajstore._format import compiled
@@ -143,21 +143,21 @@ def _build_parser() -> ArgumentParser:
     option = command(cli_commands.copy, "store", "dest", columns=True)
     option("--skip-damaged", action="store_true", help="leave out the episodes that verify names")
 
-    option = command(edit_commands.set_attrs, "store", "file", writes=True)
+    option = command(cli_commands.set_attrs, "store", "file", writes=True)
     option("--text", nargs="+", action="extend", default=[], metavar="COLUMN", help="keep as text")
     option("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
     option("--encoding", help="of a file that is not UTF-8, such as cp1252")
 
-    option = command(edit_commands.delete, "store", writes=True)
+    option = command(cli_commands.delete, "store", writes=True)
     option("ids", type=int, nargs="+", metavar="EPISODE", help="an id")
 
-    option = command(edit_commands.tag, "store", writes=True)
+    option = command(cli_commands.tag, "store", writes=True)
     option("name", nargs="?", metavar="NAME", help="the tag to make")
     option("--remove", metavar="NAME", help="remove this tag, and free what only it holds")
 
-    command(edit_commands.history, "store")
+    command(cli_commands.history, "store")
 
-    option = command(edit_commands.restore, "store", writes=True)
+    option = command(cli_commands.restore, "store", writes=True)
     option("version", metavar="VERSION", help="a tag, or a commit's number")
 
     command(cli_commands.compact, "store", writes=True)

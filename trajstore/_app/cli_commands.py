@@ -1,22 +1,74 @@
-"""The commands that read, convert and tidy a store. Each docstring is a command's help."""
+"""The commands of `trajstore`. Each one's docstring is its help."""
 
 import json
 from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 import trajstore
 from trajstore import Store, View
-from trajstore._app import pictures
-from trajstore._app.report import Report, table
-from trajstore._app.stores import opened, summary, summary_line, summed_up
+from trajstore._app import cli_labels, pictures
+from trajstore._app.cli_report import Report, table
+from trajstore._convert.csv_file import Sheet
 from trajstore._display import format_bytes, truncate
 from trajstore._read.sizes import sizes
 from trajstore.errors import ArgumentError, CorruptionError, needs_extra, storage_errors
+
+
+def open_store(args: Namespace, mode: Literal["r", "a"] = "r") -> Store:
+    """Open the existing store that the arguments name, at the version of --at if there is one."""
+    options = {"trusted": args.trusted, "storage_options": args.storage_options}
+    store = trajstore.open(args.store, **options)  # Fails where "a" would create a store.
+    if mode == "a":
+        return trajstore.open(args.store, mode, **options)
+    if args.at is None:
+        return store
+    return trajstore.open(args.store, at=parse_version(store, args.at), **options)
+
+
+def parse_version(store: Store, text: str) -> str | int:
+    """The tag or commit number that `text` means. In a shell, the tag "3" looks like a number."""
+    if not text.isdecimal():
+        return text
+    number, tagged = int(text), store.tags.get(text)
+    if tagged is None:
+        return number
+    if number != tagged and number <= commit_number(store):
+        raise ArgumentError(
+            f"{text} is both a tag and a commit's number: write {tagged} for the tag, which names "
+            f"that commit, or 0{text} for commit {number}"
+        )
+    return text
+
+
+def commit_number(store: Store) -> int:
+    return store._selection.state.number
+
+
+def summary(store: Store) -> dict[str, Any]:
+    stored = sum(file.size for file in store._selection.state.files.values())
+    return {
+        "path": store.path,
+        "episodes": len(store),
+        "steps": store.num_steps,
+        "stored_bytes": stored,
+    }
+
+
+def summary_line(store: Store) -> str:
+    path, episodes, steps, stored = summary(store).values()
+    counts = f"{episodes:,} episodes, {steps:,} steps"
+    return f"{truncate(path, 1000)}: {counts}, {format_bytes(stored)} stored"
+
+
+def summary_report(store: Store, remark: str = "", **details: Any) -> Report:
+    """A report of the store's summary. `remark` is added to the text, and `details` to JSON."""
+    return Report(summary(store) | details, lambda: summary_line(store) + remark)
+
 
 EXPORTS = ("lerobot", "minari", "zarr", "parquet")
 
@@ -25,7 +77,7 @@ _MAX_ELEMENTS = 32
 
 def info(args: Namespace) -> Report:
     """Columns, shapes, encodings and sizes; metadata and tags."""
-    store = opened(args)
+    store = open_store(args)
     rows, columns, total = [], {}, 0
     for name, size in sizes(store._selection).items():
         column = store.schema[name]
@@ -70,7 +122,7 @@ def _metadata_rows(metadata: dict[str, Any]) -> list[list[str]]:
 
 def episodes(args: Namespace) -> Report:
     """A row for each episode: length, reward and attributes."""
-    frame = opened(args).episodes()
+    frame = open_store(args).episodes()
     id_label = "episode"
     while id_label in frame:  # An attribute may have any name.
         id_label = f"_{id_label}"
@@ -83,7 +135,7 @@ def episodes(args: Namespace) -> Report:
 
 def stats(args: Namespace) -> Report:
     """Mean, deviation, extremes and quantiles of each numeric element."""
-    statistics = opened(args).stats(args.columns)
+    statistics = open_store(args).stats(args.columns)
     rows = []
     keys = ["mean", "std", "min", "q01", "q50", "q99", "max", "nans"]
     for name, values in statistics.items():
@@ -100,7 +152,7 @@ def stats(args: Namespace) -> Report:
 
 def show(args: Namespace) -> Report:
     """Draw the store, or one episode; or make a video of one."""
-    store = opened(args)
+    store = open_store(args)
     is_overview = args.episode is None
     name = Path(store.path).stem + ("" if is_overview else f"-{args.episode}")
     file = Path(args.output or f"{name}.png")
@@ -126,7 +178,7 @@ def view(args: Namespace) -> Report:
         raise ArgumentError("a version can only be read: leave out --edit or --at")
     if not 0 <= args.port < 1 << 16:
         raise ArgumentError(f"a port is from 0 to 65535, not {args.port}")
-    store = opened(args, "a" if args.edit else "r")
+    store = open_store(args, "a" if args.edit else "r")
     with needs_extra("view"):
         from trajstore._app.viewer_server import Server
 
@@ -140,7 +192,7 @@ def view(args: Namespace) -> Report:
 def verify(args: Namespace) -> Report:
     """Read every file, and name the episodes that damage affects."""
     try:
-        store = opened(args)
+        store = open_store(args)
     except CorruptionError as error:
         text = f"{error}. The store does not open: see 'Damage' in docs/durability.md"
         data: dict[str, Any] = {
@@ -179,14 +231,14 @@ def import_(args: Namespace) -> Report:
     keys = ["format", "split", "columns", "max_episodes", "missing", "ends", "workers"]
     options = {key: getattr(args, key) for key in [*keys, "storage_options"]}
     options |= {"exclude": args.exclude, "episode_by": args.episode_by, "rename": dict(args.rename)}
-    return summed_up(
+    return summary_report(
         trajstore.import_dataset(args.source, args.dest, encodings=encodings, **options)
     )
 
 
 def export(args: Namespace) -> Report:
     """Write a LeRobot or Minari dataset, a Zarr group for diffusion_policy, or a Parquet file."""
-    view = _select_columns(opened(args), args)
+    view = _select_columns(open_store(args), args)
     format = args.format or Path(args.dest).suffix[1:]
     if format not in EXPORTS:
         raise ArgumentError(f"{args.dest} ends in neither .zarr nor .parquet: give --format")
@@ -202,7 +254,7 @@ def export(args: Namespace) -> Report:
 
 def copy(args: Namespace) -> Report:
     """Copy a store, also while it is written; or some of it."""
-    store = opened(args)
+    store = open_store(args)
     view = _select_columns(store, args)
     problems = store.verify() if args.skip_damaged else []
     if problems:
@@ -210,21 +262,21 @@ def copy(args: Namespace) -> Report:
         view = view.filter(ids=np.setdiff1d(view.episode_ids, np.array(lost, np.int64)))
     copied = view.copy(args.dest, storage_options=args.storage_options)
     left_out = len(store) - len(view)
-    return summed_up(copied, f", without {left_out:,} damaged episodes" if left_out else "")
+    return summary_report(copied, f", without {left_out:,} damaged episodes" if left_out else "")
 
 
 def compact(args: Namespace) -> Report:
     """Merge small files, and drop the rows of deleted episodes."""
-    store = opened(args, "a")
+    store = open_store(args, "a")
     store.compact()
-    return summed_up(store)
+    return summary_report(store)
 
 
 def vacuum(args: Namespace) -> Report:
     """Delete the files that the store no longer needs."""
-    store = opened(args, "a")
+    store = open_store(args, "a")
     store.vacuum()
-    return summed_up(store)
+    return summary_report(store)
 
 
 def _select_columns(store: Store, args: Namespace) -> View:
@@ -233,3 +285,56 @@ def _select_columns(store: Store, args: Namespace) -> View:
 
 def _file_report(file: str | Path) -> Report:
     return Report({"path": str(file)}, lambda: f"Wrote {file}")
+
+
+def set_attrs(args: Namespace) -> Report:
+    """Set episodes' attributes from a CSV file, whose column `episode` has the ids."""
+    store = open_store(args, "a")
+    with storage_errors(f"read {args.file}"):
+        data = Path(args.file).read_bytes()
+    sheet = Sheet(args.file, data, cli_labels.ID, args.encoding, has_options=True)
+    frame = cli_labels.as_attributes(sheet, store.episodes(), args.text, args.decimal)
+    store.set_attrs(frame)
+    header, rows = ["attribute", "holds", "episodes"], cli_labels.summarize(frame)
+    records = [dict(zip(header, row, strict=True)) for row in rows]
+    return summary_report(store, f"\n\n{table(header, rows)}", attributes=records)
+
+
+def delete(args: Namespace) -> Report:
+    """Remove episodes."""
+    store = open_store(args, "a")
+    store.delete(args.ids)
+    return summary_report(store)
+
+
+def tag(args: Namespace) -> Report:
+    """List the tags; or keep the store as it is now under a name."""
+    if args.name is not None and args.remove is not None:
+        raise ArgumentError("either make a tag or --remove one")
+    only_lists = args.name is None and args.remove is None
+    store = open_store(args, "r" if only_lists else "a")
+    if args.remove is not None:
+        store.untag(args.remove)
+    elif args.name is not None:
+        store.tag(args.name)
+    tags = store.tags
+    return Report(tags, lambda: table(["tag", "commit"], list(tags.items())))
+
+
+def history(args: Namespace) -> Report:
+    """A row for each commit that the log still has, and for each tag."""
+    store = open_store(args)
+    commits = store.history()
+    commits = commits[commits.number <= commit_number(store)]
+    commits = commits.assign(time=commits.time.dt.strftime("%Y-%m-%dT%H:%M:%SZ"))
+    records = commits.to_dict("records")
+    rows = [list((record | {"tags": ", ".join(record["tags"])}).values()) for record in records]
+    return Report(records, lambda: table(list(commits.columns), rows))
+
+
+def restore(args: Namespace) -> Report:
+    """Bring back a version, as a new commit."""
+    store = open_store(args, "a")
+    store.restore(parse_version(store, args.version))
+    replaced = commit_number(store) - 1
+    return summary_report(store, f". It takes the place of commit {replaced}", replaced=replaced)

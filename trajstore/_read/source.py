@@ -1,4 +1,4 @@
-"""The gather, which is the one way to read steps, with the log and the caches that it uses.
+"""The gather, which reads steps by episode, with the log and the caches that it uses.
 
 `Source.gather` turns (episode, step) into (segment, row) through the index. It takes what it can
 from the decoded cache, and has the segment reader decode the rest.
@@ -124,8 +124,9 @@ class Source:
         cache: bool = False,
         threads: int = THREADS,
     ) -> None:
-        """Fill the columns `outs[k]`, `[B, T, ...]`, with `steps[k]`, `[B, T]`, of episodes `[B]`.
+        """Set `outs[k][column][b, t]` to step `steps[k][b, t]` of the episode `ids[b]`.
 
+        There are several k where a batch has next values too, so that chunks are decoded once.
         The step after an episode's last is its final value. Steps that were deleted since the
         `snapshot` are still read while their files are kept. Columns have the names that they had
         in the snapshot; without one, `keys` gives the key of each name that differs from its key.
@@ -148,7 +149,7 @@ class Source:
     def _gather_with_retries(
         self, snapshot: State | None, keys: Mapping[str, str], request: _GatherRequest, cache: bool
     ) -> None:
-        """Read from the newest state or, if that lacks the steps, from where they last lay."""
+        """Read from the newest state or, for deleted steps, from the files that had them."""
 
         def gather_if_found(state: State) -> bool:
             is_found = state is snapshot or request.found_in(state).all()

@@ -71,7 +71,7 @@ class Location:
         return cls(path.rstrip("/"), Client(protocol, options, login, query, text))
 
     @classmethod
-    def called(cls, description: str) -> "Location":
+    def placeholder(cls, description: str) -> "Location":
         """A placeholder that names data which is in no file, for error messages."""
         return cls(description, Client("file"))
 

@@ -1,4 +1,4 @@
-"""`append` and `extend`: whole episodes into transactions, and what to say if that is cut short."""
+"""`append` and `extend`: commit whole episodes. On failure, a note says which were stored."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +16,7 @@ def append(transaction: Transaction, episode: Episode, upkeep: Callable[[], None
     """Commit one episode, and return its id."""
 
     def run() -> int:
-        checked = transaction.check(episode)
+        checked = transaction.prepare(episode)
         packing.check_trusted(transaction.validator.schema, episode)
         transaction.add(checked)
         transaction.commit()
@@ -41,6 +41,8 @@ def extend(
         if getattr(episodes, "ndim", 0) < 2:
             raise ArgumentTypeError("extend takes many episodes: call append for one")
         episodes = list(episodes)  # A TensorDict of [episodes, steps].
+    if not isinstance(episodes, Iterable):
+        raise ArgumentTypeError(f"extend takes an iterable of episodes, not {episodes!r}")
     is_list = isinstance(episodes, list | tuple)
     transactions = [first]
 
@@ -61,16 +63,18 @@ def extend(
             full.commit()
             upkeep()
 
-    def ids(is_committed: bool | None) -> list[int]:
+    def ids(*, is_committed: bool | None) -> list[int]:
+        """The ids from the transactions with that outcome. None stands for an uncertain one."""
         matching = (one for one in transactions if one.token.is_committed is is_committed)
         return [episode_id for one in matching for episode_id in one.ids.values()]
 
     def run() -> list[int]:
-        for _ in checked(first.validate) if is_list else ():
-            pass
+        if is_list:  # Validate all before writing any.
+            for _ in checked(first.validate):
+                pass
         try:
             # A generator may yield the same buffers again with other values, so those are copied.
-            for episode in checked(lambda one: transactions[-1].check(one, copy=not is_list)):
+            for episode in checked(lambda one: transactions[-1].prepare(one, copy=not is_list)):
                 if not transactions[-1].has_room(episode):
                     commit()
                 transactions[-1].add(episode)
@@ -80,11 +84,11 @@ def extend(
             raise
         finally:
             commit()
-        request_checkpoint(first.source, len(ids(True)))
-        return ids(True)
+        request_checkpoint(first.source, len(ids(is_committed=True)))
+        return ids(is_committed=True)
 
     def note() -> str:
-        sure, unsure = ids(True), ids(None)
+        sure, unsure = ids(is_committed=True), ids(is_committed=None)
         notes = [f"The first {len(sure):,} episodes were appended."] if sure else []
         if unsure:
             which = "next" if sure else "first"

@@ -30,7 +30,7 @@ from trajstore._read.source import Source, allocate
 from trajstore._storage import Storage
 from trajstore._write import compaction, folder, jobs
 from trajstore._write.edits import check_not_recording
-from trajstore._write.folder import ScratchUse
+from trajstore._write.folder import ScratchStatus
 from trajstore._write.mapping import Function, MapWork
 from trajstore._write.transaction import FileColumns, Transaction
 from trajstore._write.workers import Workers
@@ -95,7 +95,7 @@ def _columns_entry(
 ) -> Entry:
     """The entry after which the store has the columns that are in `names`, and the `added` ones.
 
-    One that is added in the place of another takes its position, and the names of its elements.
+    A column that replaces another keeps that one's position and element names.
     """
     check_not_recording(state, "change the columns")
     schema = {new: state.schema[name] for name, new in names.items()} | dict(added)
@@ -191,7 +191,7 @@ class ColumnAdder:
         self._target = jobs.Target(
             _new_scratch(source), Encodings.parse(encodings), Workers(workers)
         )
-        self._key_prefix = f"_{uuid4().hex[:12]}/"  # No name begins with "_", so no key does yet.
+        self._key_prefix = f"_{uuid4().hex[:12]}/"  # No column's name begins with "_".
         self._rounds = 0
         self._scratch: Source
         self._seen = State()
@@ -214,7 +214,9 @@ class ColumnAdder:
         with storage_errors(f"read {source.storage.url}"):
             stopped = _last_stopped_scratch(source) if self._resume else None
             if not self._resume:
-                folder.remove_scratch(source.storage, ScratchUse.STOPPED, ScratchUse.ABANDONED)
+                folder.remove_scratch(
+                    source.storage, ScratchStatus.STOPPED, ScratchStatus.ABANDONED
+                )
         try:
             self._use_scratch(stopped or self._target.storage)
             self._compute(source.log.refresh())
@@ -259,6 +261,9 @@ class ColumnAdder:
                 raise
             is_usable = False
         if not is_usable:
+            logger.warning(
+                "Computing the columns anew: the results so far are outdated or damaged."
+            )
             folder.remove(self._target.storage)
             self._use_scratch(_new_scratch(self._source))
             self._files = {}  # The function may give other values this time.
@@ -324,21 +329,23 @@ class ColumnAdder:
     def _write_file(self, transaction: Transaction, state: State, segment: Segment) -> Segment:
         """Write the new columns with the same rows and slots as `segment` has."""
         pieces = state.index.pieces_in([segment.id])
-        owners = self._seen.index.episodes.id.searchsorted(pieces.episode)
+        episodes = self._seen.index.episodes.id.searchsorted(pieces.episode)
         ends = pieces.step + pieces.length
-        has_slot = pieces.slot >= 0  # The others take their final values from the next row.
+        # A slot is a row of final values. A piece whose end was trimmed has none: its slot is
+        # negative, and `~slot` is the row of steps that holds its final value.
+        has_slot = pieces.slot >= 0
 
         rows = _RowSources(segment.rows)
-        rows.assign(~pieces.slot[~has_slot], owners[~has_slot], ends[~has_slot])
+        rows.assign(~pieces.slot[~has_slot], episodes[~has_slot], ends[~has_slot])
         live = ranges(pieces.row, pieces.length)
-        rows.assign(live, owners.repeat(pieces.length), ranges(pieces.step, pieces.length))
+        rows.assign(live, episodes.repeat(pieces.length), ranges(pieces.step, pieces.length))
         slots = _RowSources(segment.pieces)
-        slots.assign(np.zeros(1, np.int64), owners[:1], ends[:1])  # In case no slot is live.
-        slots.assign(pieces.slot[has_slot], owners[has_slot], ends[has_slot])
+        slots.assign(np.zeros(1, np.int64), episodes[:1], ends[:1])  # In case no slot is live.
+        slots.assign(pieces.slot[has_slot], episodes[has_slot], ends[has_slot])
 
         steps = {name: [self._read(name, rows)] for name in self.added}
         finals = {name: [self._read(name, slots)] for name, x in self.added.items() if x.final}
-        # Lengths tell an encoder where to put keyframes. All frames are encoded already.
+        # Dummy lengths: only a video encoder needs them, and all frames are encoded already.
         lengths = np.ones(segment.pieces, np.int64)
         columns = self._columns
         file = transaction.write_file(steps, finals, lengths, columns)
@@ -346,11 +353,11 @@ class ColumnAdder:
 
     def _read(self, name: str, sources: "_RowSources") -> Array:
         column = self.added[name]
-        owners, steps = sources.with_dead_rows()
+        episodes, steps = sources.with_dead_rows()
         if not column.final:
-            steps = np.minimum(steps, self._seen.index.episodes.stop[owners] - 1)
+            steps = np.minimum(steps, self._seen.index.episodes.stop[episodes] - 1)
         out = allocate({name: column._as_stored}, steps.shape)
-        self._scratch.gather(self._scratch.log.state, owners, [steps[:, None]], [out])
+        self._scratch.gather(self._scratch.log.state, episodes, [steps[:, None]], [out])
         return out[name]
 
 
@@ -358,17 +365,17 @@ class _RowSources:
     """For each row of a new array, the episode and step of the scratch store that it gets."""
 
     def __init__(self, count: int) -> None:
-        self._owners, self._steps = np.full((2, count), -1)
+        self._episodes, self._steps = np.full((2, count), -1)
 
-    def assign(self, rows: Ints, owners: Ints, steps: Ints) -> None:
-        self._owners[rows], self._steps[rows] = owners, steps
+    def assign(self, rows: Ints, episodes: Ints, steps: Ints) -> None:
+        self._episodes[rows], self._steps[rows] = episodes, steps
 
     def with_dead_rows(self) -> tuple[Ints, Ints]:
         """The episodes and steps. An unassigned row repeats a neighbour, to compress well."""
-        is_live = self._owners >= 0
+        is_live = self._episodes >= 0
         rows = np.where(is_live, np.arange(len(is_live)), is_live.argmax())
         nearest = np.maximum.accumulate(rows)
-        return self._owners[nearest], self._steps[nearest]
+        return self._episodes[nearest], self._steps[nearest]
 
 
 def _new_scratch(source: Source) -> Storage:
@@ -380,7 +387,7 @@ def _last_stopped_scratch(source: Source) -> Storage | None:
     by_time = {}
     for scratch in folder.scratch_stores(source.storage):
         with suppress(FileNotFoundError):
-            if folder.scratch_use(scratch) is not ScratchUse.RUNNING:
+            if folder.scratch_status(scratch) is not ScratchStatus.RUNNING:
                 by_time[scratch.modified(HINT)] = scratch
     return by_time[max(by_time)] if by_time else None
 

@@ -64,7 +64,9 @@ def compact(source: Source) -> None:
     continues = np.flatnonzero(pieces.episode[1:] == pieces.episode[:-1])
     split = np.union1d(continues, continues + 1)
     ids, counts = np.unique(pieces.segment[split], return_counts=True)
-    fragmented = set(ids[counts > 2].tolist())  # Two are just the ends of long episodes.
+    fragmented = set(
+        ids[counts > 2].tolist()
+    )  # A segment may well have a partial piece at each end.
     outdated = source.retrying(partial(_with_old_columns, source), state)
     untidy = [
         segment

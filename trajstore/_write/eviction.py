@@ -44,7 +44,7 @@ def evictions(
     spared_ids = np.unique(np.array(spared, np.int64))
     index, _ = state.index.apply(Change(added=added, seals=False))
 
-    # Only the oldest episodes are considered. More are taken until the last loses nothing.
+    # Only the oldest episodes are considered. The search widens until the last is untouched.
     count = _FIRST_LOOK + 2 * len(spared)
     while True:
         oldest = index.oldest(count)
@@ -56,7 +56,7 @@ def evictions(
             break
         count *= 4
 
-    # A writer that finds its episode removed takes it for deleted, and drops the steps to come.
+    # A running episode is trimmed but never removed, or its writer would drop its later steps.
     is_removed = (firsts == episodes.stop) & ~np.isin(episodes.id, listed)
     is_trimmed = (lost > 0) & ~is_removed
     trimmed = zip(episodes.id[is_trimmed].tolist(), firsts[is_trimmed].tolist(), strict=True)
@@ -86,11 +86,11 @@ def _steps_lost(episodes: Table, is_running: Bools, capacity: int, excess: int) 
 
 
 def _start_times(lengths: Ints, is_running: Bools, is_cut: Bools, total: int) -> Ints:
-    """When each episode's first step was taken, in steps of one environment since the oldest.
+    """An estimate of when each episode began, as if some environments had run side by side.
 
     The log keeps no time for a step, but ids are in the order in which episodes began. So with one
-    lane for each running episode, each began when a lane fell free. That is exact for the
-    environments of one writer, and near enough for several writers.
+    environment (a lane) for each running episode, each began when a lane fell free. That is exact
+    for the environments of one writer, and near enough for several writers.
     """
     lanes = max(1, int(is_running.sum()))
     latest = total // max(lanes, int(is_cut.sum()))  # Some lanes may be between two episodes.

@@ -73,7 +73,7 @@ class Flusher:
         self._error: BaseException | None = None
         self._buffer = StepBuffer(np.arange(envs), follower=follower)
         self._records: list[bytes] = []
-        """Single steps as bytes. They follow those in the buffer, and join it a block at a time."""
+        """The newest steps, serialised. They move to the buffer a block at a time."""
         self._most_records = 0
         self._format: StepRecords | None = None
         self._deadline = math.inf
@@ -103,7 +103,7 @@ class Flusher:
             self._prepare_to_add()
             self._buffer = change(self._merge_records())
         if self._fullness >= 1:
-            self._due.ring()
+            self._due.set()
 
     def use_records(self, format: StepRecords | None) -> None:
         """Let `add` take steps in that format from now on."""
@@ -126,7 +126,7 @@ class Flusher:
         return True
 
     def progress(self, *, whole: bool) -> WriterSnapshot:
-        """Where the steps are now. Unless `whole`, the latest may stay waiting, which is faster."""
+        """Where the steps are now. With `whole=False`, the newest are only counted, to be fast."""
         with self._lock:
             buffer = self._merge_records() if whole else self._buffer
             idle = self._source.log.state, self._ids
@@ -153,7 +153,7 @@ class Flusher:
         with self._lock:
             wanted = self._merge_records().time
             self._deadline = 0 if self._buffer else math.inf
-        self._due.ring()
+        self._due.set()
         self._wait(lambda: self._durable_time >= wanted)
 
     def close(self) -> None:
@@ -208,7 +208,7 @@ class Flusher:
                     if (follower := self._buffer.follower) and buffer.follower:
                         self._buffer.follower = follower.without(buffer.follower)
                     self._committing, self._durable_time = None, buffer.time
-                self._progressed.ring()
+                self._progressed.set()
                 del buffer
                 self._upkeep()
         except BaseException as error:
@@ -217,7 +217,7 @@ class Flusher:
             error.add_note(KEEPS_ITS_STEPS)
             with self._lock:
                 self._error, self._thread = error, None
-            self._progressed.ring()
+            self._progressed.set()
 
     def _next_buffer(self) -> StepBuffer | None:
         """Wait until a commit is due, and return its buffer. None ends the thread."""
@@ -234,7 +234,7 @@ class Flusher:
                 if self._committing is None and is_due:
                     self._before_commit = self._source.log.state, self._ids
                     self._committing, self._buffer = self._merge_records(), self._buffer.emptied()
-                    self._progressed.ring()
+                    self._progressed.set()
                 if self._committing is not None:
                     return self._committing
             self._due.wait(min(left, _POLL_SECONDS))

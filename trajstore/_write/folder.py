@@ -138,7 +138,7 @@ def scratch_stores(storage: Storage) -> list[Storage]:
     return [storage.inside(f"{SCRATCH}/{name}") for name in names]
 
 
-class ScratchUse(Enum):
+class ScratchStatus(Enum):
     """What has become of the call of `add_columns` that made a scratch store."""
 
     RUNNING = auto()
@@ -149,29 +149,29 @@ class ScratchUse(Enum):
     ABANDONED = auto()
 
 
-def scratch_use(scratch: Storage) -> ScratchUse:
+def scratch_status(scratch: Storage) -> ScratchStatus:
     if scratch.url in active_scratch:
-        return ScratchUse.RUNNING
+        return ScratchStatus.RUNNING
     try:
         writers = Log(scratch).state.writers
     except CorruptionError:  # Its removal was cut short.
-        return ScratchUse.ABANDONED
+        return ScratchStatus.ABANDONED
     if not writers:  # Its first commit is yet to come.
         is_recent = time.time() - scratch.modified(log.entry_file(0)) < SILENT_SECONDS
-        return ScratchUse.RUNNING if is_recent else ScratchUse.ABANDONED
+        return ScratchStatus.RUNNING if is_recent else ScratchStatus.ABANDONED
     name, record = list(writers.items())[-1]
     if not is_alive(name, record):
-        return ScratchUse.ABANDONED
+        return ScratchStatus.ABANDONED
     this_process = writer_name("")
     if name.startswith(this_process):
-        return ScratchUse.STOPPED
+        return ScratchStatus.STOPPED
     this_machine = this_process.partition("-")[0]
-    return ScratchUse.RUNNING if name.startswith(this_machine) else ScratchUse.UNKNOWN
+    return ScratchStatus.RUNNING if name.startswith(this_machine) else ScratchStatus.UNKNOWN
 
 
-def remove_scratch(storage: Storage, *uses: ScratchUse) -> None:
-    """Remove the scratch stores that have one of those `uses`."""
+def remove_scratch(storage: Storage, *statuses: ScratchStatus) -> None:
+    """Remove the scratch stores that have one of those `statuses`."""
     for scratch in scratch_stores(storage):
         with suppress(FileNotFoundError):
-            if scratch_use(scratch) in uses:
+            if scratch_status(scratch) in statuses:
                 remove(scratch)

@@ -46,7 +46,7 @@ from trajstore.errors import (
 )
 
 SAVE_SECONDS = 30
-"""The most work that one process keeps in memory before it writes a segment."""
+"""A task writes a segment at least this often, which bounds the work that a kill loses."""
 _TASKS_PER_WORKER = 16
 _MAX_TASK_ITEMS = 1000
 
@@ -61,7 +61,7 @@ class Item(NamedTuple):
     episodes: Iterable[Episode]
     steps: range = range(0)
     """The source episode's steps. A result of the same length keeps their numbers."""
-    is_cut: bool = True
+    start_was_evicted: bool = True
     """Whether steps that do not begin at 0 mean an evicted beginning, rather than a trimmed one."""
     check: Callable[[Schema, int], None] | None = None
     """Gets the columns and the length of each result, and raises to refuse them."""
@@ -135,12 +135,8 @@ class UnfinishedStore:
             logger.warning(message, storage.url, episodes)
             self.begin_anew()
         elif found == self._progress(found.done):
-            logger.warning(
-                "Resuming %s, which keeps the %d episodes of an earlier run. To begin anew, "
-                "delete it with trajstore.remove().",
-                storage.url,
-                episodes,
-            )
+            message = "Resuming %s, which keeps the %d episodes of an earlier run."
+            logger.warning(message, storage.url, episodes)
             self.done = found.done
         else:
             raise StoreExistsError(
@@ -149,7 +145,7 @@ class UnfinishedStore:
             )
 
     def begin_anew(self) -> None:
-        # An identity that no job has comes first, so that a half-deleted store is never resumed.
+        # First mark the store as not resumable, in case its deletion stops half-way.
         self._commit(lambda _: Entry(), Settings(unfinished=JobProgress(uuid4().hex, 0)))
         storage, settings = self.source.storage, Settings(unfinished=self._progress(0))
         delete_files(storage)
@@ -162,7 +158,7 @@ class UnfinishedStore:
     def commit(
         self, propose: Callable[[State], Entry], done: int | None, settings: Settings
     ) -> None:
-        """Add to the store, and record that `done` items are in it. None finishes the store."""
+        """Add to the store, and record that `done` items are in it. `done=None` finishes it."""
         if done is not None:
             settings = replace(settings, unfinished=self._progress(done))
         self._commit(propose, settings)
@@ -228,8 +224,8 @@ class _Task:
             for item in self.work.items(numbers):
                 for episode in item.episodes:
                     checked = self._check(transaction, item, episode)
-                    is_items_first = transaction.num_episodes == num_episodes
-                    if is_items_first and not transaction.has_room(checked):
+                    begins_item = transaction.num_episodes == num_episodes
+                    if begins_item and not transaction.has_room(checked):
                         save()
                     if not transaction.has_room(checked):  # An item may outgrow the memory.
                         transaction.spill()
@@ -248,30 +244,32 @@ class _Task:
 
     def _check(self, transaction: Transaction, item: Item, episode: Episode) -> CheckedEpisode:
         try:
-            checked = transaction.check(episode, copy=self.work.reuses_buffers)
+            checked = transaction.prepare(episode, copy=self.work.reuses_buffers)
         except (SchemaError, ArgumentTypeError) as error:
             refusal = with_prefix(item.label, error)
-            if not item.check:
-                refusal.add_note(
-                    "The first episode fixed the columns; trajstore.remove(dest) undoes that."
-                )
+            refusal.add_note(
+                "The first result fixed the columns. In a resumed run, it came from the earlier "
+                "run."
+            )
             raise refusal from None
         if item.check:
             item.check(transaction.validator.schema, checked.length)
         if checked.length == len(item.steps):
             checked.start = item.steps.start
-            checked.begins = checked.start > 0 and not item.is_cut
+            checked.begins = checked.start > 0 and not item.start_was_evicted
         return checked
 
 
-def run(work: Work, target: Target, trust: Options | None = None, *, resume: bool = True) -> Source:
+def run(
+    work: Work, target: Target, source_options: Options | None = None, *, resume: bool = True
+) -> Source:
     """Write the episodes of `work` to a new store, and finish it.
 
     Args:
-        trust: The options with which the caller has opened all the sources.
+        source_options: The options with which the caller has opened all the sources.
         resume: Continue after the items that an earlier run of the same job has written.
     """
-    store = write_items(work, target, trust, resume=resume)
+    store = write_items(work, target, source_options, resume=resume)
     log = store.source.log
     store.commit(lambda _: Entry(), None, target.settings(log.state.schema))
     upkeep.vacuum(store.source)
@@ -280,12 +278,14 @@ def run(work: Work, target: Target, trust: Options | None = None, *, resume: boo
 
 
 def write_items(
-    work: Work, target: Target, trust: Options | None, *, resume: bool
+    work: Work, target: Target, source_options: Options | None, *, resume: bool
 ) -> UnfinishedStore:
     """As `run`, but the store stays unfinished, so that a later call can add more items."""
-    storage, workers, trust = target.storage, target.workers, trust or Options()
+    storage, workers, source_options = target.storage, target.workers, source_options or Options()
     num_workers = workers.count()
-    options = Options(trusted=trust.trusted, codecs=trust.codecs | target.encodings.ids)
+    options = Options(
+        trusted=source_options.trusted, codecs=source_options.codecs | target.encodings.ids
+    )
 
     def identity(done: int) -> Any:
         return [work.identity(done), vars(target.encodings)]

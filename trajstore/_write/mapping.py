@@ -109,7 +109,7 @@ def copy_store(source: Source, state: State, storage: Storage) -> Source:
     """
     options = replace(source.options, is_frozen=False)
     target = UnfinishedStore(storage, options, lambda _: state.store, resume=True)
-    if target.source.log.state.number:  # An earlier copy was cut short among its tags.
+    if target.source.log.state.number:  # An earlier run stopped while it copied the tags.
         target.begin_anew()
     copied: set[str] = set()
     caller = threading.get_ident()

@@ -42,7 +42,7 @@ class _AddedBlock(NamedTuple):
 
 
 class Follower(Protocol):
-    """A second keeper of a writer's steps, such as a replay's tail. Each call gives a new one."""
+    """An immutable copy of a writer's uncommitted steps, from which a replay buffer draws."""
 
     def with_steps(self, steps: Columns, following: Columns, done: Bools, episode: Ints) -> Self:
         """`episode` has the number of each step's episode, or -1 for a step to skip."""
@@ -197,7 +197,7 @@ _Tree = dict[str, Any]
 """By key: a group, or the dtype and shape that a value must have."""
 
 _MOST_STEPS = 256
-_SHARE_OF_SEGMENT = 64  # A buffer counts records only once they are a block, so they stay few.
+_SHARE_OF_SEGMENT = 64  # Records do not count towards fullness, so they may take only 1/64.
 _NUMBERS = frozenset({np.ndarray, bool, int, float, *np.sctypeDict.values()})
 
 

@@ -46,8 +46,9 @@ from trajstore.errors import (
 
 GRACE_SECONDS = 60
 """How long a snapshot can still read steps that were deleted or evicted."""
+# A file is *retired* once no piece needs it, and *released* when it is deleted.
 _MAX_RETIRED = 128
-_RETIRED_BYTES = 16 << 20  # Or the size of the live segments, if that is more.
+_RETIRED_BYTES = 16 << 20  # Retired files may take this much, or as much as the live ones.
 
 _kept_codecs: WeakKeyDictionary[Source, dict[str, Codec]] = WeakKeyDictionary()
 """Each handle's codecs. They outlast a transaction, since a codec may learn from the data."""
@@ -74,12 +75,12 @@ class NewSegments:
     keys: Mapping[str, str] = field(default_factory=dict)
     segments: list[Segment] = field(default_factory=list)
     pieces: Table = NO_PIECES
-    """Their `episode` is the writer's own number, since only a commit gives ids."""
+    """`pieces.episode` holds temporary numbers, since only the commit assigns ids."""
     attrs: list[str | None] = field(default_factory=list)
-    """The JSON text beside each piece."""
+    """For each piece, its episode's attributes as JSON."""
 
     def assign_ids(self, state: State, known: Mapping[int, int] = {}) -> dict[int, int]:
-        """By episode number: the `known` ids, and for each other episode the next free one."""
+        """Map each episode's temporary number to its `known` id, or else to a new one."""
         new = sorted(set(self.pieces.episode.tolist()) - known.keys())
         return {**known, **dict(zip(new, count(state.next_episode)))}
 
@@ -112,7 +113,7 @@ class Transaction:
     """One commit. After an error, `commit` can be called again, and never commits twice.
 
         transaction = Transaction(source, validator)
-        transaction.add(transaction.check(episode))
+        transaction.add(transaction.prepare(episode))
         transaction.commit()
 
     Args:
@@ -149,8 +150,8 @@ class Transaction:
         """How many episodes were added. They are numbered from 0."""
         return self._num_spilled + len(self._episodes)
 
-    def check(self, episode: Episode, *, copy: bool = False) -> CheckedEpisode:
-        """`episode` ready for `add`. Without `copy`, it shares the caller's arrays."""
+    def prepare(self, episode: Episode, *, copy: bool = False) -> CheckedEpisode:
+        """Validate `episode` and encode its frames. Without `copy`, its arrays are shared."""
         checked = self.validate(episode)
         configs = {} if self._copied_configs else self._configs(self.source.log.state)
         packing.encode_frames(checked, self.validator.schema, configs, copy=copy)
@@ -188,7 +189,7 @@ class Transaction:
         self._packed.append(rows)
 
     def rollback(self, num_episodes: int) -> None:
-        """Forget all but the first `num_episodes`. Rows that are in a file become dead rows."""
+        """Forget all but the first `num_episodes`. Rows that are written stay there, unused."""
         self._num_spilled = min(self._num_spilled, num_episodes)
         del self._episodes[num_episodes - self._num_spilled :]
         written = self.written
@@ -201,7 +202,7 @@ class Transaction:
     def spill(self) -> NewSegments:
         """Write the episodes that wait, and free their memory. Returns all that is written.
 
-        Only a job does this, and commits the result itself: no vacuum runs in an unfinished store.
+        This is for jobs alone. In a finished store, a vacuum could delete the uncommitted files.
         """
         self._write_waiting()
         self._num_spilled, self._episodes = self.num_episodes, []
@@ -243,7 +244,7 @@ class Transaction:
         return {**state.settings.encodings, **copied, **asked}
 
     def _codecs(self, columns: FileColumns) -> dict[str, Codec]:
-        """The handle's codecs, by column key. A new one resumes from the store's last segments."""
+        """The handle's codecs, by column key. A new one takes over from the last segments'."""
         source, state = self.source, self.source.log.state
 
         def earlier(key: str) -> Iterator[TensorCodec]:
@@ -302,7 +303,7 @@ class Transaction:
         return self.written.entry(state, self.ids, header)
 
     def _attempt(self, propose: Proposal, write: Callable[[], None]) -> bool:
-        """Returns False if the files became unusable before the commit, and nothing was done."""
+        """Try once. False means that nothing was committed, and the files must be written again."""
         log, before = self.source.log, self.source.log.state
         written = self.written = NewSegments()
         are_usable = True
@@ -315,7 +316,7 @@ class Transaction:
             entry = propose(state) if are_usable else None
             if entry is None:
                 return None
-            entry = self._with_upkeep(entry, state)
+            entry = self._with_deletions(entry, state)
             released = entry.header.released
             return entry
 
@@ -331,7 +332,7 @@ class Transaction:
                 self.source.warm(written.segments)
         return are_usable
 
-    def _with_upkeep(self, entry: Entry, state: State) -> Entry:
+    def _with_deletions(self, entry: Entry, state: State) -> Entry:
         """`entry`, with the evictions that the capacity demands and the files due for deletion."""
         header = entry.header
         capacity = (header.settings or state.settings).capacity
@@ -361,9 +362,9 @@ def _expired(state: State) -> list[str]:
         return []
     room = max(_RETIRED_BYTES, sum(file.size for file in state.segments.values()))
     names, now = [], time.time()
-    for newer, (name, retired) in enumerate(reversed(list(state.retired.items()))):
+    for num_newer, (name, retired) in enumerate(reversed(list(state.retired.items()))):
         room -= retired.size
-        if now - retired.time >= GRACE_SECONDS or newer >= _MAX_RETIRED or room < 0:
+        if now - retired.time >= GRACE_SECONDS or num_newer >= _MAX_RETIRED or room < 0:
             names.append(name)
     return names
 
@@ -371,7 +372,7 @@ def _expired(state: State) -> list[str]:
 def _delete_retired(source: Source) -> bool:
     """Make room on a full disk by ending all grace periods. Returns whether a file was deleted.
 
-    The files go before the log says so, since an entry takes room too. No later state needs them.
+    They are deleted without a log entry, since the disk may have no room for one.
     """
     retired = set(map(manifest.file_of, source.log.refresh().retired))
     listed = {f"{manifest.FOLDER}/{name}" for name in source.storage.files(manifest.FOLDER)}

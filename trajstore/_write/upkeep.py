@@ -71,7 +71,7 @@ def vacuum(source: Source) -> None:
             if file.startswith(log.LOG_FOLDER):
                 source.storage.delete(file)
         _delete_orphans(source, orphans, and_retired=True)
-        folder.remove_scratch(source.storage, folder.ScratchUse.ABANDONED)
+        folder.remove_scratch(source.storage, folder.ScratchStatus.ABANDONED)
 
 
 def _orphans(source: Source, seconds: float) -> list[str]:

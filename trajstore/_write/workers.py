@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -9,6 +10,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.pool import ExceptionWithTraceback  # type: ignore[attr-defined]
@@ -79,7 +81,7 @@ def _map_in_forks(
     context = multiprocessing.get_context("fork")
     positions: SimpleQueue[int | None] = context.SimpleQueue()
     workers: dict[Any, BaseProcess] = {}  # By the pipe on which each replies.
-    replies: dict[int, tuple[Any, BaseException | None]] = {}
+    replies: dict[int, tuple[Any, BaseException | None, BaseException | None]] = {}
 
     def submit(position: int) -> int:
         positions.put(position)
@@ -96,9 +98,9 @@ def _map_in_forks(
         for position in _look_ahead(map(submit, range(len(tasks))), count):
             while position not in replies:
                 replies |= _receive(workers)
-            result, error = replies.pop(position)
+            result, error, cause = replies.pop(position)
             if error is not None:
-                raise error
+                raise error from cause or error.__cause__
             yield result
         for _ in workers:
             positions.put(None)
@@ -133,10 +135,19 @@ def _run_worker(
     _set_up_worker(driver)
     for position in iter(positions.get, None):
         try:
-            reply = function(tasks[position]), None
+            reply = function(tasks[position]), None, None
         except BaseException as error:
-            reply = None, ExceptionWithTraceback(error, error.__traceback__)
+            reply = None, ExceptionWithTraceback(error, error.__traceback__), _cause_of(error)
         replies.send((position, reply))
+
+
+def _cause_of(error: BaseException) -> Any:
+    """`error.__cause__` with its traceback, to send to the driver. None if it does not pickle."""
+    if cause := error.__cause__:
+        with suppress(Exception):
+            pickle.loads(pickle.dumps(cause))
+            return ExceptionWithTraceback(cause, cause.__traceback__)
+    return None
 
 
 def _set_up_worker(driver: int) -> None:

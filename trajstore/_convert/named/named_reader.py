@@ -159,4 +159,4 @@ class InMemory(Named):
         # Its checksum is in its name, so that an import goes on only with the same table.
         checksums = [crc32c(buffer.to_pybytes()) for buffer in buffers]
         checksum = crc32c(repr(checksums).encode())
-        super().__init__(Location.called(f"the table {checksum:08x}"), choices, table)
+        super().__init__(Location.placeholder(f"the table {checksum:08x}"), choices, table)
