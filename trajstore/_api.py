@@ -205,7 +205,8 @@ def import_dataset(
 ) -> Store:
     """Make a store of a dataset in another format, and return it, open for reading.
 
-    If the import stops, `dest` does not open, and the same call goes on from where it stopped.
+    If the import stops, `dest` does not open, and the same call goes on from where it stopped. It
+    refuses to if a file that it has read has changed since.
 
     Args:
         source: A path, an fsspec URL, or "openx:name" for a dataset of Open X-Embodiment; or a

@@ -334,8 +334,8 @@ class View:
     def to_parquet(self, dest: PathLike) -> None:
         """Write the table of `to_arrow`, with every column, to a new file.
 
-        Images are written as the files that `encoded` gives. For a video those are JPEG files,
-        which loses some detail, and a warning says so.
+        Images are written as their JPEG or PNG files, and a video's frames as PNG. A column with
+        final values gets its next values too, as `next/<column>`. What is left out is logged.
 
         Args:
             dest: A path on a disk, where nothing is yet.
@@ -343,7 +343,9 @@ class View:
         arrow_tables.to_parquet(self._selection, dest)
 
     def to_zarr(self, dest: PathLike) -> None:
-        """Write a new Zarr group of `data/<column>` and `meta/episode_ends`.
+        """Write a new Zarr group of `data/<column>`, `final/<column>` and `meta/episode_ends`.
+
+        What the format cannot hold is logged, or refused.
 
         Args:
             dest: A path on a disk, where nothing is yet.
@@ -357,7 +359,8 @@ class View:
 
         Args:
             dest: A folder on a disk, where nothing is yet.
-            fps: The steps in a second. By default, the `fps` of the store's metadata.
+            fps: The steps in a second. By default, the `fps` of the store's metadata. It must agree
+                with a column `timestamp` or `time`.
         """
         exporter.to_lerobot(self._selection, dest, fps)
 
@@ -373,7 +376,10 @@ class View:
         minari.to_minari(self._selection, dest)
 
     def to_ray(self) -> Any:
-        """A lazy `ray.data.Dataset` with a row a step: `episode`, `step` and every column."""
+        """A lazy `ray.data.Dataset` with a row a step: `episode`, `step` and every column.
+
+        A column that has final values gets its next values too, as `next/<column>`.
+        """
         return arrow_tables.to_ray(self._selection)
 
 

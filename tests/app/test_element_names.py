@@ -27,7 +27,7 @@ def test_tables_label_elements_by_their_names(named, tmp_path):
     view = named.select("obs/state", "action")
     view.to_parquet(tmp_path / "steps.parquet")
     steps = np.concatenate([code(0, range(3)), code(1, range(4))])
-    parquet = pd.read_parquet(tmp_path / "steps.parquet")
+    parquet = pd.read_parquet(tmp_path / "steps.parquet").filter(regex="^(?!next/)")
     for table in (view.to_pandas(), view.to_arrow().read_pandas(), parquet):
         assert list(table)[-4:] == [*(f"obs/state[{name}]" for name in NAMES), "action"]
         assert list(table["obs/state[$grip$]"]) == list(steps + 0.5)

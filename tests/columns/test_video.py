@@ -72,8 +72,8 @@ def test_a_frame_has_the_same_pixels_however_it_is_reached(shared):
 def test_a_video_is_an_image_column_that_gives_jpeg_files(shared, tmp_path, caplog):
     assert shared.schema["camera"] == trajstore.Column("image", "uint8", (16, 96, 3), final=True)
     view = shared.encoded()
-    shared.to_parquet(tmp_path / "steps.parquet")
-    assert "written as JPEG files, with some loss: 'camera'" in caplog.text
+    view.to_parquet(tmp_path / "steps.parquet")
+    assert "as JPEG files, with some loss: 'camera'" in caplog.text
     exported = pyarrow.parquet.read_table(tmp_path / "steps.parquet")["camera"].to_pylist()
     batch = SliceDataset(view, 7).read([1], [0])
     for files in (view[1]["camera"], exported[1:8], batch["camera"][0]):

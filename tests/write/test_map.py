@@ -295,4 +295,5 @@ def test_parquet_has_every_column(cameras, tmp_path):
     store, files = cameras
     store.to_parquet(tmp_path / "x.parquet")
     expected = {"episode": [0] * 6, "step": list(range(6)), "camera": files[:6], "touch": [[1]] * 6}
+    expected["next/camera"] = files[1:]
     assert pq.read_table(tmp_path / "x.parquet").to_pydict() == expected

@@ -1,22 +1,29 @@
 """Tables with a row for each step: reads Arrow and pandas, and exports to Parquet and Ray."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from trajstore._columns.kinds import kind_of
-from trajstore._columns.schema import MAX_DEPTH, Column
+from trajstore._arrays import Array
+from trajstore._columns import images
+from trajstore._columns.codec_table import codec_of
+from trajstore._columns.kinds import DamagedValueError, kind_of
+from trajstore._columns.schema import MAX_DEPTH, Column, Schema, is_under
 from trajstore._columns.values import damage_in
-from trajstore._convert import convention
+from trajstore._convert import convention, export
 from trajstore._convert.export import Notices, new_path
 from trajstore._display import progress_bar
 from trajstore._read import sizes, step_table
-from trajstore._read.selection import Selection, read_block, rows_per_block
+from trajstore._read.selection import Selection, StepBlock, read_block, rows_per_block
 from trajstore._storage.location import PathLike
 from trajstore.errors import UnsupportedError, needs_extra
+
+_PARQUET_DTYPES = {
+    ("complex64", "complex128"): "Complex numbers were written as structs of 'real' and 'imag'",
+    ("datetime64[s]",): "Times in seconds were written in milliseconds",
+}
 
 
 def leaf_fields(name: str, field: Any, array: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -98,30 +105,62 @@ def _nested_lists(cells: Any) -> Any:
 def to_parquet(selection: Selection, dest: PathLike) -> None:
     import pyarrow.parquet
 
-    columns = selection.schema.items()
-    files = {name for name, column in columns if kind_of(column).has_files and not column.bgr}
-    files.difference_update(selection.sizes)
-    notices = Notices()
-    notices.add_list(_videos(selection, files), "Videos were written as JPEG files, with some loss")
-    selection = replace(selection, undecoded=selection.undecoded | files)
-    batches = step_table.step_stream(selection, list(selection.schema))
+    schema = step_table.table_schema(selection, list(selection.schema))
+    prefix, with_finals = _next_prefix(schema), _with_finals(schema)
+    labels = step_table.address_labels(schema) + step_table.arrow_labels(selection, schema)
+    labels += [prefix + label for label in step_table.arrow_labels(selection, with_finals)]
+    as_files = {
+        name: column._as_stored
+        for name, column in schema.items()
+        if kind_of(column).has_files and not column.bgr and name not in selection.sizes
+    }
+
+    def to_arrow(name: str, rows: Array) -> list[Any]:
+        column = schema[name]
+        if name not in as_files:
+            return kind_of(column).to_arrow(rows)
+        with damage_in(name):
+            return kind_of(column._as_files).to_arrow(_lossless_files(column, rows))
+
+    def batch(first: int, size: int) -> Any:
+        steps, following = _read_transitions(selection, {**schema, **as_files}, first, size)
+        arrays = [steps.episode, steps.step]
+        for name, rows in [*steps.columns.items(), *following.items()]:
+            arrays += to_arrow(name, rows)
+        return pa.record_batch(arrays, labels)
+
+    size = _transitions_per_block(selection)
+    options = {"compression": "zstd", "write_page_checksum": True}
     with (
         new_path(dest) as path,
         progress_bar(dest, selection.num_steps, "steps") as bar,
-        pyarrow.parquet.ParquetWriter(path, batches.schema, compression="zstd") as writer,
+        pyarrow.parquet.ParquetWriter(path, batch(0, 0).schema, **options) as writer,
     ):
-        for batch in batches:
-            writer.write_batch(batch)
-            bar.update(batch.num_rows)
-    notices.log()
+        for first in range(0, selection.num_steps, size):
+            writer.write_batch(written := batch(first, size))
+            bar.update(written.num_rows)
+    _parquet_notices(selection).log()
 
 
-def _videos(selection: Selection, names: set[str]) -> list[str]:
-    """Which of the image columns `names` hold any video."""
-    if not names:
-        return []
-    found = sizes.sizes(selection)
-    return sorted(name for name in names if set(found[name].encodings) - {"jpeg", "png"})
+def _lossless_files(column: Column, cells: Array) -> Array:
+    """The stored JPEG and PNG files as they are, and a video's frames as PNG files."""
+    try:
+        return images.encode(column, codec_of(images.LOSSLESS), cells)
+    except ValueError as error:
+        raise DamagedValueError(f"has a damaged frame: {error}") from error
+
+
+def _parquet_notices(selection: Selection) -> Notices:
+    schema = selection.schema
+    are_names_labels = all(kind_of(schema[name]).labels(name) != [name] for name in selection.names)
+    notices = _table_notices(selection, "Parquet", ["names"] if are_names_labels else [])
+    export.note_conversions(schema, notices)
+    for dtypes, change in _PARQUET_DTYPES.items():
+        changed = [name for name, column in schema.items() if column.dtype in dtypes]
+        notices.add_list(changed, change)
+    empty = [name for name, column in schema.items() if not kind_of(column).width]
+    notices.add_list(empty, "Columns that have no elements were left out")
+    return notices
 
 
 def to_ray(selection: Selection) -> Any:
@@ -130,15 +169,62 @@ def to_ray(selection: Selection) -> Any:
 
     schema = selection.schema
     selection.source.check_readable(selection.state, schema)
-    size = rows_per_block(step_table.row_bytes(selection, schema))
+    size, prefix = _transitions_per_block(selection), _next_prefix(schema)
 
     def read(numbers: dict[str, Any]) -> dict[str, Any]:
-        ids, steps, stored = read_block(selection, schema, int(numbers["id"][0]) * size, size)
-        columns = dict(zip(step_table.address_labels(schema), (ids, steps), strict=True))
-        for name, column in schema.items():
-            with damage_in(name):
-                columns[name] = kind_of(column).to_numpy(stored[name])
+        steps, following = _read_transitions(selection, schema, int(numbers["id"][0]) * size, size)
+        columns = dict(zip(step_table.address_labels(schema), steps[:2], strict=True))
+        for start, stored in (("", steps.columns), (prefix, following)):
+            for name, rows in stored.items():
+                with damage_in(name):
+                    columns[start + name] = kind_of(schema[name]).to_numpy(rows)
         return columns
 
+    notices = _table_notices(selection, "A Ray Dataset", [])
+    export.note_conversions(schema, notices, keeps_json=True)
+    notices.log()
     count = -(-selection.num_steps // size)
     return ray.data.range(count, override_num_blocks=max(count, 1)).map_batches(read, batch_size=1)
+
+
+def _with_finals(schema: Schema) -> Schema:
+    return {name: column for name, column in schema.items() if column.final}
+
+
+def _next_prefix(schema: Schema) -> str:
+    """What the labels of next values begin with. No column's name begins with an underscore."""
+    return "_next/" if any(is_under(name, "next") for name in schema) else "next/"
+
+
+def _transitions_per_block(selection: Selection) -> int:
+    parts = selection.schema, _with_finals(selection.schema)
+    return rows_per_block(sum(step_table.row_bytes(selection, part) for part in parts))
+
+
+def _read_transitions(
+    selection: Selection, schema: Schema, first: int, size: int
+) -> tuple[StepBlock, dict[str, Array]]:
+    """A block of steps, and the values one step later of the columns that have final values."""
+    steps = read_block(selection, schema, first, size)
+    later = steps.step + 1
+    following = selection.source.read_spans(
+        selection.state, _with_finals(schema), steps.episode, later, later + 1
+    )
+    return steps, following
+
+
+def _table_notices(selection: Selection, format: str, held_metadata: list[str]) -> Notices:
+    schema, notices = selection.schema, Notices()
+    copies = [_next_prefix(schema) + name for name in _with_finals(schema)]
+    notices.add_list(copies, "The final values are in each episode's last row of")
+    export.note_attributes(selection, format, notices)
+    export.note_descriptions(selection, format, notices, held_metadata)
+    if selection.undecoded:
+        found = sizes.sizes(selection)
+        videos = [x for x in schema if x in selection.undecoded and _has_video(found[x].encodings)]
+        notices.add_list(videos, "encoded() gives videos as JPEG files, with some loss")
+    return notices
+
+
+def _has_video(encodings: Iterable[str]) -> bool:
+    return bool(set(encodings) - {"jpeg", "png"})

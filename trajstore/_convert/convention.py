@@ -14,6 +14,7 @@ from trajstore._columns import stills, values
 from trajstore._columns.cells import MAX_JSON_DEPTH
 from trajstore._columns.schema import Column, is_under
 from trajstore._columns.values import StoredValues, common_length
+from trajstore._convert import flat
 from trajstore._convert.reader import Leaf, SourceRecord
 from trajstore._display import format_names, keyword
 from trajstore.episode import Episode
@@ -78,9 +79,10 @@ def pair_with_next(leaves: dict[str, Leaf], following: Mapping[str, str]) -> dic
     """Attach each column's next values to it. `following` maps "obs" to "next_obs", say."""
     paired = dict(leaves)
     for name, leaf in leaves.items():
-        for path, other in following.items():
-            twin = other + name.removeprefix(path)
-            if name.startswith(path) and twin in paired and twin != name:
+        for end in range(len(name) + 1):  # Each beginning of the name may be one of the paths.
+            if (other := following.get(name[:end])) is None:
+                continue
+            if (twin := other + name[end:]) in paired and twin != name:
                 paired[name] = replace(leaf, load_next=paired.pop(twin).load)
     return paired
 
@@ -90,13 +92,18 @@ def find_resets(rows: Any, following: Any) -> Bools:
     rows, following = (
         x.rows if isinstance(x, StoredValues) else np.asarray(x) for x in (rows, following)
     )
-    if (rows.shape, rows.dtype) != (following.shape, following.dtype):
-        return np.ones(max(len(rows) - 1, 0), dtype=bool)
-    a, b = rows[1:], following[:-1]
-    differs = a != b
-    if rows.dtype.kind in "fc":
-        differs &= ~(np.isnan(a) & np.isnan(b))
-    return np.asarray(differs.any(axis=tuple(range(1, differs.ndim))))
+    are_texts = rows.dtype.kind == following.dtype.kind and rows.dtype.kind in "SU"
+    is_reset = np.ones(max(len(rows) - 1, 0), dtype=bool)
+    if rows.shape != following.shape or (rows.dtype != following.dtype and not are_texts):
+        return is_reset
+    size = flat.rows_in_block(rows[:1].nbytes)
+    for start in range(0, len(is_reset), size):
+        a, b = rows[1:][start : start + size], following[:-1][start : start + size]
+        differs = a != b
+        if rows.dtype.kind in "fc":
+            differs &= ~(np.isnan(a) & np.isnan(b))
+        is_reset[start : start + size] = differs.any(axis=tuple(range(1, differs.ndim)))
+    return is_reset
 
 
 def to_episodes(
@@ -113,6 +120,8 @@ def to_episodes(
         rows = _normalize_outcome(name, rows)
         if name in record.leaves and record.leaves[name].has_final:
             rows, finals[name] = rows[:-1], rows[-1]
+        elif name in record.leaves and (load_final := record.leaves[name].load_final):
+            finals[name] = _normalize_outcome(name, load_final())[0]
         columns[name] = rows
     length = common_length(columns)
     is_cut = np.zeros(length - 1, dtype=bool)

@@ -54,6 +54,9 @@ class Dreamer(Reader):
     def file(self, number: int) -> Location:
         return self._episodes[number][0].file
 
+    def files_of(self, number: int) -> list[Location]:
+        return [span.file for span in self._episodes[number]]
+
     def record(self, number: int, files: OpenFiles) -> SourceRecord:
         spans = self._episodes[number]
 
@@ -62,7 +65,7 @@ class Dreamer(Reader):
 
         def load(name: str) -> Any:
             parts = [archive(span).array(name)[span.start : span.stop] for span in spans]
-            rows = np.concatenate(parts)
+            rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
             return rows.tolist() if rows.dtype.kind in "SU" else rows
 
         shapes = archive(spans[0]).shapes

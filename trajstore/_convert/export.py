@@ -1,22 +1,30 @@
 """What all exports share: a safe destination, checks, warnings, and reading in blocks."""
 
 import logging
+import math
+import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from trajstore._arrays import Array, run_starts
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema
 from trajstore._display import format_names, python_or_shell
 from trajstore._format.attributes import parse_attrs
-from trajstore._read.selection import Selection, read_blocks
+from trajstore._read.selection import Selection, read_blocks, rows_per_block
 from trajstore._storage.location import Location, PathLike
+from trajstore._system import IS_WINDOWS
 from trajstore.errors import ArgumentError, StoreExistsError, UnsupportedError, storage_errors
+
+_CLOCKS = ("timestamp", "time")
+_RATE_TOLERANCE = 0.1
 
 logger = logging.getLogger("trajstore")
 
@@ -26,14 +34,42 @@ def new_path(dest: PathLike) -> Iterator[Path]:
     """A temporary path that is renamed to `dest` on success, so a failed export leaves nothing."""
     if not (location := Location.of(dest)).is_local:
         raise UnsupportedError(f"cannot export to {location}: export to a disk, and upload that")
-    if location.exists():
-        raise StoreExistsError(f"{location} exists already, and it is never overwritten")
+    target = Path(location.path)
+    refusal = StoreExistsError(f"{location} exists already, and it is never overwritten")
+    if os.path.lexists(target):
+        raise refusal
     with storage_errors(f"export to {location}"):
-        target = Path(location.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as folder:
             yield Path(folder, target.name)
-            Path(folder, target.name).rename(target)
+            try:
+                _move_if_absent(Path(folder, target.name), target)
+            except FileExistsError:
+                raise refusal from None
+
+
+def _move_if_absent(finished: Path, target: Path) -> None:
+    """Give a file or folder the name `target`, or raise `FileExistsError`.
+
+    A POSIX rename replaces a file or an empty folder. So the name is first claimed by a call that
+    fails if anything has it, and the rename replaces only that claim.
+    """
+    if IS_WINDOWS:  # A rename on Windows replaces nothing.
+        finished.rename(target)
+        return
+    if is_folder := finished.is_dir():
+        target.mkdir()
+    else:
+        with suppress(OSError):  # Some file systems have no hard links.
+            os.link(finished, target)
+            return
+        target.touch(exist_ok=False)
+    try:
+        finished.rename(target)
+    except OSError:
+        with suppress(OSError):  # `rmdir` spares a folder that someone has filled meanwhile.
+            (target.rmdir if is_folder else target.unlink)()
+        raise
 
 
 class Notices:
@@ -77,11 +113,73 @@ def is_plain(column: Column) -> bool:
     return kind_of(column).is_text or column.kind == "json"
 
 
-def note_conversions(schema: Schema, notices: Notices) -> None:
+def note_conversions(schema: Schema, notices: Notices, *, keeps_json: bool = False) -> None:
     widened = [name for name, column in schema.items() if column.dtype == "bfloat16"]
     notices.add_list(widened, "Columns of bfloat16 were written as float32")
-    texts = [name for name, column in schema.items() if column.kind == "json"]
+    texts = [name for name, column in schema.items() if column.kind == "json" and not keeps_json]
     notices.add_list(texts, "Columns of JSON were written as text")
+
+
+def note_lost_beginnings(selection: Selection, format: str, notices: Notices) -> None:
+    episodes = selection.episodes
+    cut = episodes.id[episodes.is_cut].tolist()
+    notices.add_list(cut, f"{format} cannot mark the lost beginnings of the episodes")
+
+
+def note_descriptions(
+    selection: Selection, format: str, notices: Notices, held_metadata: Collection[str] = ()
+) -> None:
+    """Name the metadata and the marks on episodes, for a format that has no place for them."""
+    episodes = selection.episodes
+    incomplete = episodes.id[~episodes.complete].tolist()
+    notices.add_list(incomplete, f"{format} cannot mark as incomplete the episodes")
+    note_lost_beginnings(selection, format, notices)
+    lost = [key for key in selection.state.settings.metadata if key not in held_metadata]
+    notices.add_list(lost, f"{format} has no place for the metadata")
+
+
+def note_attributes(selection: Selection, format: str, notices: Notices) -> None:
+    """Name the episodes' attributes, for a format that has no place for them."""
+    keys: dict[str, None] = {}
+    for position in range(selection.num_episodes):
+        keys |= dict.fromkeys(episode_attrs(selection, position))
+    notices.add_list(keys, f"{format} has no place for the attributes, which episodes() gives")
+
+
+class RateConflict(NamedTuple):
+    """An episode whose clock column shows another rate than the one that is claimed."""
+
+    episode_id: int
+    column: str
+    rate: float
+
+
+def rate_conflict(selection: Selection, fps: float) -> RateConflict | None:
+    """The first episode whose `timestamp` or `time` contradicts `fps`, if any does."""
+    for name in _CLOCKS:
+        column = selection.schema.get(name)
+        if column is None or not kind_of(column).is_real or math.prod(column.shape) != 1:
+            continue
+        for part in episode_parts(selection, {name: column}, rows_per_block(8)):
+            if rate := _other_rate(kind_of(column).to_numpy(part.columns[name]).ravel(), fps):
+                return RateConflict(int(selection.episodes.id[part.episode]), name, rate)
+    return None
+
+
+def _other_rate(times: Array, fps: float) -> float | None:
+    """The steps a second that `times` show, or None if they fit `fps` or show no rate.
+
+    A clock's jitter moves the median interval, and a pause moves the sum. Another rate moves both.
+    """
+    periods = np.diff(times[np.isfinite(times)].astype(np.float64)) * fps
+    usual = float(np.median(periods)) if len(periods) else 0
+    is_counter = times.dtype.kind != "f" and usual < 100  # Whole seconds would be too coarse.
+    if usual <= 0 or is_counter:
+        return None
+    unit = 1000 ** min(max(round(math.log(usual, 1000)), 0), 3)  # From seconds to nanoseconds.
+    drift = abs(periods.sum() / unit - len(periods))
+    is_drifting = drift > max(1.5, _RATE_TOLERANCE * len(periods))
+    return fps * unit / usual if is_drifting and abs(usual / unit - 1) > _RATE_TOLERANCE else None
 
 
 class EpisodePart(NamedTuple):
@@ -114,3 +212,9 @@ def episode_attrs(selection: Selection, position: int) -> dict[str, Any]:
     """The attributes of the episode at a position in the selection."""
     episode_id = int(selection.episodes.id[position])
     return parse_attrs(episode_id, selection.state.attrs.text(episode_id))
+
+
+def read_finals(selection: Selection, schema: Schema, positions: Any) -> dict[str, Array]:
+    """The final values of the episodes at some positions in the selection."""
+    ids, stops = selection.episodes.id[positions], selection.episodes.stop[positions]
+    return selection.source.read_spans(selection.state, schema, ids, stops, stops + 1)

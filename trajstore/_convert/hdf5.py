@@ -14,12 +14,12 @@ import numpy as np
 
 from trajstore._columns.schema import MAX_COLUMNS, MAX_DEPTH, nest
 from trajstore._convert import convention
-from trajstore._convert.reader import Choices, Leaf, OpenFiles, check_size
+from trajstore._convert.reader import HDF5_SUFFIXES, Choices, Leaf, OpenFiles, check_size
 from trajstore._display import keyword
 from trajstore._storage.location import Location
 from trajstore.errors import CorruptionError, UnsupportedError, needs_extra
 
-SUFFIXES = (".hdf5", ".h5", ".hdf")
+SUFFIXES = HDF5_SUFFIXES
 
 _MAX_ATTRIBUTE_SIZE = 1024
 
@@ -69,6 +69,7 @@ def _walk(root: Any) -> Iterator[tuple[str, Any]]:
 def check_written(array: Any, choices: Choices) -> None:
     """Raise if part of an array was never written. HDF5 would read it as a fill value."""
     if array.chunks:
+        _check_filters(array)
         chunks = math.prod(-(-a // b) for a, b in zip(array.shape, array.chunks, strict=True))
         is_whole = array.id.get_num_chunks() >= chunks
     else:
@@ -78,6 +79,19 @@ def check_written(array: Any, choices: Choices) -> None:
             f"some of {array.name!r} in {array.file.filename} was never written; "
             f"{keyword('missing', 'fill')} reads that as the array's fill value"
         )
+
+
+def _check_filters(array: Any) -> None:
+    """Raise if an array needs a filter that is not installed, which HDF5 reports like damage."""
+    import h5py
+
+    settings = array.id.get_create_plist()
+    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            raise UnsupportedError(
+                f"{array.name!r} in {array.file.filename} needs the HDF5 filter {number}: install "
+                "the package hdf5plugin, and import it first"
+            )
 
 
 def read(array: Any, rows: slice = slice(None)) -> Any:
@@ -149,7 +163,8 @@ def create_file(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
 
     with _DeferringFile(path, "w+") as file, _redirect_interrupts(file.interrupt):
         try:
-            with h5py.File(file, "w") as root:
+            # From version 1.10 on, HDF5's own structures have checksums.
+            with h5py.File(file, "w", libver=("v110", "v110")) as root:
                 yield root, file.check
         finally:
             file.check()

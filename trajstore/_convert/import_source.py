@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from trajstore._arrays import integer
-from trajstore._columns.encodings import Encodings, Video
+from trajstore._columns import images
+from trajstore._columns.encodings import Encodings
+from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import check_names, expand, is_under
+from trajstore._columns.values import StoredValues
 from trajstore._convert import convention
 from trajstore._convert.detect import reader_for
 from trajstore._convert.reader import (
@@ -20,7 +23,8 @@ from trajstore._convert.reader import (
     SourceRecord,
     read_errors,
 )
-from trajstore._convert.video_files import Clip
+from trajstore._convert.source_stamp import SourceStamp
+from trajstore._convert.video_files import Clip, check_frames
 from trajstore._display import format_names, keyword, python_or_shell
 from trajstore._storage.location import Location
 from trajstore._write.jobs import Item
@@ -37,7 +41,6 @@ from trajstore.errors import (
 _MISSING = ("error", "skip", "fill")
 _PROBED_EPISODES = 16
 _NAMED_SKIPS = 3
-_HIGH_QUALITY = Video(crf=17)
 
 logger = logging.getLogger("trajstore")
 
@@ -84,6 +87,7 @@ class ImportSource:
         self.count = self._count_episodes(most)
         self.encodings: Encodings | None = None
         """Set by an import, so that frames are encoded as they are decoded, in bounded memory."""
+        self._stamp = SourceStamp(self.reader)
         self._warned: set[str] = set()
         self._have_next_rows: set[str] | None = None
 
@@ -92,6 +96,7 @@ class ImportSource:
         reader, choices = self.reader, self.reader.choices
         source = [type(reader).__name__, repr(reader.location)]
         source += [repr(reader.file(done - 1))] if 0 < done <= reader.count else []
+        source += [self._stamp.after(min(done, reader.count))] if reader.has_files else []
         selection = [choices.split, self._columns, self._excluded, choices.rename]
         return [*source, *selection, choices.ends, choices.episode_by]
 
@@ -173,18 +178,34 @@ class ImportSource:
             )
 
     def _episodes(self, number: int, files: OpenFiles) -> list[Episode]:
-        with read_errors(self.reader.file(number)):
+        with read_errors(file := self.reader.file(number)):
             record = self._record(number, files)
             loaded, following = {}, {}
             for name, leaf in record.leaves.items():
                 with _advise_leaving_out(name):
-                    rows = leaf.load()
-                    loaded[name] = self._frames(name, rows) if type(rows) is Clip else rows
+                    loaded[name] = self._to_store(name, leaf.load(), file)
                     if leaf.load_next and name in self._columns_with_next_rows():
                         following[name] = leaf.load_next()
+                        self._check_frames(following[name][-1:], file)
                     elif leaf.load_next:
-                        loaded[f"next/{name}"] = leaf.load_next()
+                        loaded[f"next/{name}"] = self._to_store(name, leaf.load_next(), file)
             return list(convention.to_episodes(record, loaded, following))
+
+    @property
+    def _checks_frames(self) -> bool:
+        """Whether frames are decoded to find damage. A plain stream leaves that to its reader."""
+        return not self.reader.has_checksums and (self.encodings is not None or self._skips)
+
+    def _to_store(self, name: str, rows: Any, file: Location) -> Any:
+        if type(rows) is Clip:
+            return self._frames(name, rows)
+        self._check_frames(rows, file)
+        return rows
+
+    def _check_frames(self, rows: Any, file: Location) -> None:
+        if self._checks_frames and type(rows) is StoredValues and kind_of(rows.column).has_files:
+            with read_errors(file):
+                check_frames(rows)
 
     def _frames(self, name: str, clip: Clip) -> Any:
         """A clip in the user's encoding; by default as its own packets, if they can be copied."""
@@ -192,16 +213,16 @@ class ImportSource:
         if encodings is not None and (path := encodings.path_of(name)) is not None:
             return clip.load(name, encodings.codecs[path])
         if why_not_copyable is None:
-            return clip.load_packets()
+            return clip.load_packets(check=self._checks_frames)
         if encodings is None:
             return clip.load(name, None)
+        option = python_or_shell(f"encodings={{{name!r}: Video()}}", f"--video {name}")
         self._warn_once(
-            f"The videos of {name!r} are encoded once more, as {_HIGH_QUALITY}, because "
-            f"{why_not_copyable}. {python_or_shell('encodings=', '--video or --png')} can choose "
-            "otherwise.",
+            f"The videos of {name!r} are encoded once more, as PNG, because {why_not_copyable}. "
+            f"That loses nothing, but is large. {option} is far smaller, and loses some detail.",
             name,
         )
-        return clip.load(name, _HIGH_QUALITY._config)
+        return clip.load(name, images.LOSSLESS)
 
     def _warn_once(self, notice: str, topic: str) -> None:
         if topic not in self._warned:

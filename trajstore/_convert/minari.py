@@ -2,13 +2,14 @@
 
 import json
 import logging
+import math
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ _VERSION = "0.5.4"  # The first version that can store images other than as JPEG
 _FLAGS = {"terminated": "terminations", "truncated": "truncations"}
 _OUTCOMES = {"reward": "rewards", **_FLAGS}
 _REWARD_STATISTICS = ("sum", "mean", "std", "min", "max")
+_CHUNK_BYTES = 256 << 10
 _ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
 
 logger = logging.getLogger("trajstore")
@@ -126,6 +128,13 @@ class Minari(Reader):
     def file(self, number: int) -> Location:
         return self._main if self._format == "hdf5" else self._table(self._ids[number])
 
+    def files_of(self, number: int) -> list[Location]:
+        table = self.file(number)
+        return [table] if self._format == "hdf5" else [table, table.parent / "metadata.json"]
+
+    def shared_files(self) -> list[Location]:
+        return [self.location / "metadata.json"]
+
     def record(self, number: int, files: OpenFiles) -> SourceRecord:
         record = (
             self._from_hdf5(number, files) if self._format == "hdf5" else self._from_arrow(number)
@@ -157,10 +166,10 @@ class Minari(Reader):
         import pyarrow.parquet
 
         with self.file(number).open() as file:
-            is_arrow = self._format == "arrow"
-            table = (
-                pa.ipc.open_file(file).read_all() if is_arrow else pyarrow.parquet.read_table(file)
-            )
+            if self._format == "arrow":
+                table = pa.ipc.open_file(file).read_all()
+            else:
+                table = pyarrow.parquet.read_table(file, page_checksum_verification=True)
         table.validate(full=True)
         leaves = {}
         for top in table.schema:
@@ -337,8 +346,9 @@ def to_minari(selection: Selection, dest: PathLike) -> None:
                 episodes.add(part)
                 check_written()
                 bar.update(part.stop - part.first)
-        episodes.note(notices)
         metadata = _dataset_metadata(selection) | spaces.to_metadata(notices)
+        metadata = episodes.without_wrong_rate(metadata)
+        episodes.note(notices)
         metadata["dataset_id"] = _dataset_id(Path(Location.of(dest).path), notices)
         metadata["dataset_size"] = round((folder / "main_data.hdf5").stat().st_size / 1e6, 1)
         (folder / "metadata.json").write_text(json.dumps(metadata))
@@ -395,6 +405,18 @@ class _EpisodeWriter:
         }
         self._lost_attributes: dict[str, None] = {}
         self._misread: list[int] = []
+        self._rate_conflict = cache(partial(export.rate_conflict, selection))
+        self._wrong_rates: dict[float, None] = {}
+
+    def without_wrong_rate(self, described: dict[str, Any]) -> dict[str, Any]:
+        """Metadata or attributes, without an `fps` that the steps' own clock contradicts."""
+        fps = described.get("fps")
+        if not isinstance(fps, int | float) or not 0 < fps < math.inf:
+            return described
+        if not self._rate_conflict(fps):
+            return described
+        self._wrong_rates[fps] = None
+        return {key: value for key, value in described.items() if key != "fps"}
 
     def add(self, part: EpisodePart) -> None:
         if not part.first:
@@ -411,12 +433,15 @@ class _EpisodeWriter:
         self._arrays = {}
         for name, column in self._schema.items():
             kind, shape = kind_of(column), (part.length + (name in self._finals), *column.shape)
-            dtype = kind.numpy_dtype if column._is_array else h5py.string_dtype()
-            packing = {"compression": "gzip", "compression_opts": 1, "chunks": (1, *column.shape)}
-            options = packing if kind.is_image else {}
+            if column._is_array:
+                options = _chunk_options(shape[0], column)
+                dtype = kind.numpy_dtype
+            else:  # HDF5 has no checksum for text of varying length.
+                options, dtype = {}, h5py.string_dtype()
             self._arrays[name] = group.create_dataset(self._paths[name], shape, dtype, **options)
         for name in _FLAGS.keys() - self._schema.keys():
-            group[_FLAGS[name]] = np.zeros(part.length, bool)
+            options = _chunk_options(part.length, Column("tensor", "bool"))
+            group.create_dataset(_FLAGS[name], data=np.zeros(part.length, bool), **options)
 
     def _write(self, first: int, columns: dict[str, Array]) -> None:
         for name, rows in columns.items():
@@ -429,20 +454,20 @@ class _EpisodeWriter:
 
     def _end(self, part: EpisodePart) -> None:
         selection, episodes = self._selection, self._selection.episodes
-        ids, stops = episodes.id[[part.episode]], episodes.stop[[part.episode]]
-        finals = selection.source.read_spans(selection.state, self._finals, ids, stops, stops + 1)
-        self._write(part.length, finals)
+        self._write(part.length, export.read_finals(selection, self._finals, [part.episode]))
         has_ended = any(part.columns[name][-1].any() for name in _FLAGS if name in part.columns)
         if has_ended != episodes.complete[part.episode]:
-            self._misread.append(int(ids[0]))
+            self._misread.append(int(episodes.id[part.episode]))
 
-        attrs = episode_attrs(selection, part.episode)
+        attrs = self.without_wrong_rate(episode_attrs(selection, part.episode))
         own: dict[str, Any] = {"id": part.episode, "total_steps": part.length}
         if stale := [name for name in _REWARD_STATISTICS if f"rewards_{name}" in attrs]:
             rewards = self._arrays["reward"][()].astype(np.float64)  # They may have been edited.
             own |= {f"rewards_{name}": float(getattr(rewards, name)()) for name in stale}
         if "id" in attrs and "total_steps" not in attrs:  # The user's own, not one from Minari.
             self._lost_attributes["id"] = None
+        if "total_steps" in attrs and "id" not in attrs and attrs["total_steps"] != part.length:
+            self._lost_attributes["total_steps"] = None
         self._set_attributes(attrs | own, "")
 
     def _set_attributes(self, attrs: dict[str, Any], prefix: str) -> None:
@@ -475,6 +500,20 @@ class _EpisodeWriter:
             "The store says otherwise of the episodes",
         )
         notices.add_list(self._lost_attributes, "Minari cannot hold some values of the attributes")
+        export.note_lost_beginnings(self._selection, "Minari", notices)
+        notices.add_list(
+            self._wrong_rates, "An 'fps' that the steps' times contradict was left out"
+        )
+
+
+def _chunk_options(rows: int, column: Column) -> dict[str, Any]:
+    """How HDF5 is to store an array of numbers. Only chunks can have checksums."""
+    if kind_of(column).is_image:
+        options: dict[str, Any] = {"compression": "gzip", "compression_opts": 1}
+        return options | {"chunks": (1, *column.shape), "fletcher32": True}
+    # Chunks of even size, since the last takes as much room as a full one.
+    chunks = math.ceil(rows * column._row_bytes / _CHUNK_BYTES)
+    return {"chunks": (math.ceil(rows / chunks), *column.shape), "fletcher32": True}
 
 
 def _as_attribute(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from trajstore._arrays import Array
+from trajstore._convert import flat
 from trajstore._convert.reader import check_size, read_errors
 from trajstore._storage.location import Location
 from trajstore.errors import UnsupportedError
@@ -22,6 +23,7 @@ class NpzFile:
         self._kept: dict[str, Array] = {}
         self._streams: dict[str, tuple[IO[bytes], int]] = {}
         """The members that are read part by part, and where their values begin."""
+        self._checked: set[str] = set()
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, np.dtype[Any]] = {}
         with read_errors(location), ExitStack() as stack:
@@ -45,17 +47,30 @@ class NpzFile:
         return self._kept[name]
 
     def rows(self, name: str, start: int, stop: int) -> Any:
-        dtype, shape = self.dtypes[name], self.shapes[name][1:]
+        dtype = self.dtypes[name]
         if name not in self._streams or dtype.hasobject:
             rows = self.array(name)[start:stop]
         else:
-            (file, offset), row = self._streams[name], np.dtype((dtype, shape))
             with read_errors(self._place):
-                file.seek(offset + start * row.itemsize)
-                rows = np.frombuffer(
-                    bytearray(file.read((stop - start) * row.itemsize)), row, stop - start
-                )
+                rows = self._read_part(name, start, stop)
         return rows.tolist() if dtype.kind in "SU" else rows
+
+    def _read_part(self, name: str, start: int, stop: int) -> Any:
+        file, offset = self._streams[name]
+        row = np.dtype((self.dtypes[name], self.shapes[name][1:]))
+        if name not in self._checked:  # The zip checks a member's CRC only at its end.
+            with self._zip.open(f"{name}.npy") as whole:
+                while whole.read(flat.BLOCK_BYTES):
+                    pass
+            self._checked.add(name)
+
+        def read(first: int, end: int) -> Array:
+            return np.frombuffer(
+                bytearray(file.read((end - first) * row.itemsize)), row, end - first
+            )
+
+        file.seek(offset + start * row.itemsize)
+        return flat.read_in_blocks(read, start, stop, flat.rows_in_block(row.itemsize))
 
 
 def load_npy(location: Location) -> Array:

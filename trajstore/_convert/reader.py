@@ -1,10 +1,12 @@
 """The interface that the reader of each format implements, and the tools that readers share."""
 
+import errno
+import gc
 import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -12,12 +14,14 @@ import numpy as np
 
 from trajstore._display import format_names
 from trajstore._storage.location import Location
+from trajstore._system import Lock
 from trajstore.errors import (
     ArgumentError,
     CorruptionError,
     Error,
     MissingFileError,
     NotAllowedError,
+    StorageError,
     UnsupportedError,
 )
 
@@ -25,7 +29,12 @@ Resource = TypeVar("Resource")
 
 MAX_BYTES = 8 << 30
 """The limit for one column of one episode, which is held in memory whole."""
+HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
+
 _LFS = b"version https://git-lfs"
+_NOT_DAMAGE = (TypeError, AttributeError, NameError, ImportError, MemoryError, SystemError, Warning)
+"""These come from a library's wrong version, a bug or the machine, and say nothing of a file."""
+_MACHINE_ERRNOS = (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.ESTALE)
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,8 @@ class Leaf:
     """Whether `load` gives one row more than there are steps."""
     load_next: Callable[[], Any] | None = None
     """Loads the column's next values, such as `next_obs`, if the source stores those too."""
+    load_final: Callable[[], Any] | None = None
+    """Loads the column's final value as one row, if the source stores that apart."""
 
 
 @dataclass
@@ -100,6 +111,8 @@ class Reader(ABC):
     """Whether the reader applies `rename` itself."""
     has_files: ClassVar[bool] = True
     """False for a source that is in memory."""
+    has_checksums: ClassVar[bool] = False
+    """Whether checksums always cover the source's pictures, so that they need not be decoded."""
 
     ends = "where the format says"
     """How the ends of episodes were found, in words that complete "They end ..."."""
@@ -125,6 +138,14 @@ class Reader(ABC):
         """By column, the files that an episode needs for that column alone, such as videos."""
         return {}
 
+    def files_of(self, number: int) -> list[Location]:
+        """All the files or folders from which an episode is read, besides the `shared_files`."""
+        return [self.file(number), *self.other_files(number).values()]
+
+    def shared_files(self) -> list[Location]:
+        """The files or folders that bear on every episode, such as the dataset's description."""
+        return []
+
     def parts(self) -> Sequence[int]:
         """The first episode of each shard. A shard's episodes are much cheaper to read in order."""
         return range(self.count)
@@ -140,13 +161,15 @@ class Reader(ABC):
 
 @contextmanager
 def read_errors(file: Location) -> Iterator[None]:
-    """Turn any failure to interpret a source into a trajstore error that names `file`."""
+    """Surrounds all reading of a source, and turns a failure into an error that names `file`."""
+    is_remote_hdf5 = not file.is_local and file.name.lower().endswith(HDF5_SUFFIXES)
     try:
-        yield
+        with _collector_pause if is_remote_hdf5 else nullcontext():
+            yield
     except (ArgumentError, UnsupportedError):
         _check_downloaded(file)
         raise
-    except (Error, MemoryError):
+    except (Error, *_NOT_DAMAGE):
         raise
     except FileNotFoundError as error:
         raise MissingFileError(f"{error.filename or file} is missing") from None
@@ -155,9 +178,51 @@ def read_errors(file: Location) -> Iterator[None]:
     except RecursionError:
         raise UnsupportedError(f"{file} is nested too deeply to be read") from None
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
+            raise StorageError(error.errno, f"could not read {file}: {error.strerror}") from error
         _check_downloaded(file)
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise CorruptionError(f"{file} is damaged, or not of this format ({cause})") from error
+
+
+class _CollectorPause:
+    """Keeps Python's garbage collector off while h5py reads a URL. Threads may share it.
+
+    h5py holds its global lock while it waits for fsspec's I/O thread. A collection on that thread
+    would need the same lock to free any h5py object, and both would wait for ever.
+    """
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._depth, self._was_enabled = 0, False
+
+    def __enter__(self) -> None:
+        import asyncio
+
+        from fsspec import asyn
+
+        with self._lock:
+            if not self._depth:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+                try:  # Wait for the I/O thread, on which a collection may have just begun.
+                    asyn.sync(asyn.get_loop(), asyncio.sleep, 0)
+                except BaseException:
+                    self._resume()
+                    raise
+            self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            self._resume()
+
+    def _resume(self) -> None:
+        if not self._depth and self._was_enabled:
+            gc.enable()
+
+
+_collector_pause = _CollectorPause()
 
 
 def _check_downloaded(file: Location) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajstore._arrays import Array
-from trajstore._columns.schema import MAX_DEPTH, Column
+from trajstore._columns.schema import DTYPES, MAX_DEPTH, Column
 from trajstore._columns.values import StoredValues
 from trajstore._convert import convention, record_files
 from trajstore._convert.json_fields import Fields
@@ -61,6 +61,7 @@ class _RldsShard(NamedTuple):
 
 class Rlds(Reader):
     options = ("split",)
+    has_checksums = True
     ends = "where their records do"
 
     def __init__(self, location: Location, choices: Choices) -> None:
@@ -124,6 +125,9 @@ class Rlds(Reader):
 
     def file(self, number: int) -> Location:
         return self._shards[bisect_right(self._firsts, number) - 1].file
+
+    def shared_files(self) -> list[Location]:
+        return [self.location / "dataset_info.json", self.location / "features.json"]
 
     def record(self, number: int, files: OpenFiles) -> SourceRecord:
         at = bisect_right(self._firsts, number) - 1
@@ -325,4 +329,6 @@ def _leaf_feature(node: Fields, path: tuple[str, ...], lengths: tuple[int, ...])
         kind, spec = "tensor", Fields(node.where, _AS_TENSORS[kind])
     shape = tuple(spec.object("shape", {}).integers("dimensions", []))
     dtype = spec.text("dtype") if kind == "tensor" else spec.text("dtype", "uint8")
+    if kind in ("tensor", "image") and dtype not in (*DTYPES, "string"):
+        raise spec.error("dtype", "a known type")
     return Feature(path, kind, dtype, shape, spec.text("encoding", "none").lower(), lengths)

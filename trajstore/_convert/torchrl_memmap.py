@@ -1,6 +1,5 @@
 """A TensorDict saved with `memmap`, or a TorchRL replay buffer saved with `dumps`."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from trajstore._arrays import Array, Bools, Ints
 from trajstore._columns.numeric import to_user
 from trajstore._columns.schema import DTYPES, MAX_COLUMNS, MAX_DEPTH, element_dtype
 from trajstore._convert import convention, flat
+from trajstore._convert.json_fields import Fields
 from trajstore._convert.named import ordering
 from trajstore._convert.named.bundle import LazyRows
 from trajstore._convert.reader import (
@@ -61,15 +61,14 @@ class Memmap(Reader):
             else location
         )
         self._entries = dict(_entries(root, ""))
-        if not (batch := tuple(_read_json(root / "meta.json")["shape"])):
+        if not (batch := tuple(Fields.read(root / "meta.json").integers("shape"))):
             raise UnsupportedError(f"{root} has no batch size, so there is no telling its steps")
         check_size(root, batch, bool)
         self._lanes = Lanes.of_batch(batch)
         if (storage := root / "storage_metadata.json").exists():
-            writer = (
-                _read_json(file) if (file := root.parent / "writer/metadata.json").exists() else {}
-            )
-            self._lanes = Lanes.of_buffer(batch, _read_json(storage)["len"], writer)
+            file = root.parent / "writer/metadata.json"
+            writer = Fields.read(file) if file.exists() else Fields(str(file), {})
+            self._lanes = Lanes.of_buffer(batch, Fields.read(storage).integer("len"), writer)
         if len(batch) == 1 and self._lanes.valid:
             self._lanes = replace(self._lanes, order=self._step_order())
         self._starts, self._stops, self._complete = self._find_episodes()
@@ -177,31 +176,26 @@ class Memmap(Reader):
         )
 
 
-def _read_json(file: Location) -> Any:
-    with read_errors(file):
-        return json.loads(file.read())
-
-
 def _entries(folder: Location, prefix: str) -> Iterator[tuple[str, _MemmapEntry]]:
     """The path and description of each array under a TensorDict's folder."""
-    described = _read_json(folder / "meta.json")
-    if prefix.count("/") > MAX_DEPTH or len(described) > MAX_COLUMNS:
+    described = Fields.read(folder / "meta.json")
+    if prefix.count("/") > MAX_DEPTH or len(described.values) > MAX_COLUMNS:
         raise RecursionError
-    if "LazyStacked" in str(described.get("_type")):
+    if "LazyStacked" in described.text("_type", ""):
         raise UnsupportedError(f"{folder} is a lazy stack: save it after .contiguous()")
     names = {unquote(name): name for name in folder.names()} | {x: x for x in folder.names()}
-    for key, entry in described.items():
-        if not isinstance(entry, dict):
+    for key, value in described.values.items():
+        if not isinstance(value, dict):
             continue
+        entry = described.object(key)
         if "dtype" in entry:
-            dtype = (
-                "a nested tensor"
-                if entry.get("is_nested")
-                else entry["dtype"].removeprefix("torch.")
-            )
+            dtype = entry.text("dtype").removeprefix("torch.")
             file = folder / names.get(f"{key}.memmap", f"{key}.memmap")
-            yield prefix + key, _MemmapEntry(file, dtype, tuple(entry["shape"]))
-        elif "NonTensor" in entry.get("type", ""):
+            if entry.flag("is_nested"):
+                yield prefix + key, _MemmapEntry(file, "a nested tensor")
+            else:
+                yield prefix + key, _MemmapEntry(file, dtype, tuple(entry.integers("shape")))
+        elif "NonTensor" in entry.text("type", ""):
             yield prefix + key, _MemmapEntry(folder / names.get(key, key) / "meta.json")
         elif "type" in entry:
             yield from _entries(folder / names.get(key, key), f"{prefix}{key}/")
@@ -209,11 +203,13 @@ def _entries(folder: Location, prefix: str) -> Iterator[tuple[str, _MemmapEntry]
 
 def _read_objects(file: Location, batch: tuple[int, ...]) -> Array:
     """A non-tensor entry, such as text, as an object array of the batch's shape."""
-    described = _read_json(file)
-    if "data" not in described or any(x.endswith((".pickle", ".pkl")) for x in file.parent.names()):
+    described = Fields.read(file)
+    if "data" not in described.values or any(
+        x.endswith((".pickle", ".pkl")) for x in file.parent.names()
+    ):
         raise UnsupportedError(f"{file.parent} holds a pickle, which can run code")
-    cells = [described["data"]]
-    if "Stack" not in described["_type"]:
+    cells = [described.values["data"]]
+    if "Stack" not in described.text("_type"):
         return np.broadcast_to(np.fromiter(cells, object), batch)
     for size in batch:
         cells = [x for cell in cells for x in (cell if isinstance(cell, list) else [cell] * size)]
@@ -241,14 +237,14 @@ class Lanes:
         return cls(batch, len(batch) == 1, batch[0])
 
     @classmethod
-    def of_buffer(cls, batch: tuple[int, ...], length: int, writer: dict[str, Any]) -> Self:
+    def of_buffer(cls, batch: tuple[int, ...], length: int, writer: Fields) -> Self:
         """The lanes of a replay buffer's storage.
 
         TorchRL does not save a storage's `ndim`, but if that is 2, `length` counts steps and not
         rows.
         """
         rows, envs = batch[0], math.prod(batch[1:])
-        cursor, written = writer.get("cursor", 0), writer.get("write_count", 0)
+        cursor, written = writer.integer("cursor", 0), writer.integer("write_count", 0)
         if len(batch) > 1 and "cursor" not in writer and length < rows and not length % envs:
             raise ValueError("without writer/metadata.json, there is no telling which axis is time")
         counts_steps = length > rows or (written < rows and length == cursor * envs)

@@ -1,8 +1,9 @@
 """Reads video files with PyAV: as packets where a store can keep those, or else as pixels."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from trajstore._columns.codec_table import codec_of
 from trajstore._columns.codecs import Config
 from trajstore._columns.schema import Column
 from trajstore._columns.values import StoredValues
-from trajstore._columns.video import DECODERS, MAX_SIDE, VideoStream, frames_of
+from trajstore._columns.video import DECODERS, MAX_SIDE, Frame, VideoStream, frames_of
 from trajstore._convert.reader import check_size, read_errors
 from trajstore._storage.location import Location
+from trajstore._system import in_parallel
 from trajstore.errors import SchemaError, needs_extra
 
-_BLOCK_BYTES = 128 << 20
+_BLOCK_BYTES = 32 << 20
 # Other containers, such as playlists, can make FFmpeg open files that the user never named.
 _CONTAINERS = "mov,mp4,matroska,webm,avi"
 
@@ -35,11 +37,13 @@ class VideoFile:
     def __init__(self, location: Location, is_depth: bool = False) -> None:
         av = _import_av()
         self.location = location
-        with read_errors(location):
+        with _video_errors(location):
             self._file = location.open()
             try:
                 self._container = av.open(self._file, options={"format_whitelist": _CONTAINERS})
                 self._stream = stream = self._container.streams.video[0]
+                if stream.codec_context is None or not stream.time_base:
+                    raise ValueError("its video has no known codec, or no unit of time")
                 self._index = index = PacketIndex(stream, self._packets())
                 if (count := len(index.stamps)) < stream.frames or not count:
                     raise ValueError(f"it is cut short: {count} of {stream.frames} frames")
@@ -55,7 +59,7 @@ class VideoFile:
         self._converter = av.video.reformatter.VideoReformatter()
         self._format, size = "rgb24", (codec.height, codec.width)
         self.column = Column("image", "uint8", (*size, 3))
-        if is_depth and (bits := codec.format.components[0].bits) > 8:
+        if is_depth and codec.format and (bits := codec.format.components[0].bits) > 8:
             self._format, self.column = f"gray{bits}le", Column("image", "uint16", (*size, 1))
 
     def close(self) -> None:
@@ -63,7 +67,11 @@ class VideoFile:
         self._file.close()
 
     def _packets(self) -> Iterator[Any]:
-        return (x for x in self._container.demux(self._stream) if x.size and not x.is_corrupt)
+        for packet in self._container.demux(self._stream):
+            if packet.size and not packet.is_corrupt:
+                if packet.pts is None:
+                    raise ValueError("a packet of it has no time")
+                yield packet
 
     def cells(self, numbers: Ints) -> Array:
         """The frames with these ascending `numbers`, as packets."""
@@ -72,10 +80,14 @@ class VideoFile:
         first = keyframes[keyframes.searchsorted(wanted[0], "right") - 1]
         self._container.seek(int(stamps[first]), stream=self._stream)
         following = dropwhile(lambda packet: packet.pts < stamps[first], self._packets())
-        packets = list(islice(following, wanted[-1] + 1 - first))
-        if [packet.pts for packet in packets] != stamps[first : wanted[-1] + 1].tolist():
-            raise ValueError("its index does not lead to its packets")
-        frames = frames_of(self._index.stream, packets)
+
+        def packets() -> Iterator[Any]:
+            for stamp in stamps[first : wanted[-1] + 1].tolist():
+                if (packet := next(following, None)) is None or packet.pts != stamp:
+                    raise ValueError("its index does not lead to its packets")
+                yield packet
+
+        frames = frames_of(self._index.stream, packets())
         return np.fromiter((frames[at] for at in wanted - first), object, len(wanted))
 
     def frames(self, numbers: Ints) -> Iterator[Array]:
@@ -86,7 +98,7 @@ class VideoFile:
         for stamp in wanted:
             while frame is not None and frame.pts < stamp:
                 frame = next(decoded, None)
-            if frame is None or frame.pts != stamp or frame.is_corrupt:
+            if frame is None or frame.pts != stamp:
                 raise ValueError(f"its frame at {float(stamp * self._stream.time_base)} s is lost")
             pixels = self._converter.reformat(frame, format=self._format).to_ndarray()
             yield pixels.reshape(self.column.shape)
@@ -96,18 +108,38 @@ class VideoFile:
         back = 0
         while True:
             self._container.seek(stamp - back, stream=self._stream)
-            decoded = self._container.decode(self._stream)
+            decoded = self._intact_frames()
             first = next(decoded, None)
             if (first is not None and first.pts <= stamp) or stamp - back < self._stamps[0]:
                 return chain([first], decoded)
             back = 2 * back + int(1 / self._stream.time_base)
+
+    def _intact_frames(self) -> Iterator[Any]:
+        """The next frames. FFmpeg conceals damage, which then lasts until the next keyframe."""
+        is_damaged = False
+        for frame in self._container.decode(self._stream):
+            is_damaged = frame.is_corrupt or (is_damaged and not frame.key_frame)
+            if not is_damaged and frame.pts is not None:
+                yield frame
+
+
+@contextmanager
+def _video_errors(location: Location) -> Iterator[None]:
+    """As `read_errors`. FFmpeg reports damage with any errno, such as that of a denied access."""
+    with read_errors(location):
+        try:
+            yield
+        except _import_av().FFmpegError as error:
+            if isinstance(error, MemoryError):
+                raise
+            raise ValueError(error.strerror) from error
 
 
 def frame_count(location: Location) -> int:
     """The number of frames that a video's header declares, or 0."""
     options = {"format_whitelist": _CONTAINERS}
     with (
-        read_errors(location),
+        _video_errors(location),
         location.open() as file,
         _import_av().open(file, options=options) as container,
     ):
@@ -127,10 +159,13 @@ class Clip:
     video: VideoFile
     numbers: Ints
 
-    def load_packets(self) -> StoredValues:
-        """The frames as the source's own packets."""
-        with read_errors(self.video.location):
-            return StoredValues(self.video.column, self.video.cells(self.numbers))
+    def load_packets(self, *, check: bool) -> StoredValues:
+        """The frames as the source's own packets. With `check`, it raises unless all decode."""
+        with _video_errors(self.video.location):
+            frames = StoredValues(self.video.column, self.video.cells(self.numbers))
+            if check:
+                check_frames(frames)
+        return frames
 
     def load(self, name: str, config: Config | None) -> Array | StoredValues:
         """The frames as pixels or, if `config` is an image codec's, encoded block by block."""
@@ -138,7 +173,7 @@ class Clip:
         row = np.dtype((column._array_dtype, column.shape))
         if not config or not images.is_codec(config):
             check_size(self.video.location, (len(self.numbers), *column.shape), column.dtype)
-            with read_errors(self.video.location):
+            with _video_errors(self.video.location):
                 return np.fromiter(frames, row, len(self.numbers))
         try:
             codec_of(config).check_column(column)
@@ -146,14 +181,25 @@ class Clip:
             raise SchemaError(f"column {name!r} {error}") from None
         group = config.get("keyframe_interval", 1)
         files, count = [], group * max(1, _BLOCK_BYTES // (group * row.itemsize))
-        with read_errors(self.video.location):
-            while block := list(islice(frames, count)):
-                files.append(
-                    images.encode(
-                        column, codec_of(config), images.pixel_cells(column, np.stack(block))
-                    )
-                )
+        for first in range(0, len(self.numbers), count):
+            with _video_errors(self.video.location):
+                block = np.fromiter(frames, row, min(count, len(self.numbers) - first))
+            files.append(images.encode(column, codec_of(config), images.pixel_cells(column, block)))
+            del block
         return StoredValues(column, np.concatenate(files))
+
+
+def check_frames(frames: StoredValues) -> None:
+    """Decode files or packets as a read would, on threads. Raises if any is damaged."""
+    column, cells = frames.column, frames.rows
+
+    def decode(task: list[int]) -> None:
+        if isinstance(cells[task[0]], Frame):
+            task = task[-1:]  # A group's last frame needs all the packets before it.
+        scratch = np.empty(column.shape, column._array_dtype)
+        images.decode(column, list(cells[task]), [scratch] * len(task))
+
+    in_parallel(decode, images.decode_tasks(column, cells, range(len(cells))))
 
 
 class PacketIndex:

@@ -1,5 +1,6 @@
 """Imports and exports diffusion_policy's and UMI's replay buffer, which is a Zarr group."""
 
+import json
 import logging
 import re
 import zipfile
@@ -12,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Floats, Ints
+from trajstore._arrays import Array, Floats, Ints
 from trajstore._columns.kinds import kind_of
-from trajstore._columns.schema import MAX_COLUMNS, MAX_DEPTH
-from trajstore._convert import flat
+from trajstore._columns.schema import MAX_COLUMNS, MAX_DEPTH, Schema
+from trajstore._convert import export, flat
 from trajstore._convert.export import new_path
 from trajstore._convert.json_fields import Fields
 from trajstore._convert.reader import (
@@ -32,7 +33,7 @@ from trajstore._convert.reader import (
 )
 from trajstore._convert.video_files import Clip, VideoFile
 from trajstore._display import format_names, keyword, progress_bar
-from trajstore._read.selection import Selection, read_blocks, rows_per_block
+from trajstore._read.selection import Selection, read_block, rows_per_block
 from trajstore._storage.location import Location, PathLike
 from trajstore.errors import (
     CorruptionError,
@@ -46,6 +47,7 @@ _ENDS = "meta/episode_ends"
 _DOCUMENTS = (".zarray", ".zattrs", ".zgroup", ".zmetadata", "zarr.json")
 _CODECS = {"blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd", "vlen-utf8"}
 _CODECS |= {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"}
+_CODECS |= {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
 _CODECS |= {f"imagecodecs_{name}" for name in ("jpeg", "jpeg2k", "jpegxl", "png", "webp", "avif")}
 _LATE_STEPS = 10  # A recorder stops its cameras a moment before the robot.
 
@@ -73,8 +75,15 @@ class ZarrBuffer(Reader):
                 if f"meta/{name}" != _ENDS and array.shape[:1] == (self.count,):
                     check_size(location, array.shape, array.dtype)
                     self._attrs[name] = array[:]
+            self._finals = [x for x in group.arrays("final") if x in self._names]
             # A recording that was cut off has steps after the last end.
             rows = min((group.rows(f"data/{name}") for name in self._names), default=0)
+            # Another program may have added or dropped episodes, and left the final values.
+            if any(group.rows(f"final/{name}") != self.count for name in self._finals) or (
+                self._finals and rows > self._stops[-1]
+            ):
+                logger.warning("Leaving out %s, which lacks a row an episode.", location / "final")
+                self._finals = []
         self._finished = self.count
         if rows > self._stops[-1]:
             self._stops, self.count = np.append(self._stops, rows), self.count + 1
@@ -93,17 +102,18 @@ class ZarrBuffer(Reader):
         group = files.get("group", None, partial(_ZarrGroup, self.location, self.choices))
         start, stop = self._stops[number : number + 2].tolist()
 
-        def load(name: str) -> Any:
-            array, rows = files.get(
-                ("array", name), None, partial(group.chunk_reader, f"data/{name}")
-            )
+        def read(path: str, start: int, stop: int) -> Any:
+            array, rows = files.get(("array", path), None, partial(group.chunk_reader, path))
             if array.shape[0] < stop:
-                raise ValueError(f"{name!r} has {array.shape[0]:,} rows, and episodes go on after")
+                raise ValueError(f"{path!r} has {array.shape[0]:,} rows, and episodes go on after")
             check_size(
-                f"{name!r} in {self.location}", (stop - start, *array.shape[1:]), array.dtype
+                f"{path!r} in {self.location}", (stop - start, *array.shape[1:]), array.dtype
             )
             values = rows(start, stop)
             return values.tolist() if values.dtype.kind in "OSTU" else values
+
+        def load(name: str) -> Any:
+            return read(f"data/{name}", start, stop)
 
         def clip(name: str, file: Location) -> Clip:
             video = files.get(("video", name), file, partial(VideoFile, file))
@@ -111,6 +121,9 @@ class ZarrBuffer(Reader):
                 return Clip(video, _frame_numbers(file, video.times, np.ravel(load("timestamp"))))
 
         leaves = {name: Leaf(partial(load, name)) for name in self._names}
+        for name in self._finals:
+            load_final = partial(read, f"final/{name}", number, number + 1)
+            leaves[name] = Leaf(partial(load, name), load_final=load_final)
         leaves |= {n: Leaf(partial(clip, n, file)) for n, file in self.other_files(number).items()}
         is_complete = number < self._finished
         attrs = {name: x[number] for name, x in self._attrs.items()} if is_complete else {}
@@ -207,17 +220,20 @@ class _ZarrGroup:
     def array(self, path: str) -> Any:
         import zarr
 
-        spec = self._document(f"{path}/.zarray").values
-        for codec in filter(None, [spec.get("compressor"), *(spec.get("filters") or ())]):
-            if codec["id"] not in _CODECS:
+        spec = self._document(f"{path}/.zarray")
+        codecs = spec.objects("filters") if "filters" in spec else []
+        codecs += [spec.object("compressor")] if "compressor" in spec else []
+        for key in ("shape", "chunks") if spec.values else ():
+            spec.integers(key)  # For a malformed one, zarr would raise a TypeError.
+        for name in (codec.text("id") for codec in codecs):
+            if name not in _CODECS:
                 raise UnsupportedError(
-                    f"{self._place / path} uses the codec {codec['id']!r}, which is not "
-                    "known to be safe"
+                    f"{self._place / path} uses the codec {name!r}, which is not known to be safe"
                 )
-            if codec["id"].startswith("imagecodecs_"):
+            if name.startswith("imagecodecs_"):
                 with needs_extra("images"):
                     import imagecodecs.numcodecs
-                imagecodecs.numcodecs.register_codecs([codec["id"]], verbose=False)
+                imagecodecs.numcodecs.register_codecs([name], verbose=False)
         store = zarr.storage.MemoryStore(_LazyFiles(self._read), read_only=True)
         array = zarr.open_array(store, path=path, mode="r")
         check_size(self._place / path, array.chunks, array.dtype)
@@ -257,41 +273,60 @@ def to_zarr(selection: Selection, dest: PathLike) -> None:
         raise SchemaError(
             f"in a flat group, the columns {format_names(twice)} have no name of their own"
         )
-    compressor = numcodecs.Blosc("zstd", 5, numcodecs.Blosc.NOSHUFFLE)
+    compressor = numcodecs.Zstd(5, checksum=True)
     options: dict[str, Any] = {"compressors": compressor, "config": {"write_empty_chunks": True}}
-    with (
-        new_path(dest) as path,
-        progress_bar(dest, selection.num_steps * len(schema), "rows") as bar,
-    ):
-        # After a failure zarr's other writes go on in the background, and would make the folder
-        # anew. So it writes to memory, and this thread alone to the disk.
-        written: dict[str, Any] = {}
-        root = zarr.open_group(zarr.storage.MemoryStore(written), mode="w", zarr_format=2)
-        root.create_group("meta").create_array("episode_ends", data=selection.ends, **options)
-        data = root.create_group("data")
-        for name, column in schema.items():
+    # After a failure zarr's other writes go on in the background, and would make the folder
+    # anew. So it writes to memory, and this thread alone to the disk.
+    written: dict[str, Any] = {}
+    root = zarr.open_group(zarr.storage.MemoryStore(written), mode="w", zarr_format=2)
+    root.create_group("meta").create_array("episode_ends", data=selection.ends, **options)
+    root.create_group("data")
+
+    def read_steps(one: Schema, first: int, size: int) -> dict[str, Array]:
+        return read_block(selection, one, first, size).columns
+
+    def read_finals(one: Schema, first: int, size: int) -> dict[str, Array]:
+        return export.read_finals(selection, one, slice(first, first + size))
+
+    finals = [name for name in schema if schema[name].final]
+    arrays = [("data", name, selection.num_steps, read_steps) for name in schema]
+    arrays += [("final", name, selection.num_episodes, read_finals) for name in finals]
+    total = sum(count for _, _, count, _ in arrays)
+    with new_path(dest) as path, progress_bar(dest, total, "rows") as bar:
+        for group, name, count, read in arrays:
+            column = schema[name]
             row_bytes = max(1, column._row_bytes) if column._is_array else _TEXT_BYTES
-            rows = max(1, min(_CHUNK_BYTES // row_bytes, selection.num_steps))
-            array = data.create_array(
-                keys[name],
-                shape=(selection.num_steps, *column.shape),
+            rows = max(1, min(_CHUNK_BYTES // row_bytes, count))
+            array = root.create_array(
+                f"{group}/{keys[name]}",
+                shape=(count, *column.shape),
                 chunks=(rows, *(max(1, size) for size in column.shape)),
                 dtype=str if kinds[name].is_text else kinds[name].numpy_dtype,
                 **options,
             )
             # A block is whole chunks, so zarr never needs one that has left its memory.
             size = rows * max(1, rows_per_block(row_bytes) // rows)
-            first = 0
-            for _, steps, columns in read_blocks(selection, {name: column}, size):
-                array[first : first + len(steps)] = kinds[name].to_numpy(columns[name])
-                first += len(steps)
+            for first in range(0, count, size):
+                block = kinds[name].to_numpy(read({name: column}, first, size)[name])
+                array[first : first + len(block)] = block
                 _move_files(written, path)
-                bar.update(len(steps))
+                bar.update(len(block))
         _move_files(written, path)
+    notices = export.Notices()
+    export.note_conversions(schema, notices)
+    export.note_attributes(selection, "Zarr", notices)
+    export.note_descriptions(selection, "Zarr", notices)
+    notices.log()
 
 
 def _move_files(files: dict[str, Any], folder: Path) -> None:
     while files:
         key, buffer = files.popitem()
+        data = buffer.to_bytes()
+        if key.endswith("/.zarray"):
+            # diffusion_policy's numcodecs refuses this setting. zstd checks a chunk without it.
+            described = json.loads(data)
+            del described["compressor"]["checksum"]
+            data = json.dumps(described).encode()
         (folder / key).parent.mkdir(parents=True, exist_ok=True)
-        (folder / key).write_bytes(buffer.to_bytes())
+        (folder / key).write_bytes(data)

@@ -32,7 +32,7 @@ _ARRAY_BYTES = 120  # A NumPy array in a cell.
 
 def step_table(selection: Selection, paths: str | Iterable[str] | None) -> "pd.DataFrame":
     """The steps as a DataFrame. Raises before reading them if they cannot fit in memory."""
-    schema = _table_schema(selection, paths)
+    schema = table_schema(selection, paths)
     steps = selection.num_steps
     array_cells = sum(
         column._is_array and not kind_of(column).is_spread for column in schema.values()
@@ -76,11 +76,8 @@ def _read_dataframe(selection: Selection, schema: Schema) -> "pd.DataFrame":
 
 def step_stream(selection: Selection, paths: str | Iterable[str] | None) -> Any:
     """The steps as a `pyarrow.RecordBatchReader`, which reads one block at a time."""
-    schema = _table_schema(selection, paths)
-    for name, column in schema.items():
-        if not kind_of(column).fits_arrow:
-            raise UnsupportedError(f"Arrow cannot hold the objects of {name!r}: leave that out")
-    names = address_labels(schema) + _labels(selection, schema)
+    schema = table_schema(selection, paths)
+    names = address_labels(schema) + arrow_labels(selection, schema)
 
     def batch(steps: StepBlock) -> Any:
         arrays = [steps.episode, steps.step]
@@ -93,6 +90,14 @@ def step_stream(selection: Selection, paths: str | Iterable[str] | None) -> Any:
         batch, read_blocks(selection, schema, rows_per_block(row_bytes(selection, schema)))
     )
     return pa.RecordBatchReader.from_batches(empty.schema, batches)
+
+
+def arrow_labels(selection: Selection, schema: Schema) -> list[str]:
+    """The labels of some columns in an Arrow table. Raises unless Arrow can hold them."""
+    for name, column in schema.items():
+        if not kind_of(column).fits_arrow:
+            raise UnsupportedError(f"Arrow cannot hold the objects of {name!r}: leave that out")
+    return _labels(selection, schema)
 
 
 def address_labels(schema: Schema) -> list[str]:
@@ -114,7 +119,7 @@ def row_bytes(selection: Selection, schema: Schema) -> int:
     return size
 
 
-def _table_schema(selection: Selection, paths: str | Iterable[str] | None) -> Schema:
+def table_schema(selection: Selection, paths: str | Iterable[str] | None) -> Schema:
     """The columns that `paths` name. Raises unless they fit in one table."""
     schema = selection.columns_for(paths)
     selection.source.check_readable(selection.state, schema)

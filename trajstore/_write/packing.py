@@ -153,8 +153,12 @@ def _segment_rows(episodes: Sequence[CheckedEpisode], first_number: int) -> Segm
 
 
 def _split(episode: CheckedEpisode) -> Iterator[CheckedEpisode]:
-    """One episode as pieces that each fit a segment."""
-    fitting_rows = episode.length * manifest.TARGET_BYTES // episode.size
+    """One episode as pieces that each fit a segment.
+
+    Building a segment takes two more copies of its rows. Pieces of a third of a full segment keep
+    that memory below `TARGET_BYTES`, and are still too large for compaction to merge.
+    """
+    fitting_rows = episode.length * manifest.TARGET_BYTES // (3 * episode.size)
     piece_rows = min(manifest.MAX_ROWS, fitting_rows) or 1
     for start in range(0, episode.length, piece_rows):
         stop = min(start + piece_rows, episode.length)

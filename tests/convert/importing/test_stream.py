@@ -137,7 +137,6 @@ def test_an_import_that_was_killed_goes_on(toy, path, imported, caplog):
     with pytest.raises(FileExistsError, match="other arguments"):
         trajstore.import_dataset(toy, path, columns="action")
     expected = [x.read() for x in imported(toy)]
-    (toy / "toy-train.tfrecord-00000-of-00004").write_bytes(b"not read again")
     assert_same([x.read() for x in trajstore.import_dataset(toy, path, workers=2)], expected)
     assert "keeps the 6 episodes" in caplog.text
     with pytest.raises(FileExistsError, match="never overwritten"):

@@ -71,10 +71,10 @@ def test_packets_are_kept_and_give_the_sources_pixels(tmp_path, caplog, codec, o
         ("mpeg2video", PLAIN, "mpeg2video"),
     ],
 )
-def test_other_videos_are_encoded_once_more_with_a_notice(tmp_path, caplog, codec, options, cause):
+def test_other_videos_keep_their_pixels_with_a_notice(tmp_path, caplog, codec, options, cause):
     source, frames = source_with(tmp_path / "toy", codec, options)
     store = trajstore.import_dataset(source, tmp_path / "store")
-    assert psnr(frames_in(store), frames) > 35
+    assert_same(frames_in(store), frames)
     assert caplog.text.count("once more") == 1
     assert cause in caplog.text
     assert_same(frames_in(trajstore.stream(source)), frames)

@@ -107,7 +107,7 @@ def _write_texts(root: Path, noun: str, texts: list[Any]) -> None:
     import pandas as pd
 
     table = pd.DataFrame({f"{noun}_index": np.arange(len(texts))}, pd.Index(texts, dtype=object))
-    table.to_parquet(root / f"meta/{noun}s.parquet")
+    table.to_parquet(root / f"meta/{noun}s.parquet", write_page_checksum=True)
 
 
 def write_steps(
@@ -219,7 +219,9 @@ class _DataWriter:
         table = pa.concat_tables(self._waiting)
         if self._writer is None:
             file = features.new_file(self._root, features.DATA_PATH, self._number)
-            self._writer = pyarrow.parquet.ParquetWriter(file, table.schema)
+            self._writer = pyarrow.parquet.ParquetWriter(
+                file, table.schema, write_page_checksum=True
+            )
         self._writer.write_table(table)
         self._waiting, self._waiting_bytes = [], 0
 

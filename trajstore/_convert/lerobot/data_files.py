@@ -1,6 +1,6 @@
 """Reads a LeRobot dataset's tables of steps: Parquet, or the Arrow streams of version 1."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from trajstore._arrays import run_starts
 from trajstore._columns import images, stills
 from trajstore._columns.schema import Column
 from trajstore._convert import arrow_tables, convention
+from trajstore._convert.parquet_file import ParquetColumn, ParquetTable
 from trajstore._convert.reader import OpenFiles, check_not_pointer, check_size, read_errors
 from trajstore._storage.location import Location
 from trajstore.errors import CorruptionError, needs_extra
@@ -29,31 +30,23 @@ class EpisodeRows(NamedTuple):
 
 
 class DataFile:
-    """An open table of steps. It caches the last row group that was read of each column."""
+    """An open table of steps. It keeps the last batch that was read of each column."""
 
     def __init__(self, location: Location) -> None:
-        import pyarrow.parquet
-
         self.location, self._kept = location, OpenFiles()
-        self._table = self._parquet = None
+        self._table: Any
         with read_errors(location):
             self._file = location.open()
             try:
                 if location.name.endswith(".arrow"):
                     source = pa.memory_map(location.path) if location.is_local else self._file
                     self._table = pa.ipc.open_stream(source).read_all()
-                    self.schema, sizes = self._table.schema, [len(self._table)]
                 else:
-                    parquet = pyarrow.parquet.ParquetFile(
-                        self._file, page_checksum_verification=True
-                    )
-                    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-                    self._parquet, self.schema = parquet, parquet.schema_arrow
-                    sizes = [group.num_rows for group in groups]
+                    self._table = ParquetTable(location, self._file)
+                self.schema, self.count = self._table.schema, len(self._table)
             except BaseException:
                 self._file.close()
                 raise
-        self._firsts, self.count = np.cumsum([0, *sizes]), sum(sizes)
 
     def close(self) -> None:
         self._file.close()
@@ -92,22 +85,16 @@ class DataFile:
 
     def chunks(self, key: str, rows: range) -> list[Any]:
         """The Arrow arrays that hold some rows of a column."""
-        first, last = self._firsts.searchsorted([rows.start, rows.stop - 1], "right") - 1
-        parts = []
         with read_errors(self.location):
-            for group in range(first, last + 1):
-                column = self._kept.get(("column", key), group, partial(self._group, key, group))
-                offset = int(self._firsts[group])
-                parts += column[max(rows.start - offset, 0) : rows.stop - offset].chunks
-        return parts
+            read = self._kept.get(("column", key), None, partial(self._column_reader, key))
+            return read(rows.start, rows.stop) if rows else []
 
-    def _group(self, key: str, group: int) -> Any:
-        if self._table is not None:
-            self._table[key].validate(full=True)
-            return self._table[key]
-        assert self._parquet is not None
-        check_size(self.location, [self._parquet.metadata.row_group(group).total_byte_size], "u1")
-        return self._parquet.read_row_group(group, [key], use_threads=False)[key]
+    def _column_reader(self, key: str) -> Callable[[int, int], list[Any]]:
+        if isinstance(self._table, ParquetTable):
+            return ParquetColumn(self._table, key)
+        column = self._table[key]
+        column.validate(full=True)
+        return lambda start, stop: column[start:stop].chunks
 
 
 def column_names(keys: Collection[str]) -> dict[str, str]:

@@ -36,6 +36,8 @@ def to_lerobot(selection: Selection, dest: PathLike, fps: float | None) -> None:
     attrs = [episode_attrs(selection, position) for position in range(selection.num_episodes)]
     general = _dataset_wide_values(selection, attrs)
     rate = _check_fps(general.get("fps") if fps is None else fps)
+    _check_clock(selection, float(rate))
+    general["fps"] = features.as_number(rate)
     keys = features.feature_keys(selection, float(rate), tasks.column is not None, notices)
     cameras = [x for x in keys if kind_of(schema[x]).has_files and features.is_camera(schema[x])]
     total = selection.num_steps * (1 + len(cameras))
@@ -93,6 +95,17 @@ def _check_fps(fps: Any) -> Fraction:
     return Fraction(float(fps)).limit_denominator(_MAX_DENOMINATOR)
 
 
+def _check_clock(selection: Selection, fps: float) -> None:
+    if conflict := export.rate_conflict(selection, fps):
+        name = conflict.column
+        raise ArgumentError(
+            f"the export would say {fps:.4g} steps a second, but {name!r} shows "
+            f"{conflict.rate:.4g} in episode {conflict.episode_id}. Give the true rate as "
+            f"{keyword('fps')}, and export episodes of other rates apart. If {name!r} is not the "
+            "time of the steps, give it another name with rename_columns"
+        )
+
+
 def _episode_rows(
     selection: Selection,
     tasks: Tasks,
@@ -126,11 +139,12 @@ def _write_episodes(
     table, taken, mixed = pa.Table.from_pylist(rows), [], []
     for key in dict.fromkeys(key for own in attrs for key in own):
         values = [own.get(key) for own in attrs]
-        is_general = key in general and all(value == general[key] for value in values)
+        is_general = key in general and all(value in (None, general[key]) for value in values)
         is_renewed = key == "tasks" and all(map(_are_tasks_of, values, rows))
-        if is_general or is_renewed or key == "episode_index":
+        is_numbering = key == "episode_index" and values == list(range(len(rows)))
+        if is_general or is_renewed or is_numbering:
             continue
-        if key in rows[0] or "/" in key:
+        if key in rows[0] or key == "fps" or "/" in key:
             taken.append(key)
         elif (column := _as_column(values)) is None:
             mixed.append(key)
@@ -142,7 +156,8 @@ def _write_episodes(
     notices.add_list(
         mixed, "These attributes were left out, since their values are not of one type"
     )
-    pyarrow.parquet.write_table(table, features.new_file(root, features.EPISODES_PATH, 0))
+    file = features.new_file(root, features.EPISODES_PATH, 0)
+    pyarrow.parquet.write_table(table, file, write_page_checksum=True)
 
 
 def _are_tasks_of(listed: Any, row: dict[str, Any]) -> bool:
@@ -193,12 +208,10 @@ def _write_json(file: Path, value: Any) -> None:
 
 
 def _note_losses(selection: Selection, keys: dict[str, str], notices: export.Notices) -> None:
-    schema, episodes = selection.schema, selection.episodes
+    schema = selection.schema
     export.note_conversions(schema, notices)
     finals = [name for name, column in schema.items() if column.final]
     notices.add_list(finals, "LeRobot has no place for the final values of")
-    incomplete = episodes.id[~episodes.complete].tolist()
-    notices.add_list(incomplete, "LeRobot cannot mark as incomplete the episodes")
     single = [name for name in keys if schema[name].shape == (1,)]
     notices.add_list(single, "Columns of the shape [1] are scalars in LeRobot")
     pictures = [name for name in keys if features.is_camera(schema[name])]
@@ -211,8 +224,7 @@ def _note_losses(selection: Selection, keys: dict[str, str], notices: export.Not
     held = {"fps", "robot_type", "names"}
     held |= {"subtasks"} if subtasks_of(selection) else set()
     held |= {"depth"} if _depths(selection) else set()
-    others = [key for key in selection.state.settings.metadata if key not in held]
-    notices.add_list(others, "LeRobot has no place for the metadata")
+    export.note_descriptions(selection, "LeRobot", notices, held)
 
 
 def _statistics(selection: Selection, keys: dict[str, str], notices: Notices) -> dict[str, Any]:

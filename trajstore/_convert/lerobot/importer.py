@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from trajstore._arrays import run_starts
-from trajstore._convert import convention
+from trajstore._convert import convention, flat
 from trajstore._convert.lerobot import cameras, catalogue, data_files, meta
 from trajstore._convert.lerobot.cameras import VideoSpan
 from trajstore._convert.lerobot.catalogue import EpisodeEntry, format_episodes
@@ -121,6 +121,13 @@ class LeRobot(Reader):
         at = self._positions[number]
         return {self._names[key]: spans[at].file for key, spans in self._spans.items()}
 
+    def files_of(self, number: int) -> list[Location]:
+        runs = self._entries[self._positions[number]].runs
+        return [*super().files_of(number), *(run.file for run in runs)]
+
+    def shared_files(self) -> list[Location]:
+        return [self._info.file, self._tasks_file, meta.episodes_location(self._info)]
+
     def parts(self) -> list[int]:
         paths = np.array([self.file(number).path for number in range(self.count)], dtype=object)
         return list(run_starts(paths).tolist())
@@ -130,16 +137,20 @@ class LeRobot(Reader):
         entry = self._locate(self._entries[at], files)
         opened = [_open_data_file(files, run.file, slot) for slot, run in enumerate(entry.runs)]
 
-        def array(key: str) -> Any:
-            parts = zip(opened, entry.runs, strict=True)
-            return pa.chunked_array(
-                [x for steps, run in parts for x in steps.chunks(key, run.rows)]
-            )
+        def array(key: str, start: int = 0, stop: int = entry.length) -> Any:
+            chunks = []
+            for steps, run in zip(opened, entry.runs, strict=True):
+                chunks += steps.chunks(key, run.rows[max(start, 0) : max(stop, 0)])
+                start, stop = start - len(run.rows), stop - len(run.rows)
+            return pa.chunked_array(chunks)
 
         def column(key: str) -> Any:
-            return data_files.column_values(
-                key, array(key), self._info.shapes.get(key, ()), self.location
-            )
+            def read(start: int, stop: int) -> Any:
+                shape = self._info.shapes.get(key, ())
+                return data_files.column_values(key, array(key, start, stop), shape, self.location)
+
+            size = flat.rows_in_block(array(key, 0, 1).nbytes)
+            return flat.read_in_blocks(read, 0, entry.length, size)
 
         present = opened[0].schema.names
         keys = [key for key in present if key not in self._spans and not key.startswith("__")]

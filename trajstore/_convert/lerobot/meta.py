@@ -155,7 +155,9 @@ def _read_rows(file: Location) -> list[Fields]:
     import pyarrow.parquet
 
     with read_errors(file):
-        parquet = pyarrow.parquet.ParquetFile(io.BytesIO(file.read()))
+        parquet = pyarrow.parquet.ParquetFile(
+            io.BytesIO(file.read()), page_checksum_verification=True
+        )
         keys = [key for key in parquet.schema_arrow.names if not key.startswith("stats/")]
         rows = parquet.read(keys, use_threads=False).to_pylist()
     return [Fields(f"row {number} of {file}", row) for number, row in enumerate(rows)]

@@ -52,6 +52,8 @@ def _folder(location: Location, choices: Choices, parsed: tables.Parsed) -> Bund
                 raise UnsupportedError(
                     f"{location} has several files of the same columns: name one"
                 )
+            for rows in part.columns.values():
+                rows.between = read_errors(file)(rows.between)
             joined.columns |= part.columns
             joined.attrs |= part.attrs
         for file in files_in(location, ".json"):

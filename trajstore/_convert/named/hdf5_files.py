@@ -138,7 +138,8 @@ def _described_beside(location: Location) -> dict[str, dict[str, Any]]:
     described = described_in(file) if file.exists() else {}
     with read_errors(file):
         episodes = described.pop("episodes", [])
-        numbered = [episode for episode in episodes if "episode_id" in episode]
+        listed = episodes if isinstance(episodes, list) else []
+        numbered = [x for x in listed if isinstance(x, dict) and "episode_id" in x]
         return {f"traj_{episode['episode_id']}": described | episode for episode in numbered}
 
 

@@ -1,15 +1,17 @@
 """Episodes from named arrays or table columns: in one file, or in many files or folders."""
 
+import io
 import logging
 from contextlib import closing
 from typing import Any, ClassVar
 
 import numpy as np
-from google_crc32c import value as crc32c
+import pyarrow as pa
+from google_crc32c import extend as extend_crc32c
 
 from trajstore._arrays import run_starts
-from trajstore._convert import convention
-from trajstore._convert.named import records, resets, runs, spellings
+from trajstore._convert import convention, flat
+from trajstore._convert.named import file_kinds, records, resets, runs, spellings
 from trajstore._convert.named.boundaries import Cuts
 from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._convert.named.division import Division
@@ -20,6 +22,7 @@ from trajstore._convert.reader import (
     OpenFiles,
     Reader,
     SourceRecord,
+    files_in,
     read_errors,
 )
 from trajstore._storage.location import Location
@@ -77,6 +80,18 @@ class Named(Reader):
 
     def file(self, number: int) -> Location:
         return self._layout.runs[self._division.run_of(number)].location
+
+    def files_of(self, number: int) -> list[Location]:
+        """A run's files count for its first episode. Other things may lie in a run's folder."""
+        at = self._division.run_of(number)
+        location = self._layout.runs[at].location
+        if number != self._division.firsts[at]:
+            return []
+        if self._layout.are_shards:
+            return self._layout.locations
+        if location.name.lower().endswith(file_kinds.SUFFIXES):
+            return [location]
+        return files_in(location, *file_kinds.SUFFIXES, ".json")
 
     def parts(self) -> list[int]:
         """A file's episodes are read fastest in order, unless it is one that can seek."""
@@ -154,9 +169,10 @@ class InMemory(Named):
     has_files = False
 
     def __init__(self, table: Any, choices: Choices) -> None:
-        chunks = [chunk for column in table.columns for chunk in column.chunks]
-        buffers = [buffer for chunk in chunks for buffer in chunk.buffers() if buffer]
         # Its checksum is in its name, so that an import goes on only with the same table.
-        checksums = [crc32c(buffer.to_pybytes()) for buffer in buffers]
-        checksum = crc32c(repr(checksums).encode())
+        checksum = 0
+        for batch in table.to_batches(4 * flat.rows_in_block(table.nbytes / max(len(table), 1))):
+            with pa.ipc.new_stream(sink := io.BytesIO(), table.schema) as stream:
+                stream.write_batch(batch)
+            checksum = extend_crc32c(checksum, sink.getvalue())
         super().__init__(Location.placeholder(f"the table {checksum:08x}"), choices, table)

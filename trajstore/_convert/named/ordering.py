@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._arrays import Array, Bools, Ints
+from trajstore._columns.schema import ancestors
 from trajstore._convert.named import spellings
 from trajstore._convert.named.bundle import LazyRows
 
@@ -20,12 +21,11 @@ Pair = tuple[LazyRows, LazyRows]
 
 def observation_pair(columns: Mapping[str, LazyRows]) -> Pair | None:
     """The widest that can be compared, since a narrow one may stay the same at a reset."""
-    pairs = []
-    for path, other in spellings.next_paths(columns).items():
-        for name, rows in columns.items():
-            twin = columns.get(other + name.removeprefix(path))
-            is_under = name == path or name.startswith(f"{path}/")
-            if is_under and twin and twin.shape == rows.shape and rows.dtype.kind in "biuf":
+    pairs, following = [], spellings.next_paths(columns)
+    for name, rows in columns.items():
+        for path in following.keys() & {name, *ancestors(name)}:
+            twin = columns.get(following[path] + name.removeprefix(path))
+            if twin and twin.shape == rows.shape and rows.dtype.kind in "biuf":
                 pairs.append((rows, twin))
     return max(pairs, key=lambda pair: pair[0].nbytes, default=None)
 

@@ -1,5 +1,6 @@
 """Finds the runs in a bundle that has a row for each episode or environment, and not each step."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,8 +30,8 @@ def anchor(bundle: Bundle) -> LazyRows:
             return bundle.columns[name]
     if "steps" in bundle.columns:
         return bundle.columns["steps"]
-    lengths = [len(rows) for rows in bundle.columns.values()]
-    usual = max(lengths, key=lambda length: (lengths.count(length), length))
+    counts = Counter(map(len, bundle.columns.values()))
+    usual = max(counts, key=lambda length: (counts[length], length))
     return next(rows for rows in bundle.columns.values() if len(rows) in (usual - 1, usual))
 
 

@@ -64,7 +64,7 @@ def _by_agent(steps: RunSteps, series: Ints) -> Ints:
 
 
 def _numbered(steps: RunSteps, name: str) -> Ints:
-    labels = steps.values(name)
+    labels = steps.without_gaps(name)
     is_empty = labels == "" if labels.dtype.kind == "U" else labels != labels
     if is_empty.any() and not is_empty.all():
         raise ArgumentError(

@@ -9,7 +9,7 @@ from trajstore._arrays import Array, Bools, Ints
 from trajstore._convert.named import ordering, runs, spellings
 from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._display import format_names, keyword
-from trajstore.errors import ArgumentError
+from trajstore.errors import ArgumentError, CorruptionError
 
 
 class RunSteps:
@@ -32,6 +32,12 @@ class RunSteps:
 
     def values(self, name: str) -> Array:
         return np.ravel(self.columns.get(name, self.run.columns[name]).whole())
+
+    def without_gaps(self, name: str) -> Array:
+        """The `values` of a label or a counter. With a gap, whole numbers are read as JSON."""
+        if (values := self.values(name)).dtype == object:
+            raise CorruptionError(f"{name!r} in {self.source} is empty in some row")
+        return values
 
     def flags(self, *roles: str) -> list[str]:
         return [name for name in spellings.all_of(roles, self.columns) if self.is_flag(name)]
@@ -57,7 +63,7 @@ class RunSteps:
     def counter(self) -> str | None:
         """A column of whole numbers that is named as a step's number is."""
         for name in spellings.all_named("counter", self.columns):
-            if self.columns[name].is_scalar and (self.values(name) % 1 == 0).all():
+            if self.columns[name].is_scalar and (self.without_gaps(name) % 1 == 0).all():
                 return name
         return None
 

@@ -1,20 +1,23 @@
 """Tables as bundles: Parquet, Arrow, Hugging Face's folders, CSV, JSON Lines and DataFrames."""
 
 import gzip
-import json
+import io
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from trajstore._columns.schema import MAX_COLUMNS
-from trajstore._convert import arrow_tables, convention, csv_file
+from trajstore._convert import arrow_tables, convention, csv_file, flat
+from trajstore._convert.json_fields import Fields
 from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, LazyRows
+from trajstore._convert.parquet_file import ParquetColumn, ParquetTable
 from trajstore._convert.reader import MAX_BYTES, OpenFiles, check_size, read_errors
 from trajstore._read.step_table import MAX_LABELS
 from trajstore._storage.location import Location
@@ -30,10 +33,35 @@ _ELEMENT = re.compile(r"([^\[]+)\[(.+)\]")
 
 
 class _Part(NamedTuple):
-    """Some rows of a table, and the function that reads one column of them."""
+    """The rows of one file. `column(label)(start, stop)` gives some of them as Arrow arrays."""
 
     length: int
-    column: Callable[[str], Any]
+    column: Callable[[str], Callable[[int, int], list[Any]]]
+
+    @classmethod
+    def of(cls, table: Any) -> "_Part":
+        return cls(len(table), lambda label: lambda start, stop: table[label][start:stop].chunks)
+
+
+class _ReopenedFile(io.RawIOBase):
+    """A local file that is opened for each read. A table may have more than a process can open."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._size, self._position = path, os.path.getsize(path), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        with open(self._path, "rb") as file:
+            file.seek(self._position)
+            data = file.read(size)
+        self._position += len(data)
+        return data
 
 
 class Parsed:
@@ -78,8 +106,9 @@ def shards_in(folder: Location) -> list[Location]:
     if not (file := folder / "state.json").exists():
         return []
     with read_errors(file):
-        state = json.loads(file.read())
-        return [folder / shard["filename"] for shard in state.get("_data_files", ())]
+        state = Fields.read(file)
+        shards = state.objects("_data_files") if "_data_files" in state else []
+        return [folder / shard.text("filename") for shard in shards]
 
 
 def opened(files: Sequence[Location], parsed: Parsed) -> Bundle:
@@ -100,28 +129,14 @@ def opened(files: Sequence[Location], parsed: Parsed) -> Bundle:
 
 
 def of_table(label: str, table: Any) -> Bundle:
-    return _bundle(label, table.column_names, [_Part(len(table), table.column)])
+    return _bundle(label, table.column_names, [_Part.of(table)])
 
 
 def _parts(file: Location, stack: ExitStack, parsed: Parsed) -> tuple[list[str], list[_Part]]:
-    import pyarrow.parquet
-
     if file.name.lower().endswith(".parquet"):
-        # Opened for each read, since a table may have more files than a process can have open.
-        with file.open() as opened_file:
-            parquet = pyarrow.parquet.ParquetFile(opened_file)
-
-        def column(group: int, label: str) -> Any:
-            check_size(file, [parquet.metadata.row_group(group).total_byte_size], "u1")
-            with read_errors(file), file.open() as again:
-                options = {"metadata": parquet.metadata, "page_checksum_verification": True}
-                reader = pyarrow.parquet.ParquetFile(again, **options)
-                return reader.read_row_group(group, [label], use_threads=False)[label]
-
-        groups = range(parquet.num_row_groups)
-        counts = [parquet.metadata.row_group(group).num_rows for group in groups]
-        parts = [_Part(counts[group], partial(column, group)) for group in groups]
-        return parquet.schema_arrow.names, parts
+        source: Any = _ReopenedFile(file.path) if file.is_local else file.open()
+        parquet = ParquetTable(file, stack.enter_context(source))
+        return parquet.schema.names, [_Part(len(parquet), partial(ParquetColumn, parquet))]
     if file.name.lower().endswith(TEXT_SUFFIXES):
         table = parsed.table(file)
     else:
@@ -133,7 +148,7 @@ def _parts(file: Location, stack: ExitStack, parsed: Parsed) -> tuple[list[str],
         reader = pa.ipc.open_file(buffer) if has_footer else pa.ipc.open_stream(buffer)
         table = reader.read_all()
         table.validate(full=True)
-    return table.column_names, [_Part(len(table), table.column)]
+    return table.column_names, [_Part.of(table)]
 
 
 def _bundle(source: str, labels: list[str], parts: list[_Part]) -> Bundle:
@@ -144,12 +159,13 @@ def _bundle(source: str, labels: list[str], parts: list[_Part]) -> Bundle:
     kept = OpenFiles()
 
     def between(label: str, start: int, stop: int) -> Any:
-        """It keeps the last part of each column, which the next episode shares."""
+        """It keeps the last reader of each column, which the next episode shares."""
         pieces = []
         first_part = firsts.searchsorted(start, "right") - 1
         for at in range(first_part, firsts.searchsorted(stop)):
             column = kept.get(label, at, partial(parts[at].column, label))
-            pieces += column[max(start - firsts[at], 0) : stop - firsts[at]].chunks
+            first = int(firsts[at])
+            pieces += column(max(start - first, 0), min(stop - first, parts[at].length))
         return pa.chunked_array(pieces).combine_chunks()
 
     bundle = Bundle()
@@ -178,8 +194,11 @@ def _columns(
             for name, _, x in arrow_tables.leaf_fields(label, pa.field("", array.type), array)
         }
 
+    heads = leaves(0, min(count, 64))
+    last_leaves = lru_cache(int(len(heads) > 1))(leaves)  # A struct's members share one read.
+
     def values(name: str, start: int, stop: int) -> Any:
-        array = leaves(start, stop)[name]
+        array = last_leaves(start, stop)[name]
         if pa.types.is_floating(array.type) and array.null_count:  # As pandas saves NaN.
             array = array.fill_null(pa.scalar(np.nan, array.type))
         if pa.types.is_timestamp(array.type):  # Arrow holds a time with a zone as one in UTC.
@@ -193,9 +212,11 @@ def _columns(
         return _columns(source, name, len(items), lambda start, stop: items[start:stop])
 
     columns = {}
-    for name, head in leaves(0, min(count, 64)).items():
+    size = flat.rows_in_block(sum(head.nbytes / max(len(head), 1) for head in heads.values()))
+    for name, head in heads.items():
         shape, dtype, is_ragged = _form(head)
-        rows = LazyRows(f"{name!r} in {source}", (count, *shape), dtype, partial(values, name))
+        read = partial(flat.read_in_blocks, partial(values, name), size=size)
+        rows = LazyRows(f"{name!r} in {source}", (count, *shape), dtype, read)
         if shape:
             rows.inner, rows.is_ragged = partial(inner, name), is_ragged
         columns[name] = rows
@@ -229,6 +250,7 @@ def _join_elements(bundle: Bundle) -> None:
         if element and len(rows.shape) == 1 and rows.is_scalar:
             name, key = element.groups()
             spread[name][key] = rows
+    replacements: dict[LazyRows, tuple[str, LazyRows]] = {}
     for name, elements in spread.items():
         if name in bundle.columns:
             continue
@@ -240,15 +262,11 @@ def _join_elements(bundle: Bundle) -> None:
         parts = list(elements.values())
         dtype = np.result_type(*(part.dtype for part in parts))
         whole_shape = (len(parts[0]), *shape)
-        joined = LazyRows(parts[0].label, whole_shape, dtype, partial(_stacked, parts, shape))
-        members = set(parts)
-        columns = {}
-        for label, rows in bundle.columns.items():
-            if rows in members:
-                columns[name] = joined
-            else:
-                columns[label] = rows
-        bundle.columns = columns
+        joined = LazyRows(
+            parts[0].label, whole_shape, dtype, partial(_stacked, parts, shape, dtype)
+        )
+        replacements |= dict.fromkeys(parts, (name, joined))
+    bundle.columns = dict(replacements.get(rows, (x, rows)) for x, rows in bundle.columns.items())
 
 
 def _shape_of(keys: list[str]) -> tuple[int, ...] | None:
@@ -261,5 +279,10 @@ def _shape_of(keys: list[str]) -> tuple[int, ...] | None:
     return shape if keys == [",".join(map(str, index)) for index in np.ndindex(shape)] else None
 
 
-def _stacked(parts: list[LazyRows], shape: tuple[int, ...], start: int, stop: int) -> Any:
-    return np.stack([part.read(start, stop) for part in parts], axis=1).reshape(-1, *shape)
+def _stacked(
+    parts: list[LazyRows], shape: tuple[int, ...], dtype: np.dtype[Any], start: int, stop: int
+) -> Any:
+    def read(first: int, end: int) -> Any:
+        return np.stack([part.read(first, end) for part in parts], axis=1).reshape(-1, *shape)
+
+    return flat.read_in_blocks(read, start, stop, flat.rows_in_block(len(parts) * dtype.itemsize))
