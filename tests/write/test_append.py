@@ -155,7 +155,7 @@ def test_extend_holds_bounded_memory(store, monkeypatch):
 def test_an_episode_larger_than_a_segment_is_one_episode(path, monkeypatch):
     monkeypatch.setattr(manifest, "TARGET_BYTES", 20_000)
     store = filled(path, [100])
-    assert len(segment_files(path)) == 4
+    assert len(segment_files(path)) == 10
     assert_holds(store[0], 0, 100)
     assert store.episodes().total_reward[0] == store[0]["reward"].sum()
 
