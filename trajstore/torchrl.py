@@ -200,9 +200,12 @@ def _read_tensordict(dataset: SliceDataset, rows: Array) -> Any:
             outcome = leaves.pop(name)
             leaves[f"next/{name}"] = outcome[:, None] if outcome.ndim == 1 else outcome
     # Even an episode that was cut off must end with `done`, or a slice could run on into the next.
-    done = (batch["_start"] == batch["_length"] - 1)[:, None]
+    done = is_last = (batch["_start"] == batch["_length"] - 1)[:, None]
+    if "next/done" in leaves:  # As in TorchRL, an end is terminal unless it is a truncation.
+        is_truncated = leaves.get("next/truncated", torch.zeros_like(is_last)).bool()
+        leaves.setdefault("next/terminated", leaves["next/done"].bool() & ~is_truncated)
     for name in _FLAGS:
-        flag = leaves.setdefault(f"next/{name}", torch.zeros(count, 1, dtype=torch.bool))
+        flag = leaves.setdefault(f"next/{name}", is_last.new_zeros(count, 1))
         done = done | flag.bool()
         leaves[name] = torch.zeros_like(flag)
     leaves |= {"next/done": done, _TRAJECTORY: batch["_episode"]}

@@ -192,3 +192,29 @@ def test_padded_trajectories_are_never_spliced(store):
         with pytest.raises(ValueError, match="split_trajs=False"):
             recorder.extend(batch[:, :2])
     assert [x["x"].tolist() for x in store] == [[30, 31, 32], [10], [10]]
+
+
+def test_the_default_device_changes_nothing(three):
+    buffer = replay_buffer(three)
+    with torch.device("meta"):
+        batch = buffer.storage.get(np.arange(7))
+    assert all(x.is_cpu for x in batch.values(True, True) if torch.is_tensor(x))
+    assert batch["next", "done"][:, 0].nonzero().tolist() == [[4]]
+
+
+def test_a_stored_done_is_terminal_unless_it_is_a_truncation(store):
+    store.extend({"done": [False, True], "truncated": [False, end]} for end in (False, True))
+    batch = replay_buffer(store)[:4]
+    assert batch["next", "terminated"][:, 0].tolist() == [0, 1, 0, 0]
+
+
+def test_an_episode_that_lost_its_beginning_has_no_first_step(path):
+    store, steps = trajstore.open(path, "x", capacity=4), torch.arange(9)[:, None]
+    following = {"x": steps + 1, "is_init": steps < 0, "done": steps == 8}
+    with Recorder(store) as recorder:
+        for part in TensorDict({"x": steps, "is_init": steps == 0, "next": following}, 9).split(3):
+            recorder.extend(part)
+            recorder.flush()
+    batch = replay_buffer(store)[: store.num_steps]
+    assert batch["x"][0] > 0
+    assert not batch["is_init"].any()

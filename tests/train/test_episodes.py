@@ -175,7 +175,7 @@ def test_what_cannot_work_is_refused_with_its_cause(path):
         (lambda: Mixture([padded, SliceDataset(store, 1)]), "padded episodes with slices"),
         (lambda: SliceLoader(trajstore.numpy.EpisodeDataset(store), 2), "from the same module"),
         (lambda: Mixture([bare]), "must keep '_offsets'"),
-        (lambda: list(DataLoader(as_tuple, 2)), "a transform that returns a dict"),
+        (lambda: as_tuple[0], "a transform that returns a dict"),
         (lambda: list(DataLoader(store.filter(ids=[3, 4]), 2)), "by position.*EpisodeDataset"),
         (lambda: list(DataLoader(store, 2)), "differ in length.*EpisodeDataset"),
     ]:

@@ -15,6 +15,7 @@ from tests.episodes import assert_same, filled
 from trajstore.torch import (
     Mixture,
     PrioritizedSampler,
+    ReplayBuffer,
     SliceDataset,
     SliceLoader,
     SliceSampler,
@@ -59,6 +60,19 @@ def test_a_huge_length_pad_or_world_size_is_refused(two, huge):
         SliceSampler(SliceDataset(two, 3), 2, rank=0, world_size=huge)
 
 
+@pytest.mark.parametrize("length", [10**6, 10**7])
+def test_huge_padding_is_refused_by_every_class(two, episodes, length):
+    def stream(_, length, **options):
+        return SliceStream(episodes, length, 2, **options)
+
+    for make in (SliceDataset, trajstore.numpy.SliceDataset, ReplayBuffer, stream):
+        for pad in ((0, length - 1), (length // 2, length // 2)):
+            with refused("pad must be at most 100,000"):
+                make(two, length, pad=pad)
+        with refused("offsets of 'action' may have at most"):
+            make(two, 2, offsets={"action": range(length)})
+
+
 def test_a_length_that_no_episode_has_allocates_nothing(two):
     with refused("no slices of length 10000000"):
         SliceDataset(two, 10_000_000)
@@ -78,7 +92,7 @@ def test_the_farthest_offsets_give_the_ends(two):
 
 @pytest.mark.parametrize("offsets", [range(10**12), range(10**30), count()])
 def test_too_many_offsets_are_refused(two, offsets):
-    with refused("offsets of 'action' may have at most 1,000,000", most_bytes=50 << 20):
+    with refused("offsets of 'action' may have at most 100,003", most_bytes=50 << 20):
         SliceDataset(two, 3, offsets={"action": offsets})
 
 
@@ -140,8 +154,8 @@ def test_what_cannot_fit_in_memory_is_refused_before_it_is_allocated(store, monk
         dataset.__getitems__([0] * 60)
     with refused("do not fit"):
         SliceDataset(store, 500, pad=(0, 499))[0]
-    store.extend({"frame": np.zeros((1, 1000, 1000), np.uint8)} for _ in range(2))
-    padded = SliceDataset(store, 10**6, pad=(10**6 - 1,) * 2, offsets={"frame": [0]})
+    store.extend({"frame": np.zeros((1, 1000, 1000), np.uint8)} for _ in range(30))
+    padded = SliceDataset(store, 10**5, pad=(10**5 - 1,) * 2, offsets={"frame": [0]})
     with refused("For priorities"):
         PrioritizedSampler(padded, 1)
 

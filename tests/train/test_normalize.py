@@ -9,7 +9,7 @@ import torch
 
 import trajstore
 from tests.episodes import assert_same
-from trajstore.torch import EpisodeDataset, Normalize
+from trajstore.torch import EpisodeDataset, Normalize, SliceDataset
 
 METHODS = ["standard", "range", "quantile"]
 
@@ -72,15 +72,15 @@ def test_it_takes_an_episode_and_refuses_other_shapes(store):
 @pytest.mark.parametrize("method", METHODS)
 def test_it_is_saved_as_json_and_loaded_in_either_framework(store, tmp_path, method):
     rows = np.random.default_rng(6).normal(3, [1e-3, 7, 0], (50, 3))
-    store.append({"arm": {"joints": rows}, "reward": rows[:, 1]})
+    store.append({"arm": {"joints": rows}, "speed": rows[:, 1]})
     normalize, file = Normalize(store.stats(), method), tmp_path / "normalize.json"
     normalize.save(file)
     expected = normalize(store[0])
     saved = json.loads(file.read_text())["normalize"]["arm/joints"]
     assert_same((rows - saved["centre"]) / saved["scale"], expected["arm"]["joints"])
     assert_same(trajstore.numpy.Normalize.load(file)(store[0]), expected)
-    tensor = Normalize.load(str(file))({"reward": torch.from_numpy(rows[:, 1])})["reward"]
-    assert_same(tensor.numpy(), expected["reward"])
+    tensor = Normalize.load(str(file))({"speed": torch.from_numpy(rows[:, 1])})["speed"]
+    assert_same(tensor.numpy(), expected["speed"])
 
 
 @pytest.mark.parametrize(
@@ -106,6 +106,116 @@ def test_grey_frames_are_normalised_in_a_packed_batch_too(store):
     )
     assert_same(packed, padded[0])
     assert (packed.min(), packed.max()) == (-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "is_normalised"),
+    [
+        ("uint8", (6, 6), True),
+        ("uint8", (6, 6, 3), True),
+        ("uint8", (3, 6, 6), True),
+        ("uint16", (40, 40), True),
+        ("float32", (), True),
+        ("uint8", (), False),
+        ("uint8", (6,), False),
+        ("int64", (2, 2), False),
+    ],
+)
+def test_a_step_gets_what_a_batch_gets(store, tmp_path, dtype, shape, is_normalised):
+    rows = np.random.default_rng(7).integers(200, size=(9, *shape)).astype(dtype)
+    store.append({"x": rows})
+    made = Normalize(store.stats("x"))
+    made.save(tmp_path / "saved.json")
+    expected = SliceDataset(store, 2, transform=made).read([0], [3])["x"][0, 0].numpy()
+    assert np.array_equal(expected, rows[3]) != is_normalised
+    for normalize in (made, Normalize.load(tmp_path / "saved.json")):
+        for axes in range(5):
+            for given in (rows[3], rows[3].astype(np.float32), rows[3].astype(np.int32)):
+                result = normalize({"x": given[(None,) * axes]})["x"]
+                assert np.array_equal(result.reshape(shape), expected)
+        assert normalize.inverse("x", expected) == pytest.approx(rows[3], abs=1e-3)
+
+
+def test_statistics_from_elsewhere_apply_to_floats_and_uint8():
+    normalize = Normalize({"reward": {"mean": 1, "std": 2}})
+    for dtype, expected in (("float32", 2), ("uint8", 2), ("int64", 5)):
+        assert normalize({"reward": np.array(5, dtype)})["reward"] == expected
+
+
+def test_keys_come_back_as_they_were_given(store):
+    store.append({"arm": {"left": {"x": [0.0, 2]}}, "reward": [0.0, 1]})
+    normalize, x = Normalize(store.stats()), np.array(3.0)
+    for build in (
+        lambda x: {"arm/left/x": x, "next/arm/left/x": x, "other/key": "text", 7: {}},
+        lambda x: {"arm": {"left/x": x}, "next": {"arm/left": {"x": x}}},
+    ):
+        assert normalize(build(x)) == build(2)
+    for misnamed in ({}, {"x": x}, {"arm": x}, {"arm.left.x": x, "reward": x}):
+        with pytest.raises(
+            trajstore.MissingColumnError, match="nothing to normalise.*'arm/left/x'"
+        ):
+            normalize(misnamed)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("size", [1e-3, 1, -300, 30_000])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "widened"])
+def test_rounding_is_not_scaled_up(store, dtype, size, method):
+    value = torch.tensor(size, dtype=getattr(torch, dtype, torch.float32))
+    rows = torch.stack([value, torch.nextafter(value, 2 * value)]).repeat(50)
+    store.append({"x": rows.double() if dtype == "widened" else rows})
+    normalize = Normalize(store.stats(), method)
+    near = rows.double() + 0.01
+    result = normalize({"x": near})["x"]
+    assert result.abs().max() <= 1
+    assert (result - normalize({"x": rows.double()})["x"]).max() < 0.011
+    torch.testing.assert_close(normalize.inverse("x", result), near)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_noise_about_zero_is_rounding_but_small_units_and_large_means_are_not(store, method):
+    signs = np.tile([-1.0, 1], 50)
+    columns = {"pose": np.float32([signs, 3e-8 * signs]).T, "zero": 1e-16 * signs}
+    real = {"small": np.float32(1e-9 * signs), "far": 48.1 + 1e-6 * signs}
+    store.append(columns | real | {"half": np.float16(1 + signs / 64)})
+    result = Normalize(store.stats(), method)(store[0])
+    assert max(np.abs(result["pose"][:, 1]).max(), np.abs(result["zero"]).max()) < 1e-7
+    for name in (*real, "half"):
+        assert result[name] == pytest.approx(signs)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "reward",
+        "next/reward",
+        "next.reward",
+        "info/reward_ctrl",
+        "rewards/speed",
+        "return_to_go",
+        "discount",
+        "done",
+        "terminated",
+        "is_first",
+        "success",
+        "timestamp",
+        "obs/sim_time",
+        "frame_index",
+        "step_count",
+    ],
+)
+def test_rewards_and_the_like_are_normalised_only_if_named(store, tmp_path, name):
+    rows = np.array([0.0, 4])
+    store.append({name: rows, "hand/index_finger": np.stack([rows] * 3, 1), "steps/action": rows})
+    step = {name: rows[1], "hand/index_finger": np.full(3, 4.0), "steps/action": rows[1]}
+    flipped = store.stats()
+    flipped[name]["normalize"] = True
+    for stats, expected in ((store.stats(), 4), (store.stats(list(step)), 1), (flipped, 1)):
+        Normalize(stats).save(file := tmp_path / "saved.json")
+        assert (name in json.loads(file.read_text())["normalize"]) == (expected == 1)
+        for normalize in (Normalize(stats), Normalize.load(file)):
+            assert [np.mean(x) for x in normalize(step).values()] == [expected, 1, 1]
+            assert normalize.inverse(name, np.float64(expected)) == 4
 
 
 JAX = """

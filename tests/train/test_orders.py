@@ -19,7 +19,7 @@ from tests.episodes import episode, filled
 from trajstore._format.table import Table
 from trajstore._train.sampler import epoch_numbers, generator_for, permute
 from trajstore._train.slices import Population, Slices, Window
-from trajstore.torch import SliceDataset, SliceLoader, SliceSampler
+from trajstore.torch import Mixture, PrioritizedSampler, SliceDataset, SliceLoader, SliceSampler
 
 ORDERS = ("random", "random_episode", "shuffled", "sequential")
 
@@ -182,6 +182,50 @@ def test_a_state_from_another_dataset_is_refused(dataset, path, tmp_path):
     with pytest.raises(ValueError, match="not the state"):
         first.load_state_dict({})
     loader(store, order="random").load_state_dict(endless)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_state_loads_on_a_copy_of_its_store(path, tmp_path, order):
+    def loader(view):
+        mixture = Mixture([SliceDataset(store, 2), SliceDataset(view, 2)])
+        return SliceLoader(mixture, 3, order=order, num_batches=6)
+
+    store = filled(path, [6, 1, 7])
+    running = iter(first := loader(store))
+    next(running)
+    state, rest = json.loads(json.dumps(first.state_dict())), firsts(running)
+    for copy in (
+        store.copy(tmp_path / "files"),
+        store.filter(ids=range(3)).copy(tmp_path / "steps"),
+    ):
+        resumed = loader(copy)
+        resumed.load_state_dict(state)
+        assert firsts(resumed) == rest
+    other = store.map(lambda x: x | {"action": x["action"] + 1}, tmp_path / "other")
+    with pytest.raises(ValueError, match="neither its store nor a copy"):
+        loader(other).load_state_dict(state)
+
+
+def test_priorities_load_on_a_later_copy_of_a_replay(path, tmp_path):
+    store = filled(path, [3, 3], capacity=6)
+    sampler = PrioritizedSampler(SliceDataset(store, 2), 1)
+    sampler.update([1], [0], [0])
+    state = sampler.state_dict()
+    store.append(episode(2, 3))
+    dataset = SliceDataset(store.copy(tmp_path / "copy"), 2)
+    loader = SliceLoader(dataset, sampler=PrioritizedSampler(dataset, 1))
+    loader.load_state_dict(state)
+    assert set(flat([loader.sample(99)])) == {100_001, 200_000, 200_001}
+
+
+def test_a_state_can_be_saved_after_its_episodes_have_gone_and_loads_without_checksums(path):
+    store = filled(path, [3])
+    loader = SliceLoader(SliceDataset(store, 2), 1)
+    store.delete([0])
+    store.vacuum()
+    state = loader.state_dict()
+    del state["fingerprints"]
+    loader.load_state_dict(state)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import io
+import pickle
 import tempfile
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 import trajstore
 from tests.episodes import episode, filled, stream
 from trajstore._train.priorities import SumTree
-from trajstore.torch import PrioritizedSampler, SliceDataset, SliceLoader
+from trajstore.torch import EpisodeDataset, Mixture, PrioritizedSampler, SliceDataset, SliceLoader
 
 
 def sample(sampler, size):
@@ -42,7 +43,8 @@ def test_equal_priorities_are_uniform_over_slices(path):
 
 def test_priorities_at_the_ends_of_short_episodes_make_no_slices(path):
     sampler = PrioritizedSampler(SliceDataset(filled(path, [2, 1, 3, 3, 1]), 3), 1)
-    sampler.update(range(5), [1, 0, 2, 2, 0], 1e6)
+    with pytest.raises(ValueError, match="never had a slice"):
+        sampler.update(range(5), [1, 0, 2, 2, 0], 1e6)
     assert set(addresses(sample(sampler, 200))) == {(2, 0), (3, 0)}
 
 
@@ -152,3 +154,59 @@ def test_bad_priorities_are_refused_and_change_nothing(path):
         sample(sampler, 1)
     with pytest.raises(ValueError, match="beta"):
         sampler.beta = -1
+
+
+@pytest.mark.parametrize("follow", [False, True])
+@pytest.mark.parametrize("address", [(2, 0), (-1, 0), (0, 1), (0, -2), (0, 8), (1, 4), (3, 0)])
+def test_an_update_for_what_was_never_a_slice_is_refused_whole(path, address, follow):
+    view = filled(path, [9, 5, 9]).filter(ids=[0, 1])
+    mixture = Mixture([SliceDataset(view, 2, stride=2)] * 2)
+    sampler = PrioritizedSampler(mixture, 1, follow=follow)
+    with pytest.raises(trajstore.Error, match=f"step {address[1]} of episode {address[0]}"):
+        sampler.update([0, address[0]], [0, address[1]], 1e9, sources=[0, 1])
+    assert set(sample(sampler, 50)["_weight"].tolist()) == {1}
+
+
+@pytest.mark.parametrize("episodes", [3, 8, 60])
+def test_swapped_ids_and_starts_are_refused_in_a_replay_too(path, no_sync, episodes):
+    store = filled(path, [20], capacity=60)
+    sampler = PrioritizedSampler(SliceDataset(store, 1), 1, follow=True)
+    for tag in range(1, episodes):
+        store.append(episode(tag, 20))
+        batch = sample(sampler, 64)
+    with pytest.raises(trajstore.Error, match="never had a slice"):
+        sampler.update(batch["_start"], batch["_episode"], 1)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_update_for_slices_that_have_gone_since_their_draw_is_ignored(path, whole):
+    store = filled(path, [9, 9, 9, 9, 30])
+    view = store.filter(lambda episodes: episodes.tag >= 0)
+    dataset = EpisodeDataset(view) if whole else SliceDataset(view, 3, pad=(2, 2), stride=2)
+    sampler = PrioritizedSampler(dataset, 1, follow=True)
+    batch = sample(sampler, 500)
+    for edit in (
+        lambda: store.trim({1: (1, None)}),
+        lambda: store.trim({2: (0, 4)}),
+        lambda: store.set_attrs({3: {"tag": -1}}),
+        lambda: store.delete([0, 4]),
+        lambda: store.delete([1, 2, 3]),
+    ):
+        edit()
+        dataset.refresh()
+        sampler.update(batch["_episode"], batch["_start"], 2)
+
+
+def test_an_update_may_name_the_newer_slices_that_a_worker_drew_instead(path):
+    store = filled(path, [5], capacity=9)
+    dataset = SliceDataset(store, 1)
+    sampler, in_worker = (
+        PrioritizedSampler(dataset, 50, follow=True),
+        pickle.loads(pickle.dumps(dataset)),
+    )
+    request = next(iter(sampler))
+    store.append(episode(1, 9))
+    store.vacuum()
+    batch = in_worker[pickle.loads(pickle.dumps(request))]
+    sampler.update(batch["_episode"], batch["_start"], batch["_start"] == 7)
+    assert set(addresses(sample(sampler, 20))) == {(1, 7)}

@@ -12,11 +12,18 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict, tensorclass
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from tests.episodes import assert_same, filled
 from trajstore._columns.schema import flatten
-from trajstore.torch import SliceDataset, SliceLoader, _tensors
+from trajstore.torch import (
+    EpisodeDataset,
+    Mixture,
+    ReplayBuffer,
+    SliceDataset,
+    SliceLoader,
+    _tensors,
+)
 from trajstore.torch._tensors import map_tensors
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -30,7 +37,7 @@ class SlowCopy:
 
     def begin(self, tensor):
         target = torch.zeros_like(tensor)
-        self.pairs.append((self.cuda.buffers[tensor.data_ptr()], target))
+        self.pairs.append((self.cuda.buffers[tensor.data_ptr()][: tensor.nbytes], target))
         return target
 
     def query(self):
@@ -128,7 +135,7 @@ def test_pinned_batches_are_gathered_in_place_and_never_change(dataset, pretend)
     assert all(
         x.data_ptr() in cuda.buffers for x in flatten(held[0]).values() if torch.is_tensor(x)
     )
-    assert ((4, 3, 12, 12) in cuda.staged) == (dataset._transform is not None)
+    assert cuda.staged.count((4, 3, 12, 12)) == (30 if dataset._transform else 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*no accelerator is found")
@@ -154,6 +161,79 @@ def test_a_users_own_copy_of_part_of_a_batch_outlives_the_batch(dataset, pretend
     assert_same([finish() for finish in copies], wanted)
 
 
+@pytest.mark.parametrize("options", [{"pin_memory": True}, {"device": "cuda"}], ids=str)
+def test_only_the_users_thread_calls_cuda_so_a_graph_capture_goes_on(
+    path, pretend, monkeypatch, options
+):
+    def watched(method):
+        return lambda *arguments: threads.add(threading.current_thread()) or method(*arguments)
+
+    for name in ("pinned_bytes", "pinned", "copy", "hand_over"):
+        monkeypatch.setattr(SlowCuda, name, watched(getattr(SlowCuda, name)))
+    for name in ("query", "synchronize"):
+        monkeypatch.setattr(SlowCopy, name, watched(getattr(SlowCopy, name)))
+    threads, store = set(), filled(path, [2, 40, 9, 30])
+    for dataset in (SliceDataset(store, 3), EpisodeDataset(store, packed=True)):
+        batches = list(SliceLoader(dataset, 2, num_batches=30, **options))
+        assert_same(batches, list(SliceLoader(dataset, 2, num_batches=30)))
+    assert threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"pin_memory": False}], ids=str)
+def test_a_loader_for_the_cpu_never_calls_cuda(path, monkeypatch, options):
+    store = filled(path, [9])
+    monkeypatch.setattr(torch, "cuda", None)
+    assert len(list(SliceLoader(SliceDataset(store, 2), 2, num_batches=3, **options))) == 3
+    with ReplayBuffer(store, **options) as buffer:
+        assert buffer.sample(2)["action"].is_cpu
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    """As in ATen, pinning copies to memory with the same strides, and is for the CPU only."""
+
+    def pin_memory(tensor):
+        layout = tensor.shape, tensor.stride()
+        return torch.empty_strided(*layout, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+    def empty(*arguments, pin_memory=False, **options):
+        tensor = plain_empty(*arguments, **options)
+        assert tensor.is_cpu or not pin_memory
+        return tensor
+
+    plain_empty = torch.empty
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    monkeypatch.setattr(torch, "empty", empty)
+
+
+def test_tensors_whose_elements_overlap_are_pinned(path, pinning):
+    def transform(batch):
+        action = batch["action"]
+        return [action[:, None].expand(-1, 5, -1), action.unfold(1, 2, 1), action.T]
+
+    dataset = SliceDataset(filled(path, [9]), 3, transform=transform)
+    pinned = SliceLoader(dataset, 4, pin_memory=True).sample()
+    assert_same(pinned, SliceLoader(dataset, 4).sample())
+    assert pinned[2].stride() == (1, 3)
+
+
+def test_the_default_device_changes_nothing(path, pinning):
+    def batches():
+        sequential = {"order": "sequential", "pin_memory": True}
+        loaders = [SliceLoader(x, 3, **sequential) for x in (slices, Mixture([episodes] * 2))]
+        loaders += [DataLoader(ConcatDataset([x]), 3) for x in (slices, episodes)]
+        return [list(loader) for loader in (*loaders, DataLoader(store.drop("note"), 1))]
+
+    store = filled(path, [4, 6])
+    slices = SliceDataset(store, 2, transform=lambda batch: batch | {"mix": 0.5})
+    episodes = EpisodeDataset(store, attrs="tag")
+    expected = batches()
+    with torch.device("meta"), mock.patch.object(torch.Tensor, "item", return_value=0):
+        found = batches()  # `DataLoader` itself reads its seed from a tensor on that device.
+    assert_same(found, expected)
+
+
 class Gpus(threading.local):
     """Each thread begins on GPU 0, and `cudaSetDevice` makes a context, as in CUDA 12."""
 
@@ -173,7 +253,7 @@ class Gpus(threading.local):
     def stream(self, device=None):
         return mock.Mock(device=device or torch.device("cuda", self.current))
 
-    def pin(self, size, dtype, pin_memory):
+    def pin(self, size, dtype, device, pin_memory):
         self.contexts.add(min(self.contexts, default=self.current))  # Any that there is will do.
         return torch.zeros(size, dtype=dtype)
 

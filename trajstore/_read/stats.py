@@ -1,6 +1,7 @@
 """Statistics of numeric columns, in one pass and bounded memory."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,18 @@ MAX_ELEMENTS = 1 << 14
 _MAX_CHANNELS = 16
 _LEVEL_VALUES = 1 << 22  # What one level of a sketch holds, over all its series.
 _MIN_ROWS, _MAX_ROWS = 512, 1 << 16  # Bounds on what it holds of each series.
+_EPS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 2**-52}
+
+# The words that name a reward, a flag, a counter or a time. The second set has other meanings too,
+# as in "index_finger", so it counts only for a column of single numbers.
+_BOOKKEEPING_WORDS = re.compile(
+    r"\b(reward|rew|discount|done|terminated|termination|truncated|truncation|timeout|mask|flag"
+    r"|timestamp|timestep)s?\b"
+)
+_SCALAR_BOOKKEEPING_WORDS = re.compile(
+    r"\b(return|rtg|is|terminal|success|valid|step|count|counter|index|idx|id|episode|t|time"
+    r"|stamp)s?\b[^/.]*$"
+)
 
 
 def stats(
@@ -30,6 +43,7 @@ def stats(
         raise ArgumentError(f"quantiles must be numbers from 0 to 1, not {quantiles!r}")
     if not selection.num_steps:
         raise ArgumentError("there are no steps to take statistics of")
+    paths = None if paths is None else [paths] if isinstance(paths, str) else list(paths)
     schema = _numeric_columns(selection, paths)
     summaries = {name: _ColumnSummary(name, column) for name, column in schema.items()}
     # Each value is widened to float64, so a block is sized by its elements.
@@ -47,7 +61,23 @@ def stats(
         # An image's statistics are by channel, so the names of its elements do not apply.
         if name in selection.names and not kind_of(column).is_image:
             found[name]["names"] = list(selection.names[name])
+        found[name]["eps"] = _EPS.get(column.dtype or "", 0.0)
+        found[name]["normalize"] = _should_normalize(name, column, is_named=name in (paths or ()))
     return found
+
+
+def _should_normalize(name: str, column: Column, is_named: bool) -> bool:
+    """Whether `Normalize` takes a column. Rewards, flags, counters and times must be named."""
+    if kind_of(column).is_image:
+        return column.dtype in (*_EPS, "uint8", "uint16")
+    if column.dtype not in _EPS:
+        return False
+    if is_named:
+        return True
+    words = name.lower().replace("_", " ")
+    if math.prod(column.shape) == 1 and _SCALAR_BOOKKEEPING_WORDS.search(words):
+        return False
+    return not _BOOKKEEPING_WORDS.search(words)
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
@@ -58,9 +88,8 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     return len(shape) - 3 if len(shape) > 2 and shape[-3] <= _MAX_CHANNELS else None
 
 
-def _numeric_columns(selection: Selection, paths: str | Iterable[str] | None) -> Schema:
+def _numeric_columns(selection: Selection, paths: list[str] | None) -> Schema:
     """The columns of real numbers under `paths`. Raises if a path names any other column."""
-    paths = None if paths is None else [paths] if isinstance(paths, str) else list(paths)
     columns = {}
     for name, column in selection.columns_for(paths).items():
         if kind_of(column).is_real and column._row_bytes:

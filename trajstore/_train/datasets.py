@@ -12,11 +12,13 @@ from trajstore._arrays import Ints, find, integer, integers
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import flatten
 from trajstore._format.header import is_recording
+from trajstore._format.versions import load_version
 from trajstore._read.selection import Selection
 from trajstore._read.source import Allocate, retry
 from trajstore._system import THREADS, Lock
 from trajstore._train.batch import BatchLayout, Leaves, check_fits
 from trajstore._train.framework import NUMPY
+from trajstore._train.shared_integer import SharedInteger
 from trajstore._train.slices import (
     MAX_STRIDE,
     UNIFORMS_PER_SLICE,
@@ -31,13 +33,14 @@ from trajstore._train.slices import (
     Window,
     check_attr_keys,
 )
-from trajstore.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from trajstore.errors import ArgumentError, ArgumentTypeError, MissingEpisodeError, OutOfRangeError
 from trajstore.store import View
 
 # Within these limits, no arithmetic on steps overflows int64.
 _MAX_LENGTH = 10_000_000
 _MAX_NUM_OFFSETS = 1_000_000
 _MAX_OFFSET = 1 << 48  # No episode has more steps.
+_MAX_PAD = 100_000  # Padding takes memory that no episode bounds. So do offsets beyond a slice.
 
 _MAX_GATHER_BATCHES = 32
 _MAX_GATHER_BYTES = 30 << 20  # From 32 MiB on, malloc maps fresh pages each time.
@@ -86,7 +89,15 @@ class BatchDataset(ABC):
     @abstractmethod
     def refresh(self) -> Self: ...
 
+    @abstractmethod
+    def _follow_parent(self) -> None:
+        """In a loader's worker, repeat the refresh that the loader's process has made since.
+
+        Indices and addresses from that process refer to its snapshot. A `Request` needs none.
+        """
+
     def __len__(self) -> int:
+        self._follow_parent()
         return self._snapshot.population.count
 
     def _batch_at(self, indices: Sequence[int] | Ints) -> Any:
@@ -136,6 +147,8 @@ class ViewDataset(BatchDataset):
         self._source = selection.source
         self._source.expect_workers()
         self._layout: BatchLayout | None = None
+        self._commit = SharedInteger(-1)
+        """The number of the snapshot's commit, for workers to follow."""
         self._set_selection(selection, None)
         # A store that is being recorded may have its first slice a moment from now.
         is_being_recorded = any(starmap(is_recording, selection.state.writers.items()))
@@ -164,6 +177,23 @@ class ViewDataset(BatchDataset):
                 self._set_selection(selection.at(state), self._snapshot.population.members[0])
         return self
 
+    def _follow_parent(self) -> None:
+        if self._framework.worker() is None:
+            return
+        with self._refresh_lock:
+            commit, log = self._commit.cell(of_parent=True)[0], self._source.log
+            [selection] = self._snapshot.selections
+            if commit <= selection.state.number:
+                return
+            try:
+                state = load_version(log.files, log.refresh(), commit)
+            except ArgumentError as error:
+                raise MissingEpisodeError(
+                    f"{self._source.storage.url} has changed too much since the dataset's last "
+                    "refresh: call refresh(), or sample with follow=True"
+                ) from error
+            self._set_selection(selection.at(state), self._snapshot.population.members[0])
+
     def _set_selection(self, selection: Selection, older: Slices | None) -> None:
         """Take a new snapshot. The `older` slices of the same view save work."""
         slices = Slices.of(self._window, selection.episodes, older)
@@ -172,6 +202,7 @@ class ViewDataset(BatchDataset):
             known = None if older is None else self._snapshot.attributes[0]
             attributes = BatchAttributes.of(self._attrs, selection, known)
         self._current = DatasetSnapshot((selection,), Population((slices,)), (attributes,))
+        self._commit.cell()[0] = selection.state.number
         self._layout_for()
 
     def _layout_for(self, columns: StoreColumns | None = None) -> BatchLayout:
@@ -296,9 +327,11 @@ class SliceDataset(ViewDataset):
         padding = integers("pad", pad, most=2).tolist()
         if len(padding) != 2 or not all(0 <= steps < length for steps in padding):
             raise ArgumentError(f"pad must be (before, after), each from 0 to {length - 1}: {pad}")
+        integer("pad", max(padding), most=_MAX_PAD)
         stride = min(integer("stride", stride, least=1), MAX_STRIDE)
         steps_by_path = {
-            path: _check_offsets(path, steps) for path, steps in flatten(offsets or {}).items()
+            path: _check_offsets(path, steps, length)
+            for path, steps in flatten(offsets or {}).items()
         }
         window = Window(length, padding[0], padding[1], stride)
         super().__init__(view, window, next, steps_by_path, attrs, transform)
@@ -317,6 +350,7 @@ class SliceDataset(ViewDataset):
 
         Any start will do if the slice touches its episode or its final value; the rest is padding.
         """
+        self._follow_parent()
         ids = integers("episode_ids", episode_ids)
         return self._batch(Request({0: self._draw_at(ids, starts)}, np.zeros_like(ids)))
 
@@ -394,6 +428,7 @@ class EpisodeDataset(ViewDataset):
 
         Each is read from its beginning or, if `starts`, `[B]`, is given, from that step on.
         """
+        self._follow_parent()
         ids = integers("episode_ids", episode_ids)
         if starts is None:
             [selection] = self._snapshot.selections
@@ -432,9 +467,9 @@ class EpisodeDataset(ViewDataset):
         return replace(redrawn, is_grouped=True)
 
 
-def _check_offsets(path: str, steps: Iterable[int]) -> tuple[int, ...]:
+def _check_offsets(path: str, steps: Iterable[int], length: int) -> tuple[int, ...]:
     name = f"the offsets of {path!r}"
-    offsets = integers(name, steps, _MAX_NUM_OFFSETS)
+    offsets = integers(name, steps, min(length + _MAX_PAD, _MAX_NUM_OFFSETS))
     if not len(offsets):
         raise ArgumentError("offsets must give each column at least one step, or drop() it")
     too_far = offsets[(offsets < -_MAX_OFFSET) | (offsets > _MAX_OFFSET)]

@@ -1,15 +1,20 @@
 """What batches need of an array library. These classes serve NumPy, and torch subclasses them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajstore._arrays import Array, Floats
+from trajstore._read.source import Allocate
 from trajstore.errors import ArgumentTypeError, needs_extra
 
 
 class Transfer:
-    """Takes batches from the gather to the user's device. This class leaves them on the CPU."""
+    """Takes batches from the gather to the user's device. This class leaves them on the CPU.
+
+    Only the thread that takes the batches may call it, since calls to a GPU from any other thread
+    would abort that thread's capture of a CUDA graph.
+    """
 
     pins_memory = False
 
@@ -17,8 +22,12 @@ class Transfer:
         """Allocate an array to gather into."""
         return np.empty(shape, dtype)
 
+    def reserve(self) -> Allocate:
+        """An `empty` for one batch, which another thread may call."""
+        return np.empty
+
     def send(self, batch: Any) -> Any:
-        """Begin the transfer, on any thread. Pass the result to `receive`."""
+        """Begin the transfer. Pass the result to `receive`."""
         return batch
 
     def receive(self, sent: Any) -> Any:
@@ -27,6 +36,15 @@ class Transfer:
 
     def wait(self) -> None:
         """Wait for the transfers that are under way."""
+
+
+class LoaderWorker(NamedTuple):
+    """A worker process of a loader."""
+
+    number: int
+    num_workers: int
+    loader_seed: int
+    """Drawn anew each time a loader starts workers, and the same in all of them."""
 
 
 class Framework:
@@ -51,11 +69,11 @@ class Framework:
         return values.astype(dtype, copy=False)
 
     def operand_for(self, values: Any, operand: Floats) -> Any:
-        """`operand` on the device of `values`, in a float dtype as wide as theirs and float32."""
-        return np.asarray(operand, np.promote_types(values.dtype, np.float32))
+        """`operand` on the device of `values`, as float64 if they are, and else as float32."""
+        return np.asarray(operand, np.float64 if values.dtype == np.float64 else np.float32)
 
-    def worker(self) -> tuple[int, int] | None:
-        """In a loader's worker process: the worker's index, and the number of workers."""
+    def worker(self) -> LoaderWorker | None:
+        """The loader's worker that this process is, if it is one."""
         return None
 
     def process_group(self) -> tuple[int, int] | None:

@@ -2,14 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajstore._arrays import integer
+from trajstore._read.source import Allocate
 from trajstore._system import THREADS
 from trajstore._train.datasets import BatchDataset
 from trajstore._train.framework import NUMPY
@@ -17,18 +18,22 @@ from trajstore._train.sampler import SliceSampler
 from trajstore._train.slices import Request
 from trajstore.errors import ArgumentError, ArgumentTypeError
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 _MIN_PREFETCH_SECONDS = 0.001
 """Shorter work is mostly Python, so a thread would only compete for the GIL."""
+
+
+class _Batches(NamedTuple):
+    """The batches of one request, on their way to the user."""
+
+    request: Request
+    batches: list[Any]
 
 
 class SliceLoader:
     """Iterates over batches, gathering the next ones on threads while the current one is used.
 
     It needs no worker process and no shared memory, and no thread outlives a loop over it. The
-    dataset's transform runs on the caller's thread, in order.
+    dataset's transform runs on the caller's thread, in order, and so does every call to a GPU.
 
     Args:
         dataset: A `SliceDataset`, an `EpisodeDataset` or a `Mixture`.
@@ -112,7 +117,7 @@ class SliceLoader:
             raise ArgumentTypeError("this loader has no batch_size, so give sample() one")
         size = self._sampler._batch_size if batch_size is None else batch_size
         request = self._sampler._sample(integer("batch_size", size, least=1))
-        return self._finish(request, *self._prepare(request, THREADS))
+        return self._finish(request, *self._prepare(request).batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next pass. An epoch that was just resumed keeps its position.
@@ -132,9 +137,9 @@ class SliceLoader:
 
     def _batches(self, requests: Iterator[Request]) -> Generator[Any]:
         if self._sampler._can_prefetch:
-            prepared = _prefetch(self._prepare, requests)
+            prepared = self._prefetch(requests)
         else:
-            prepared = ((request, self._prepare(request, THREADS)) for request in requests)
+            prepared = (self._prepare(request) for request in requests)
         try:
             with closing(prepared):
                 for request, batches in prepared:
@@ -143,52 +148,59 @@ class SliceLoader:
         finally:
             self._transfer.wait()
 
-    def _prepare(self, request: Request, threads: int) -> list[Any]:
-        """Gather the batches of `request` on any thread, and send those that need no transform."""
-        dataset, transfer = self._dataset, self._transfer
-        if dataset._gathers_final_batch:
-            batches = dataset._gather_batches(request, transfer.empty, threads)
-            return list(map(transfer.send, batches))
-        return dataset._gather_batches(request, np.empty, threads)
+    def _prepare(self, request: Request) -> _Batches:
+        """Gather and send the batches of `request` on the caller's thread."""
+        empty = self._transfer.empty if self._dataset._gathers_final_batch else np.empty
+        batches = self._dataset._gather_batches(request, empty, THREADS)
+        return self._send(_Batches(request, batches))
+
+    def _send(self, gathered: _Batches) -> _Batches:
+        """Begin the transfer, unless the batches have yet to be transformed."""
+        if not self._dataset._gathers_final_batch:
+            return gathered
+        return _Batches(gathered.request, list(map(self._transfer.send, gathered.batches)))
 
     def _finish(self, request: Request, prepared: Any) -> Any:
-        """Complete a batch from `_prepare` on the caller's thread."""
+        """The batch for the user, from one that `_send` returned."""
         if not self._dataset._gathers_final_batch:
             prepared = self._transfer.send(self._dataset._finish(request, prepared))
         return self._transfer.receive(prepared)
 
+    def _prefetch(self, requests: Iterator[Request]) -> Generator[_Batches]:
+        """`_prepare` each request, in order, while threads gather the later ones.
 
-def _prefetch(
-    prepare: Callable[[Item, int], Result], items: Iterator[Item]
-) -> Generator[tuple[Item, Result]]:
-    """Yield each item with `prepare(item, threads)`, in order, working ahead on threads.
+        An error is raised when its request's turn comes. No thread outlives the iterator.
+        """
+        recent_seconds: deque[float] = deque([0.0], maxlen=4)
+        ahead: deque[Future[_Batches]] = deque()
+        sent: deque[_Batches] = deque()
 
-    `threads` is how many threads `prepare` may use itself. An error is raised when its item's turn
-    comes. No thread outlives the iterator.
-    """
-    recent_seconds: deque[float] = deque([0.0], maxlen=4)
-    ahead: deque[tuple[Item, Future[Result]]] = deque()
+        def gather(request: Request, empty: Allocate, threads: int) -> _Batches:
+            began = time.perf_counter()
+            batches = self._dataset._gather_batches(request, empty, threads)
+            recent_seconds.append(time.perf_counter() - began)
+            return _Batches(request, batches)
 
-    def prepare_and_time(item: Item, threads: int) -> Result:
-        began = time.perf_counter()
-        result = prepare(item, threads)
-        recent_seconds.append(time.perf_counter() - began)
-        return result
+        def drain(keep: int) -> Iterator[_Batches]:
+            while len(sent) + len(ahead) > keep:
+                if not sent:
+                    sent.append(self._send(ahead.popleft().result()))
+                # If the next batch is ready too, it is copied while the user works on this one.
+                if ahead and ahead[0].done() and not ahead[0].exception():
+                    sent.append(self._send(ahead.popleft().result()))
+                yield sent.popleft()
 
-    def drain(keep: int) -> Iterator[tuple[Item, Result]]:
-        while len(ahead) > keep:
-            item, future = ahead.popleft()
-            yield item, future.result()
-
-    pool = ThreadPoolExecutor(THREADS, "trajstore-loader")
-    try:
-        for item in items:
-            if min(tuple(recent_seconds)) < _MIN_PREFETCH_SECONDS:
-                yield from drain(0)
-                yield item, prepare_and_time(item, THREADS)
-            else:
-                ahead.append((item, pool.submit(prepare_and_time, item, 1)))
-                yield from drain(THREADS + 1)
-        yield from drain(0)
-    finally:
-        pool.shutdown(cancel_futures=True)
+        pool = ThreadPoolExecutor(THREADS, "trajstore-loader")
+        try:
+            for position, request in enumerate(requests):
+                empty = self._transfer.reserve() if self._dataset._gathers_final_batch else np.empty
+                # The first batch shows how much to reserve for the others.
+                if not position or min(tuple(recent_seconds)) < _MIN_PREFETCH_SECONDS:
+                    yield from drain(0)
+                    yield self._send(gather(request, empty, THREADS))
+                else:
+                    ahead.append(pool.submit(gather, request, empty, 1))
+                    yield from drain(THREADS + 1)
+            yield from drain(0)
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -69,6 +69,7 @@ class Mixture(BatchDataset):
         Args:
             episode_ids, starts: Each slice's episode in its member, and its first step.
         """
+        self._follow_parent()
         ids, starts = integers("episode_ids", episode_ids), integers("starts", starts)
         source = check_sources(sources, len(ids), len(self._members))
         if len(starts) != len(ids):
@@ -85,6 +86,10 @@ class Mixture(BatchDataset):
         for member in self._members:
             member.refresh()
         return self
+
+    def _follow_parent(self) -> None:
+        for member in self._members:
+            member._follow_parent()
 
     @property
     def _snapshot(self) -> DatasetSnapshot:

@@ -3,32 +3,47 @@
 import json
 import os
 from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from trajstore._arrays import Floats
-from trajstore._columns.schema import flatten, nest
+from trajstore._columns.schema import as_mapping
 from trajstore._display import format_names
 from trajstore._train.framework import NUMPY, dtype_name
 from trajstore.episode import Episode
 from trajstore.errors import ArgumentError, ArgumentTypeError, MissingColumnError, storage_errors
 
 _BOUNDS = {"range": ("min", "max"), "quantile": ("q01", "q99")}
-_MIN_SCALE = 1e-30
+_EPS32, _EPS64 = 2.0**-23, 2.0**-52
 # An element is nearly at rest if its quantiles give a scale under `_NOISE_SCALE`, and its minimum
 # or maximum is over `_MAX_REACH` times that scale from the centre.
 _NOISE_SCALE = 0.01
 _MAX_REACH = 100
 
 
+class _Scaling(NamedTuple):
+    """How one column is normalised: to `(x - centre) / scale`."""
+
+    centre: Floats
+    scale: Floats
+    integers: bool
+    """Whether integers are normalised too. If not, the column may be a flag or a category."""
+
+    def applies_to(self, dtype: str) -> bool:
+        return self.integers or "float" in dtype or dtype == "uint8"
+
+
 class Normalize:
     """Normalises the columns that `stats` has, under `next` too, to float32 or float64.
 
-    Flags and integers stay as they are, except uint8 frames. An element that does not vary is
-    only centred, so the result is finite. The result has the type of the input: NumPy arrays, JAX
-    arrays (under `jit` too) or, with the class from `trajstore.torch`, tensors.
+    A step, an episode and a batch all get the same values, under the keys that they came with.
+    Flags and integers stay as they are, except frames. So do rewards, counters and times, unless
+    `stats` was asked for them by name. An element that varies by no more than rounding is not
+    scaled up. The result has the type of the input: NumPy arrays, JAX arrays (under `jit` too) or,
+    with the class from `trajstore.torch`, tensors.
 
     Args:
         stats: What `view.stats(columns)` returned, with arrays or lists as values.
@@ -48,36 +63,50 @@ class Normalize:
             raise ArgumentError(
                 f"method must be one of {format_names(['standard', *_BOUNDS])}, not {method!r}"
             )
-        keys = _BOUNDS.get(method, ("mean", "std"))
-        self._columns: dict[str, tuple[Floats, Floats]] = {}
+        self._columns: dict[str, _Scaling] = {}
+        self._unchanged: set[str] = set()
         for name, column_stats in stats.items():
-            if not isinstance(column_stats, Mapping) or not column_stats.keys() >= set(keys):
-                raise ArgumentError(f"the statistics of {name!r} must have {format_names(keys)}")
-            first, second = (np.array(column_stats[key], np.float64) for key in keys)
-            with np.errstate(all="ignore"):
-                if method == "standard":
-                    centre, scale = first, second
-                else:
-                    centre, scale = (first + second) / 2, (second - first) / 2
-                centre = np.where(np.isfinite(centre), centre, 0)
-                scale = np.where(np.isfinite(scale) & (scale > _MIN_SCALE), scale, 1)
-                if method == "quantile" and column_stats.keys() >= {"min", "max"}:
-                    scale = _widen_noise_scale(centre, scale, column_stats)
-            self._columns[name] = centre, scale
+            scaling = _scaling_from(name, column_stats, method)
+            if column_stats.get("normalize", True):
+                self._columns[name] = scaling
+            else:
+                self._unchanged.add(name)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        leaves = flatten(batch.read() if isinstance(batch, Episode) else batch)
-        batch_axes = 1 if "_offsets" in leaves else 2
-        for path, values in leaves.items():
-            name = path if path in self._columns else path.removeprefix("next/")
-            if name not in self._columns:
+        batch = batch.read() if isinstance(batch, Episode) else as_mapping(batch)
+        if not isinstance(batch, Mapping):
+            raise ArgumentTypeError(f"expected a mapping of columns, not {type(batch).__name__}")
+        names: set[str] = set()
+        result = self._normalize_group(batch, "", names)
+        expected = self._columns or self._unchanged
+        if names.isdisjoint(expected) and not (names and names <= self._unchanged):
+            raise MissingColumnError(
+                f"there is nothing to normalise in {format_names(sorted(names))}: give the values "
+                f"under the names of their columns, which are {format_names(sorted(expected))}"
+            )
+        return result
+
+    def _normalize_group(
+        self, group: Mapping[Any, Any], prefix: str, names: set[str]
+    ) -> dict[Any, Any]:
+        """A copy of `group` with its columns normalised. Adds each leaf's name to `names`."""
+        result = {}
+        for key, values in group.items():
+            if isinstance(values, Mapping):
+                result[key] = self._normalize_group(values, f"{prefix}{key}/", names)
                 continue
-            dtype = _check_dtype(path, values)
-            if "float" in dtype or (dtype == "uint8" and values.ndim > batch_axes + 1):
-                self._check_shape(name, values)
-                centre, scale = self._factors(name, values)
-                leaves[path] = (self._framework.cast(values, centre.dtype) - centre) / scale
-        return nest(leaves)
+            name = self._column_at(f"{prefix}{key}")
+            names.add(name)
+            if factors := self._factors(name, values):
+                centre, scale = factors
+                values = (self._framework.cast(values, centre.dtype) - centre) / scale
+            result[key] = values
+        return result
+
+    def _column_at(self, path: str) -> str:
+        """The name of the column whose values lie at a path of a batch."""
+        is_column = path in self._columns or path in self._unchanged
+        return path if is_column else path.removeprefix("next/")
 
     def inverse(self, column: str, values: Any) -> Any:
         """Normalised values, such as a policy's actions, in the column's own units.
@@ -86,15 +115,14 @@ class Normalize:
             column: The name under which the statistics have it.
             values: Any array whose last axes are the column's.
         """
-        if column not in self._columns:
-            raise MissingColumnError(
-                f"no statistics of {column!r}, only {format_names(self._columns)}"
-            )
-        if "float" not in _check_dtype(column, values):  # Flags and integers were not normalised.
-            return values
-        self._check_shape(column, values)
-        centre, scale = self._factors(column, values)
-        return values * scale + centre
+        name = self._column_at(column)
+        if name not in self._columns and name not in self._unchanged:
+            known = format_names([*self._columns, *sorted(self._unchanged)])
+            raise MissingColumnError(f"no statistics of {column!r}, only {known}")
+        if factors := self._factors(name, values):
+            centre, scale = factors
+            return self._framework.cast(values, centre.dtype) * scale + centre
+        return values
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write each column's `centre` and `scale` as JSON. A value becomes `(x - centre) / scale`.
@@ -103,10 +131,10 @@ class Normalize:
             path: The file to write, such as one beside a checkpoint.
         """
         columns = {
-            name: {"centre": centre.tolist(), "scale": scale.tolist()}
-            for name, (centre, scale) in self._columns.items()
+            name: {"centre": centre.tolist(), "scale": scale.tolist(), "integers": integers}
+            for name, (centre, scale, integers) in self._columns.items()
         }
-        text = json.dumps({"normalize": columns}, indent=1)
+        text = json.dumps({"normalize": columns, "unchanged": sorted(self._unchanged)}, indent=1)
         with storage_errors(f"write {path}"):
             Path(path).write_text(text + "\n")
 
@@ -118,39 +146,73 @@ class Normalize:
             path: The JSON file.
         """
         data = Path(path).read_bytes()
+        normalize = cls({})
         try:
-            columns = json.loads(data)["normalize"].items()
-            factors = {name: _parse_factors(name, saved) for name, saved in columns}
+            saved = json.loads(data)
+            for name, record in saved["normalize"].items():
+                normalize._columns[name] = _parse_scaling(name, record)
+            normalize._unchanged.update(saved.get("unchanged", ()))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise ArgumentError(f"{path} is not what Normalize.save writes: {error!r}") from None
-        normalize = cls({})
-        normalize._columns = factors
         return normalize
 
-    def _check_shape(self, name: str, values: Any) -> None:
-        """The statistics may broadcast to the values, but not the other way round."""
-        expected, given = self._columns[name][0].shape, tuple(values.shape)
-        pairs = zip(reversed(expected), reversed(given), strict=False)
-        if any(size not in (1, actual) for size, actual in pairs):
-            raise ArgumentError(
-                f"the statistics of {name!r} have the shape {expected}, which does not fit {given}"
-            )
-
     def _factors(self, name: str, values: Any) -> list[Any]:
-        """A column's centre and scale, in the dtype and on the device of the result."""
-        framework = self._framework
+        """The centre and scale, in the result's dtype and on its device. Empty if `values` stay."""
+        scaling, framework = self._columns.get(name), self._framework
+        if scaling is None or not scaling.applies_to(_check_dtype(name, values)):
+            return []
+        _check_shape(name, scaling.centre.shape, tuple(values.shape))
         if not (isinstance(values.dtype, np.dtype) or isinstance(values, framework.array_type)):
             raise ArgumentTypeError(
                 f"{name!r} is no NumPy or JAX array. For tensors, use trajstore.torch.Normalize"
             )
-        return [framework.operand_for(values, factor) for factor in self._columns[name]]
+        return [framework.operand_for(values, x) for x in (scaling.centre, scaling.scale)]
 
 
-def _parse_factors(name: str, saved: Mapping[str, Any]) -> tuple[Floats, Floats]:
-    centre, scale = (np.array(saved[key], np.float64) for key in ("centre", "scale"))
+def _scaling_from(name: str, column_stats: Mapping[str, Any], method: str) -> _Scaling:
+    keys = _BOUNDS.get(method, ("mean", "std"))
+    if not isinstance(column_stats, Mapping) or not column_stats.keys() >= set(keys):
+        raise ArgumentError(f"the statistics of {name!r} must have {format_names(keys)}")
+    first, second = (np.array(column_stats[key], np.float64) for key in keys)
+    with np.errstate(all="ignore"):
+        if method == "standard":
+            centre, scale = first, second
+        else:
+            centre, scale = (first + second) / 2, (second - first) / 2
+        centre = np.where(np.isfinite(centre), centre, 0)
+        scale = np.where(np.isfinite(scale) & (scale > 0), scale, 1)
+        if method == "quantile" and column_stats.keys() >= {"min", "max"}:
+            scale = _widen_noise_scale(centre, scale, column_stats)
+        rounding = _rounding_error(centre, scale, column_stats)
+    scale = np.where(scale > rounding, scale, np.maximum(rounding, 1))
+    # Only the statistics of a view say what kind of column they are of.
+    return _Scaling(centre, scale, integers="normalize" in column_stats)
+
+
+def _parse_scaling(name: str, record: Mapping[str, Any]) -> _Scaling:
+    centre, scale = (np.array(record[key], np.float64) for key in ("centre", "scale"))
     if not (np.isfinite(centre) & np.isfinite(scale) & (scale > 0)).all():
         raise ValueError(f"{name} needs a finite centre and a scale above 0")
-    return centre, scale
+    return _Scaling(centre, scale, bool(record.get("integers")))
+
+
+def _rounding_error(centre: Floats, scale: Floats, column_stats: Mapping[str, Any]) -> Floats:
+    """For each element, the largest scale that rounding alone can explain."""
+    eps = float(column_stats.get("eps", _EPS64))
+    if not eps:  # Integers are exact.
+        return np.zeros_like(centre)
+    if not column_stats.keys() >= {"min", "max"}:
+        return 5 * max(eps, _EPS32) * abs(centre)
+    # A float64 column may hold values that were computed in float32. Its extremes show that.
+    least, most = (np.array(column_stats[key], np.float64) for key in ("min", "max"))
+    is_float32 = (least == least.astype(np.float32)) & (most == most.astype(np.float32))
+    stored_eps = np.where(is_float32, max(eps, _EPS32), eps)
+    computed_eps = np.minimum(stored_eps, _EPS32)  # Half floats are computed in float32.
+    # What should be 0 has the error of the terms that cancelled. Those are taken to be as large as
+    # the column's other elements, up to 1, so that a whole column in small units keeps its scale.
+    terms = np.maximum(abs(centre), min(1, (abs(centre) + scale).max(initial=0)))
+    error: Floats = stored_eps * abs(centre) + 4 * np.maximum(computed_eps * terms, _EPS64)
+    return error
 
 
 def _widen_noise_scale(centre: Floats, scale: Floats, column_stats: Mapping[str, Any]) -> Floats:
@@ -164,6 +226,15 @@ def _widen_noise_scale(centre: Floats, scale: Floats, column_stats: Mapping[str,
     reach = np.maximum(most - centre, centre - least)
     is_noise = (scale < _NOISE_SCALE) & (reach > _MAX_REACH * scale) & np.isfinite(reach)
     return np.where(is_noise, reach, scale)
+
+
+def _check_shape(name: str, expected: tuple[int, ...], given: tuple[int, ...]) -> None:
+    """The statistics may broadcast to the values, but not the other way round."""
+    pairs = zip_longest(reversed(expected), reversed(given), fillvalue=1)
+    if any(size not in (1, actual) for size, actual in pairs):
+        raise ArgumentError(
+            f"the statistics of {name!r} have the shape {expected}, which does not fit {given}"
+        )
 
 
 def _check_dtype(name: str, values: Any) -> str:

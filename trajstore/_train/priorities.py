@@ -1,13 +1,14 @@
 """Prioritized experience replay over slices: a sum tree, its map to slices, and the sampler."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Floats, Ints, as_array, find, integers, ranges, run_starts
+from trajstore._arrays import Bools, Floats, Ints, as_array, find, integers, ranges, run_starts
+from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._system import Lock
 from trajstore._train.batch import check_fits
@@ -16,6 +17,9 @@ from trajstore._train.mixture import check_sources
 from trajstore._train.sampler import SliceSampler
 from trajstore._train.slices import DatasetSnapshot, Picks, Slices, pick_members, rows_by_source
 from trajstore.errors import ArgumentError
+
+_Groups = Sequence[tuple[int, Ints | slice]]
+"""Each member of a mixture that has a part in a batch, with its rows."""
 
 _FAN_BITS = 4
 _FAN = 1 << _FAN_BITS  # NumPy's cost is per call, so a wide, shallow tree beats a binary one.
@@ -95,6 +99,10 @@ class Priorities:
     def __init__(self, slices: Slices) -> None:
         self.highest = 1.0
         self.slices = slices
+        self._last_stop = int(slices.episodes.stop.max(initial=0))
+        """No episode that the dataset has had went on beyond this step."""
+        self._shrunk_ids = range(0)
+        """Covers the ids of all episodes that have lost a slice."""
         self.load(_extents(slices, 0), np.ones(slices.count))
 
     def save(self) -> tuple[Table, Floats]:
@@ -118,10 +126,23 @@ class Priorities:
         """Forget the slices that are gone, and give the new ones the highest priority so far."""
         if slices is not self.slices:
             start, stop = slices.episodes.overlap(self.slices.episodes)
-            episodes, self.slices = self._episodes, slices
-            others = episodes.rows(np.r_[:start, stop : len(episodes)]) if stop else episodes
+            episodes = self._episodes
+            others = np.r_[:start, stop : len(episodes)]
+            self._note_changes(others, slices, stop - start)
+            self.slices = slices
             added = _extents(slices, stop - start)
-            self._replace_episodes(episodes.window(start, stop), others, added)
+            self._replace_episodes(episodes.window(start, stop), episodes.rows(others), added)
+
+    def _note_changes(self, rows: Ints, newer: Slices, skip: int) -> None:
+        """Compare some `rows` of the episodes with those of `newer` after its first `skip`."""
+        self._last_stop = int(newer.episodes.stop[skip:].max(initial=self._last_stop))
+        ids, old = self.slices.episodes.id[rows], self.slices.spans.rows(rows)
+        at, is_whole = find(newer.episodes.id, ids)
+        old, new = old.rows(is_whole), newer.spans.rows(at[is_whole])
+        is_whole[is_whole] = (new.first == old.first) & (new.end - new.begin >= old.end - old.begin)
+        if not is_whole.all():
+            bounds = [*ids[~is_whole][[0, -1]], *self._shrunk_ids[:1], *self._shrunk_ids[-1:]]
+            self._shrunk_ids = range(min(bounds), max(bounds) + 1)
 
     def draw(self, fractions: Floats) -> tuple[Ints, Ints, Floats]:
         """The episode's position, the start and the mass at each fraction of the total mass."""
@@ -132,19 +153,39 @@ class Priorities:
         starts = self.slices.spans.first[at] + nth * window.stride
         return at, starts, self.tree.leaves[leaves]
 
-    def update(self, ids: Ints, starts: Ints, masses: Floats) -> None:
-        """Set the masses of slices. An address that is no slice, or no longer one, is ignored."""
+    def locate(self, ids: Ints, starts: Ints, state: State) -> tuple[Ints, Bools]:
+        """The leaves of the slices that still exist, and which of the addresses those are.
+
+        Raises for an address that cannot have been a slice. `state` is that of the dataset.
+        """
         episodes, window = self._episodes, self.slices.window
-        if not len(episodes):
-            return
-        at = np.minimum(episodes.id.searchsorted(ids), len(episodes) - 1)
-        nth, remainder = np.divmod(starts - self.slices.spans.first[at], window.stride)
-        k = episodes.low[at] + nth
-        is_in_range = (k >= episodes.low[at]) & (k < episodes.high[at])
-        is_live = (episodes.id[at] == ids) & is_in_range & (remainder == 0)
-        leaves = episodes.origin[at] + k
-        if not is_live.all():
-            leaves, masses = leaves[is_live], masses[is_live]
+        leaves, is_live = np.zeros_like(ids), np.zeros(len(ids), bool)
+        if len(episodes):
+            at = np.minimum(episodes.id.searchsorted(ids), len(episodes) - 1)
+            nth, remainder = np.divmod(starts - self.slices.spans.first[at], window.stride)
+            k = episodes.low[at] + nth
+            is_in_range = (k >= episodes.low[at]) & (k < episodes.high[at])
+            is_live = (episodes.id[at] == ids) & is_in_range & (remainder == 0)
+            leaves = episodes.origin[at] + k
+        if is_live.all():
+            return leaves, is_live
+        self._check_were_slices(ids[~is_live], starts[~is_live], state)
+        return leaves[is_live], is_live
+
+    def _check_were_slices(self, ids: Ints, starts: Ints, state: State) -> None:
+        """A record of each lost slice would grow without end, so this checks only their bounds."""
+        is_deleted = (ids >= 0) & (ids < state.next_episode) & ~state.index.contains(ids)
+        has_shrunk = (ids >= self._shrunk_ids.start) & (ids < self._shrunk_ids.stop)
+        is_start = (starts >= -self.slices.window.before) & (starts < self._last_stop)
+        was_slice = (is_deleted | has_shrunk) & is_start
+        if not was_slice.all():
+            row = was_slice.argmin()
+            raise ArgumentError(
+                f"the dataset has never had a slice at step {starts[row]} of episode {ids[row]}: "
+                "call update(batch['_episode'], batch['_start'], priorities)"
+            )
+
+    def set_masses(self, leaves: Ints, masses: Floats) -> None:
         self.tree.set(leaves, masses)
         self.highest = float(masses.max(initial=self.highest))
 
@@ -274,7 +315,7 @@ class PrioritizedSampler(SliceSampler):
         self._beta = _check_exponent("beta", beta)
 
     def update(self, episode_ids: Any, starts: Any, priorities: Any, sources: Any = None) -> None:
-        """Set the priorities of slices, each `[B]`. Evicted slices are ignored.
+        """Set the priorities of slices, each `[B]`. Those deleted since their draw are ignored.
 
         A slice of priority 0 is never drawn. A `Mixture` needs `sources`: the batch's `_source`.
 
@@ -297,14 +338,30 @@ class PrioritizedSampler(SliceSampler):
         masses = given**self._alpha if self._alpha else np.sign(given)
         if sources is None and len(self._members) > 1:
             raise ArgumentError("the slices of a Mixture need sources=batch['_source']")
+        groups: _Groups = [(0, slice(None))]
+        if sources is not None:
+            groups = rows_by_source(check_sources(sources, len(ids), len(self._members)))
         with self._lock:
-            self._catch_up(self._dataset._snapshot)
-            if sources is None:
-                return self._members[0].update(ids, starts, masses)
-            source = check_sources(sources, len(ids), len(self._members))
-            for index, rows in rows_by_source(source):
-                self._members[index].update(ids[rows], starts[rows], masses[rows])
-        return None
+            try:
+                self._update(self._dataset._snapshot, groups, ids, starts, masses)
+            except ArgumentError:
+                if not self._follow:
+                    raise
+                # A worker may have replaced evicted slices by some that are newer than the dataset.
+                self._update(self._dataset.refresh()._snapshot, groups, ids, starts, masses)
+
+    def _update(
+        self, snapshot: DatasetSnapshot, groups: _Groups, ids: Ints, starts: Ints, masses: Floats
+    ) -> None:
+        """Check every member's addresses before any mass is set."""
+        self._catch_up(snapshot)
+        changes = []
+        for index, rows in groups:
+            member, state = self._members[index], snapshot.selections[index].state
+            leaves, is_live = member.locate(ids[rows], starts[rows], state)
+            changes.append((member, leaves, masses[rows][is_live]))
+        for member, leaves, live_masses in changes:
+            member.set_masses(leaves, live_masses)
 
     def state_dict(self) -> dict[str, Any]:
         """The sampler's progress, with `beta` and every priority: 8 bytes a slice."""

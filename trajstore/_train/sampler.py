@@ -6,9 +6,11 @@ no table. Only batches of whole episodes that are grouped by length are planned 
 
 import heapq
 import itertools
+import re
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar, cast
@@ -18,9 +20,10 @@ from numpy.random import PCG64
 
 from trajstore._arrays import Floats, Ints, hash64, integer
 from trajstore._display import format_names
-from trajstore._read.selection import digest_of
+from trajstore._read.selection import Selection, digest_of
 from trajstore._train.batch import check_fits
 from trajstore._train.datasets import BatchDataset
+from trajstore._train.fingerprint import has_fingerprint
 from trajstore._train.framework import Framework
 from trajstore._train.slices import UNIFORMS_PER_SLICE, DatasetSnapshot, Picks, Request, Whole
 from trajstore.errors import ArgumentError, ArgumentTypeError
@@ -33,6 +36,8 @@ _ORDERS = _ENDLESS_ORDERS + _FINITE_ORDERS
 
 # The first counter of a random generator says what it is for.
 _BATCH, _SHUFFLE, _SAMPLE = range(3)
+
+_STORE_ID = re.compile(r"store (\w+) in ")  # As `_identity` writes it.
 
 _MAX_WORLD_SIZE = 1 << 31
 _FEISTEL_ROUNDS = 4
@@ -259,25 +264,41 @@ class SliceSampler:
     def state_dict(self) -> dict[str, Any]:
         """The sampler's progress, for `load_state_dict`. It is the same on every rank."""
         progress = {"epoch": self._epoch, "position": self._position, "samples": self._samples}
-        return {**progress, "seed": self._seed, **self._identity(), "contents": self._digests()}
+        data = {"contents": self._digests(), "fingerprints": self._dataset._snapshot.fingerprints}
+        return {**progress, "seed": self._seed, **self._identity(), **deepcopy(data)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`."""
+        """Make the next pass go on from `state`. The store may be a copy of the one that it had."""
         for key, mine in self._identity().items():
             if not isinstance(state, Mapping) or key not in state:
                 raise ArgumentError("that is not the state of a trajstore sampler or loader")
-            if state[key] != mine:
+            if _STORE_ID.sub("", str(state[key])) != _STORE_ID.sub("", str(mine)):
                 raise ArgumentError(f"the state is from another {key}: {state[key]}, not {mine}")
-        pairs = zip(state["contents"], self._digests(), strict=True)
-        for (saved_commit, digest), (commit, own_digest) in pairs:
-            # Random draws can go on from a store that has changed. A half-done epoch cannot.
-            may_differ = self._order in _ENDLESS_ORDERS or self._follow or not state["position"]
-            if digest != own_digest and not (may_differ and saved_commit != commit):
-                raise ArgumentError(
-                    "the state is from another dataset: it had other episodes than this one has"
-                )
+        stores = _STORE_ID.findall(state["dataset"])
+        for index, selection in enumerate(self._dataset._snapshot.selections):
+            self._check_same_data(state, index, stores[index], selection)
         self._seed, self._samples = state["seed"], state["samples"]
         self._epoch, self._position, self._is_resumed = state["epoch"], state["position"], True
+
+    def _check_same_data(
+        self, state: Mapping[str, Any], member: int, store: str, selection: Selection
+    ) -> None:
+        """Raise unless `selection` has the data that a `member` had in the store with that id."""
+        is_same_store = store == selection.state.store
+        saved = state["fingerprints"][member] if "fingerprints" in state else []
+        if not is_same_store and not has_fingerprint(selection, saved):
+            raise ArgumentError(
+                f"the state is from another dataset: {selection.source.storage.url} is neither its "
+                "store nor a copy of it, with the same columns selected"
+            )
+        commit, digest = state["contents"][member]
+        may_have_changed = not is_same_store or commit != selection.state.number
+        # Random draws can go on from a store that has changed. A half-done epoch cannot.
+        may_differ = self._order in _ENDLESS_ORDERS or self._follow or not state["position"]
+        if digest != digest_of(selection.episodes) and not (may_differ and may_have_changed):
+            raise ArgumentError(
+                "the state is from another dataset: it had other episodes than this one has"
+            )
 
     def _identity(self) -> dict[str, Any]:
         """The settings that a saved state must share with this sampler."""

@@ -14,7 +14,9 @@ from trajstore._read.source import Options
 from trajstore._storage.memory import MemoryStorage
 from trajstore._train.batch import check_fits, join
 from trajstore._train.datasets import SliceDataset, apply_transform
+from trajstore._train.framework import LoaderWorker
 from trajstore._train.sampler import generator_for, rank_and_world_size
+from trajstore._train.shared_integer import SharedInteger
 from trajstore._train.slices import check_has_attrs
 from trajstore._write.folder import open_source
 from trajstore.episode import Episode
@@ -24,6 +26,9 @@ from trajstore.store import Store
 Batch = dict[str, Any]
 
 logger = logging.getLogger("trajstore")
+
+_MAX_EPOCHS = 1 << 40
+_NUM_TAGS = 1 << 22
 
 
 class _ShuffleBuffer(NamedTuple):
@@ -110,18 +115,46 @@ class SliceStream:
         self._framework = self._dataset_type._framework
         self._rank, self._world_size = rank_and_world_size(rank, world_size, self._framework)
         self._epoch = 0
+        self._choices = SharedInteger(0)
+        """How often the epoch was set. By this, workers that are running learn of a change."""
+        self._choices_seen: int | None = None
+        """In a worker, the parent's `_choices` that `_epoch` goes by."""
+        self._launch = SharedInteger(0)
+        """`tag * _MAX_EPOCHS + epoch`: the epoch that the workers with that tag began with.
+
+        With the tag 0, no worker has taken the epoch yet. As one number, it needs no lock."""
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass. Workers that start anew for each pass need this.
+        """Set the epoch of the next pass. Otherwise each pass is the next epoch, with workers too.
 
         Args:
             epoch: Counted from 0.
         """
-        self._epoch = integer("epoch", epoch, least=0)
+        self._epoch = integer("epoch", epoch, least=0, most=_MAX_EPOCHS - 1)
+        if self._framework.worker():
+            self._choices_seen = self._choices.cell(of_parent=True)[0]
+        else:
+            self._launch.cell()[0] = self._epoch
+            self._choices.cell()[0] += 1
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, self._epoch = self._epoch, self._epoch + 1
-        worker, workers = self._framework.worker() or (0, 1)
+        worker, epoch = self._framework.worker(), self._epoch
+        if worker and self._choices_seen != self._choices.cell(of_parent=True)[0]:
+            epoch = self._epoch_from_parent(worker)
+        self.set_epoch(epoch + 1)
+        number, workers = (worker.number, worker.num_workers) if worker else (0, 1)
+        return self._epoch_batches(epoch, number, workers)
+
+    def _epoch_from_parent(self, worker: LoaderWorker) -> int:
+        """The epoch that the parent has set, or the next if earlier workers have had that one."""
+        launch, tag = self._launch.cell(of_parent=True), 1 + worker.loader_seed % _NUM_TAGS
+        last_tag, epoch = divmod(int(launch[0]), _MAX_EPOCHS)
+        if last_tag not in (0, tag):
+            epoch += 1
+        launch[0] = tag * _MAX_EPOCHS + epoch
+        return epoch
+
+    def _epoch_batches(self, epoch: int, worker: int, workers: int) -> Iterator[Any]:
         order = self._episodes._order(epoch)
         share = _split(_split(order, self._rank, self._world_size), worker, workers)
         generator = generator_for(self._episodes._seed, epoch, self._rank, worker)

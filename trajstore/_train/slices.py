@@ -20,6 +20,7 @@ from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._read.episode_table import narrowest_dtype, traits_of_all
 from trajstore._read.selection import Selection
+from trajstore._train.fingerprint import fingerprint
 from trajstore.errors import ArgumentError, ArgumentTypeError, MissingColumnError
 
 MAX_STRIDE = 1 << 62  # No episode is this long, so every longer stride gives the same slices.
@@ -441,6 +442,10 @@ class DatasetSnapshot:
             redraw_seed,
             attrs,
         )
+
+    @cached_property
+    def fingerprints(self) -> list[list[list[int]]]:
+        return [fingerprint(selection) for selection in self.selections]
 
     def check_not_empty(self) -> None:
         if self._empty_member is not None:

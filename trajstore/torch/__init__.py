@@ -1,13 +1,14 @@
 """Batches of slices and of whole episodes, for PyTorch."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset, Sampler
+from torch.utils.data import IterableDataset, Sampler, default_collate
 
 from trajstore import numpy as _numpy
 from trajstore._train.slices import Request
-from trajstore.torch._dataloader import MapStyleDataset, WholeBatch
+from trajstore.torch._dataloader import MapStyleDataset, WholeBatch, refuse_to_stack
 from trajstore.torch._tensors import TORCH
 
 __all__ = [
@@ -65,5 +66,8 @@ class SliceStream(_numpy.SliceStream, IterableDataset[Any]):
     _dataset_type = SliceDataset
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in super().__iter__():
-            yield WholeBatch(batch) if type(batch) is dict else batch
+        # A transform's batch has no type of ours, so look at the settings of the loader that asks.
+        caller = sys._getframe(1).f_locals
+        if caller.get("auto_collation") and caller.get("collate_fn") is default_collate:
+            refuse_to_stack()
+        return (WholeBatch(x) if type(x) is dict else x for x in super().__iter__())

@@ -1,13 +1,14 @@
 """Lets a plain `DataLoader` take a batch that was gathered whole.
 
 `DataLoader` wants a list of samples to stack. It gets a sequence that makes its samples only on
-demand, and a hook in `default_collate` returns the batch behind that sequence. A custom
-`collate_fn` sees real samples.
+demand, and a hook in `default_collate` returns the batch behind that sequence, whatever a transform
+has made of it. A custom `collate_fn` sees real samples.
 
 The hook is an entry in `default_collate_fn_map`. The docs of `default_collate` offer that registry,
 though its module is private, so tests/train/test_collate.py pins what we assume of it.
 """
 
+import sys
 from collections import UserList
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -51,27 +52,29 @@ class Samples(UserList[Any]):
 
     def __init__(self, batch: Any, size: int) -> None:
         self.batch, self._size = batch, size
-        self._first: list[Any] = []
 
     @cached_property
     def data(self) -> list[Any]:  # type: ignore[override]
-        return self._first + [self._sample(i) for i in range(len(self._first), self._size)]
+        return [self._sample(index) for index in range(self._size)]
 
     @property
-    def is_untouched(self) -> bool:
-        """Whether at most the first sample was fetched, as `default_collate` does.
+    def _is_split(self) -> bool:
+        """Whether the samples were made. They may then have been changed, and are stacked anew."""
+        return "data" in vars(self)
 
-        If more were fetched, they may have been changed, and must be stacked anew.
-        """
-        return "data" not in vars(self)
+    def __len__(self) -> int:
+        return len(self.data) if self._is_split else self._size
 
     def __getitem__(self, index: Any) -> Any:
-        if index == 0 and self._size and self.is_untouched and not self._first:
-            self._first = [self._sample(0)]
-            return self._first[0]
+        # torch chooses a hook by the type of the first sample, but a transform chooses that type.
+        # So torch's `collate`, and no other caller, gets the sequence itself as the first sample.
+        if not self._is_split and sys._getframe(1).f_code is collate.__code__:
+            return self
         return self.data[index]
 
     def _sample(self, index: int) -> Any:
+        if isinstance(self.batch, list):
+            return [self._row(item, index) for item in self.batch]
         sample = self._row(self.batch, index)
         return self._mark_list_attrs(Sample(sample)) if type(sample) is dict else sample
 
@@ -90,19 +93,39 @@ class Samples(UserList[Any]):
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
         if not isinstance(value, torch.Tensor) and has_fields(value):
             return map_fields(lambda _, item: self._row(item, index), value)
-        # A transform may have added something that is not per slice.
-        rows = (len(value),) if isinstance(value, list) else tuple(getattr(value, "shape", ())[:1])
-        return value[index] if rows == (self._size,) else value
+        if isinstance(value, list):
+            is_group = len(value) != self._size or all(map(self._has_rows, value))
+            return [self._row(item, index) for item in value] if is_group else value[index]
+        if self._has_rows(value):
+            return value[index]
+        # A transform may have added a number or a vector that holds for all slices.
+        if self._size > 1 and len(getattr(value, "shape", ())) > 1:
+            raise ArgumentError(
+                f"the transform returned a tensor of shape {tuple(value.shape)}, which cannot be "
+                f"split into {self._size} samples for a collate_fn: put the batch's axis first, or "
+                "do the collate_fn's work in the transform"
+            )
+        return value
+
+    def _has_rows(self, value: Any) -> bool:
+        """Whether `value` is an array with a row for each slice."""
+        return tuple(getattr(value, "shape", ())[:1]) == (self._size,)
 
 
 class EpisodeSamples(Samples):
     """The episodes of a batch, as a list that is made only if it is used."""
 
-    def __init__(self, batch: dict[str, Any], lengths: Ints, is_packed: bool) -> None:
+    def __init__(self, batch: Any, lengths: Ints, is_packed: bool) -> None:
         super().__init__(batch, len(lengths))
         self._lengths, self._is_packed = lengths, is_packed
 
-    def _sample(self, index: int) -> Sample:
+    def _sample(self, index: int) -> Any:
+        if type(self.batch) is not dict:
+            if self._is_packed:
+                raise ArgumentTypeError(
+                    "to be split into samples, packed episodes need a transform that returns a dict"
+                )
+            return super()._sample(index)
         leaves = flatten(self.batch)
         leaves.pop("_offsets", None)
         steps = take_episode(leaves, self._lengths, index, self._is_packed)
@@ -133,23 +156,15 @@ class MapStyleDataset(BatchDataset, Dataset[Any]):
             )
         if type(self).__getitem__ is not MapStyleDataset.__getitem__:  # A subclass overrides it.
             return [self[index] for index in indices]
-        samples = self._samples(indices)
-        return samples if isinstance(samples.batch, Mapping) else list(samples)
+        return self._samples(indices)
 
     def _samples(self, indices: Sequence[int]) -> Samples:
+        self._follow_parent()
         population, batch = self._snapshot.population, self._batch_at(indices)
         if population.episode_window is None:
             return Samples(batch, len(indices))
-        is_packed = population.episode_window.is_packed
-        if type(batch) is dict:
-            lengths = population.lengths(integers("indices", indices) % (population.count or 1))
-            return EpisodeSamples(batch, lengths, is_packed)
-        if is_packed:
-            raise ArgumentTypeError(
-                "to be indexed, packed episodes need a transform that returns a dict. Any other "
-                "works with a SliceLoader or a SliceSampler"
-            )
-        return Samples(batch, len(indices))
+        lengths = population.lengths(integers("indices", indices) % (population.count or 1))
+        return EpisodeSamples(batch, lengths, population.episode_window.is_packed)
 
 
 def _collate_episodes(samples: Sequence[EpisodeSample]) -> dict[str, Any]:
@@ -166,9 +181,7 @@ def _collate_episodes(samples: Sequence[EpisodeSample]) -> dict[str, Any]:
 
 
 def _collate(samples: Sequence[Any], **_: Any) -> Any:
-    """The hook for `Sample`s: the batch that they came from, or else a batch stacked from them."""
-    if isinstance(samples, Samples) and samples.is_untouched:
-        return samples.batch
+    """The hook for `Sample`s, which stacks them into a batch."""
     first = samples[0]
     if isinstance(first, EpisodeSample):
         batch = _collate_episodes(samples)
@@ -193,10 +206,11 @@ def _stack(values: Sequence[Any]) -> Any:
         return {key: _stack([value[key] for value in values]) for key in values[0]}
     if isinstance(values[0], list | None):
         return list(values)
-    return collate(list(values), collate_fn_map=default_collate_fn_map)
+    with torch.device("cpu"):  # torch would put numbers and arrays on the default device.
+        return collate(list(values), collate_fn_map=default_collate_fn_map)
 
 
-def _refuse_batches(*_: Any, **__: Any) -> NoReturn:
+def refuse_to_stack(*_: Any, **__: Any) -> NoReturn:
     raise ArgumentError(
         "a SliceStream gives whole batches: use DataLoader(dataset, batch_size=None)"
     )
@@ -210,10 +224,17 @@ def _collate_stored_episodes(episodes: Sequence[Episode], **_: Any) -> Any:
             "trajstore.torch.EpisodeDataset(view), which pads or packs them"
         )
     others = {kind: fn for kind, fn in default_collate_fn_map.items() if kind is not Episode}
-    return collate(episodes, collate_fn_map=others)
+    with torch.device("cpu"):
+        return collate(episodes, collate_fn_map=others)
 
 
+def _whole_batch(samples: Samples, **_: Any) -> Any:
+    """The hook for `Samples` that were never split."""
+    return samples.batch
+
+
+default_collate_fn_map[Samples] = default_collate_fn_map[EpisodeSamples] = _whole_batch
 default_collate_fn_map[Sample] = _collate
 default_collate_fn_map[EpisodeSample] = _collate
 default_collate_fn_map[Episode] = _collate_stored_episodes
-default_collate_fn_map[WholeBatch] = _refuse_batches
+default_collate_fn_map[WholeBatch] = refuse_to_stack

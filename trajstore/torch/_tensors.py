@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import fields, is_dataclass
+from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,8 +17,9 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from trajstore._arrays import Array, Floats
+from trajstore._read.source import Allocate
 from trajstore._system import Lock
-from trajstore._train.framework import Framework, Transfer
+from trajstore._train.framework import Framework, LoaderWorker, Transfer
 from trajstore.errors import ArgumentError, UnsupportedError
 
 MAX_IN_FLIGHT = 8
@@ -49,15 +51,15 @@ class TorchFramework(Framework):
     def operand_for(self, values: Any, operand: Floats) -> Any:
         if not isinstance(values, Tensor):
             return super().operand_for(values, operand)
-        dtype = torch.promote_types(values.dtype, torch.float32)
+        dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
         return torch.as_tensor(operand, dtype=dtype, device=values.device)
 
     def as_bfloat16(self, bits: torch.Tensor) -> torch.Tensor:
         return bits.view(torch.bfloat16)
 
-    def worker(self) -> tuple[int, int] | None:
+    def worker(self) -> LoaderWorker | None:
         info = get_worker_info()
-        return (info.id, info.num_workers) if info else None
+        return LoaderWorker(info.id, info.num_workers, info.seed - info.id) if info else None
 
     def process_group(self) -> tuple[int, int] | None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -78,8 +80,7 @@ class Cuda:
         """With `device=None`, the object only pins memory.
 
         It then selects no GPU, since that would create a context there. torch pins through a
-        context that the process has already, on any thread. If there is none, the first batch
-        creates one on the caller's GPU, since that batch is gathered on the caller's thread.
+        context that the process has already, or else creates one on the caller's GPU.
         """
         self._device = device
         if device is not None and device.index is None:
@@ -87,13 +88,13 @@ class Cuda:
         self._stream = None if device is None else torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
 
     def _select_device(self) -> AbstractContextManager[Any]:
-        """Select our GPU. A new thread begins on GPU 0, whichever its process uses."""
+        """Select our GPU, which need not be the calling thread's."""
         return nullcontext() if self._device is None else torch.cuda.device(self._device)
 
     def pinned_bytes(self, size: int) -> Tensor:
         """Allocate pinned memory. torch reuses it once it has no references and no copies run."""
         with self._select_device():
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def pinned(self, tensor: Tensor) -> Tensor:
         with self._select_device():
@@ -133,23 +134,42 @@ class DeviceTransfer(Transfer):
     def __init__(self, device: torch.device | str | int | None, pin_memory: bool | None) -> None:
         self._device = _parse_device(device)
         self._is_cuda = self._device is not None and self._device.type == "cuda"
-        self.pins_memory = torch.cuda.is_available() and (
-            self._is_cuda if pin_memory is None else pin_memory
-        )
+        wants_pinning = self._is_cuda if pin_memory is None else bool(pin_memory)
+        # Even `is_available` starts CUDA's driver, which a forked child then cannot use.
+        self.pins_memory = wants_pinning and torch.cuda.is_available()
         needs_cuda = self._is_cuda or self.pins_memory
         self._cuda = Cuda(self._device if self._is_cuda else None) if needs_cuda else None
         self._in_flight: deque[_SentBatch] = deque()
         self._lock = Lock()
+        self._sizes: dict[int, int] = {}
+        """For the n-th array of a batch, the most bytes that it has needed."""
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if self._cuda is None or not self.pins_memory or dtype.hasobject or not size:
+        size = _bytes_to_pin(shape, dtype)
+        if self._cuda is None or not self.pins_memory or not size:
             return np.empty(shape, dtype)
         return self._cuda.pinned_bytes(size).numpy().view(dtype).reshape(shape)
 
+    def reserve(self) -> Allocate:
+        """Pin as much as earlier batches needed. An array that needs more is pinned by `send`."""
+        cuda, sizes, positions = self._cuda, self._sizes, count()
+        if cuda is None or not self.pins_memory:
+            return np.empty
+        reserved = {n: cuda.pinned_bytes(size).numpy() for n, size in sizes.copy().items()}
+
+        def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+            position, size = next(positions), _bytes_to_pin(shape, dtype)
+            if 0 < size <= len(reserved.get(position, ())):
+                return reserved.pop(position)[:size].view(dtype).reshape(shape)
+            if size > sizes.get(position, 0):
+                sizes[position] = size
+            return np.empty(shape, dtype)
+
+        return empty
+
     def send(self, batch: Any) -> _SentBatch:
         if self._cuda is not None and self.pins_memory:
-            batch = map_tensors(self._cuda.pinned, batch)
+            batch = map_tensors(self._cuda.pinned, map_tensors(_dense, batch))
         if self._cuda is None or not self._is_cuda:
             return _SentBatch(batch if self._device is None else _move(batch, self._device))
         with self._lock:
@@ -177,6 +197,21 @@ class DeviceTransfer(Transfer):
             self.wait()
 
 
+def _bytes_to_pin(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if its elements overlap, as after `expand`, or have gaps between them.
+
+    `pin_memory` copies into memory with the same strides, and fails if elements share a place.
+    """
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
+        return tensor
+    dense_strides = torch.empty_like(tensor, device="meta").stride()
+    return tensor if tensor.stride() == dense_strides else tensor.clone()
+
+
 def _move(batch: Any, device: torch.device) -> Any:
     def move(path: str, tensor: Tensor) -> Tensor:
         if device.type == "mps" and tensor.dtype in _NARROWER_FOR_MPS:
@@ -199,9 +234,9 @@ def _parse_device(device: torch.device | str | int | None) -> torch.device | Non
             parsed = torch.device(device or "cpu")
     except (RuntimeError, TypeError) as error:
         raise ArgumentError(f"{device!r} is not a device: {error}") from None
-    count = torch.cuda.device_count() if parsed.type == "cuda" and torch.cuda.is_available() else 0
-    if parsed.type == "cuda" and (parsed.index or 0) >= count:
-        raise ArgumentError(f"there is no device {parsed}: torch sees {count} CUDA devices")
+    gpus = torch.cuda.device_count() if parsed.type == "cuda" and torch.cuda.is_available() else 0
+    if parsed.type == "cuda" and (parsed.index or 0) >= gpus:
+        raise ArgumentError(f"there is no device {parsed}: torch sees {gpus} CUDA devices")
     if parsed.type == "mps" and not torch.backends.mps.is_available():
         raise ArgumentError(f"there is no device {parsed}: torch sees no Apple GPU")
     return None if parsed.type == "cpu" else parsed
