@@ -79,7 +79,7 @@ def add_and_sample(folder: Path, steps: int) -> Row:
     shapes = [spaces.Box(-1, 1, episodes[0][name].shape[1:]) for name in ("observation", "action")]
     path = folder / f"ant-{steps}"
     trajstore.open(path, "x").extend(stored(episodes, steps))
-    ours = ReplayBuffer(steps, *shapes, path=path, cache_bytes=1 << 30)
+    ours = ReplayBuffer(steps, *shapes, path=path, resume=True, cache_bytes=1 << 30)
     theirs = filled(TheirBuffer(steps, *shapes), episodes)
 
     def measure(buffer: Any) -> Callable[[], float]:
@@ -163,7 +163,11 @@ def atari_online(path: str, has_stacks: bool) -> tuple[float, float, float]:
         return lambda: float(np.mean([sample() for _ in range(PLAYED_STEPS // rounds // 4)]))
 
     def work() -> None:
-        ours = ReplayBuffer(MILLION, *FRAMES, path=path) if has_stacks else FrameBuffer(path)
+        ours = (
+            ReplayBuffer(MILLION, *FRAMES, path=path, resume=True)
+            if has_stacks
+            else FrameBuffer(path)
+        )
         seconds.update(in_turns({"ours": measure(ours), "theirs": measure(theirs)}, rounds))
         ours.close()
 

@@ -92,7 +92,8 @@ def vector_steps(columns: Columns, envs: int) -> list[Columns]:
 
 def record(steps: list[Columns], count: int, path: Path) -> None:
     """Until the last step is durable."""
-    with trajstore.open(path, "x").writer(len(steps[0]["reward"])) as writer:
+    # A replayed step's `next` is the following step, even after a done.
+    with trajstore.open(path, "x").writer(len(steps[0]["reward"]), autoreset="disabled") as writer:
         for step, following in itertools.islice(itertools.pairwise(itertools.cycle(steps)), count):
             done = step["terminated"] | step["truncated"]
             writer.add(step, done=done, next={"observation": following["observation"]})

@@ -1,5 +1,6 @@
 """A replay buffer for Stable-Baselines3's DQN, SAC and TD3. Needs the `sb3` extra."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
@@ -16,6 +17,7 @@ from trajstore._storage.location import PathLike
 from trajstore.errors import (
     ArgumentError,
     SchemaError,
+    StoreExistsError,
     StoreNotFoundError,
     UnsupportedError,
     needs_extra,
@@ -26,6 +28,7 @@ from trajstore.store import Store
 with needs_extra("sb3"):
     from gymnasium import spaces
     from stable_baselines3.common import buffers
+    from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
     from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
     from stable_baselines3.common.vec_env import VecNormalize
 
@@ -51,8 +54,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     Args:
         buffer_size: The store's capacity, in steps of all environments together.
-        path: The store. If there is one already, the buffer goes on with its steps.
-        n_steps, gamma: For returns over several steps, as in SB3's `NStepReplayBuffer`.
+        path: The store. One that another run has used is refused, unless the model was loaded.
+        resume: Let a new model go on with the steps that the store has.
+        n_steps, gamma: For returns over several steps, as in SB3's `NStepReplayBuffer`. By default
+            they are the model's.
         encodings, cache_bytes: As for `trajstore.open`.
         flush_seconds: As for `Store.writer`.
         observation_space, action_space, device, n_envs: Stable-Baselines3 passes these itself.
@@ -71,7 +76,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         path: PathLike,
-        n_steps: int = 1,
+        resume: bool = False,
+        n_steps: int | None = None,
         gamma: float | None = None,
         encodings: Mapping[str, Any] | None = None,
         cache_bytes: int = 256 << 20,
@@ -79,9 +85,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         if optimize_memory_usage:  # It makes the algorithm write into the buffer's arrays.
             raise ArgumentError("leave out optimize_memory_usage: each observation is stored once")
+        model = _calling_model()
+        n_steps = getattr(model, "n_steps", 1) if n_steps is None else n_steps
+        gamma = model.gamma if model and gamma is None else gamma
         self.n_steps, self.gamma = integer("n_steps", n_steps, least=1), gamma
         if self.n_steps > 1 and gamma is None:
-            raise ArgumentError("n_steps needs the algorithm's gamma in replay_buffer_kwargs too")
+            raise ArgumentError("n_steps needs gamma too, in a buffer that no model makes")
         self._observations = _observation_forms(observation_space)
         action = _form("action", action_space)
         self._forms = self._observations | {
@@ -99,23 +108,29 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._path, self._flush_seconds = path, flush_seconds
         self._encodings, self._cache_bytes = encodings, cache_bytes
         self._seed = int(np.random.randint(2**31))  # The algorithm's seed= has seeded NumPy.
-        self._expected: list[bytes] = []
-        """The bytes of the latest `next_obs`, which the next `obs` should repeat."""
+        self._resumes = resume or bool(model and model.num_timesteps)  # It has been loaded.
         self._no_ends: Array = np.zeros(n_envs, bool)
-        self._was_done = self._no_ends
 
     @cached_property
     def store(self) -> Store:
         """The store. It has the steps that are committed, which after `flush()` is all of them."""
         capacity = self.buffer_size * self.n_envs
         options: dict[str, Any] = {"encodings": self._encodings, "cache_bytes": self._cache_bytes}
-        # The capacity evicts at once, so it is set only when the store is known to be the buffer's.
+        # The capacity is set only when the store is known to be the buffer's.
         found = _api.open(self._path, "a", **options)
         self._check_columns(found)
+        if not self._resumes and _is_in_use(found):
+            raise StoreExistsError(
+                f"{found.path} is the buffer of another run, with {found.num_steps:,} steps so "
+                "far. "
+                "Give this model a path of its own, or add 'resume': True to replay_buffer_kwargs "
+                "to go on with those steps"
+            )
         if found.num_steps > capacity:
             raise ArgumentError(
                 f"{found.path} has {found.num_steps:,} steps, and buffer_size is {capacity:,}. "
-                f"Raise it, or evict the rest with trajstore.open(path, 'a', capacity={capacity})"
+                "Raise it, or evict the rest with "
+                f"trajstore.open(path, 'a').set_capacity({capacity})"
             )
         return _api.open(found.path, "a", capacity=capacity, **options)
 
@@ -143,6 +158,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self.store,
             num_envs=self.n_envs,
             flush_seconds=self._flush_seconds,
+            autoreset="same_step",
             seed=self._seed,
             **timing,
         )
@@ -163,16 +179,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 axis of environments.
         """
         step, following = self._observation_columns(obs), self._observation_columns(next_obs)
-        self._end_broken_episodes(step)
         step["action"] = self._column("action", action)
         step["reward"] = self._column("reward", reward)
         ends = step["terminated"] = step["truncated"] = self._no_ends
         if np.count_nonzero(done):
-            ends = self._column("terminated", done).copy()
+            ends = self._column("terminated", done)
             timeouts = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
             step["terminated"], step["truncated"] = ends & ~timeouts, ends & timeouts
         self._buffer.add(nest(step), done=ends, next=nest(following))
-        self._expected, self._was_done = [x.tobytes() for x in following.values()], ends
 
     def _observation_columns(self, obs: Any) -> dict[str, Array]:
         if not isinstance(obs, dict):
@@ -185,19 +199,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
         dtype, shape = self._forms[name]
         array, shape = np.asarray(values, dtype), (self.n_envs, *shape)
         return array if array.shape == shape else array.reshape(shape)
-
-    def _end_broken_episodes(self, observed: dict[str, Array]) -> None:
-        """End the episodes whose `observed` is not the `next_obs` of the step before.
-
-        A next observation is stored only as the following step's observation, so the two must be
-        equal. They differ when SB3 has reset an environment without a done, as each `learn()` does.
-        """
-        for values, expected in zip(observed.values(), self._expected, strict=False):
-            if (given := values.tobytes()) != expected:
-                differs = np.frombuffer(given, np.uint8) != np.frombuffer(expected, np.uint8)
-                is_broken = differs.reshape(self.n_envs, -1).any(axis=1) & ~self._was_done
-                if is_broken.any():
-                    self._buffer.reset(is_broken)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Transitions, drawn uniformly, and normalised by `env` if it is given.
@@ -265,16 +266,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if "_buffer" in vars(self):
             self._buffer.close()
             del self._buffer
-            self._expected = []
 
     def __getstate__(self) -> dict[str, Any]:
         self.flush()
         state = vars(self) | {"_path": self.store.path, "_saved": _Mark.of(self.store)}
         kept = state.keys() - {"store", "_buffer"}
-        return {name: state[name] for name in kept} | {"_expected": []}
+        return {name: state[name] for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _resumes=True)
         saved = state["_saved"]
         try:
             found = _Mark.of(_api.open(self._path))
@@ -308,6 +308,23 @@ class _Mark(NamedTuple):
         selection = store.refresh()._selection
         state, stops = selection.state, int(selection.episodes.stop.sum())
         return _Mark(state.store, store.num_steps, state.next_episode, stops)
+
+
+def _calling_model() -> OffPolicyAlgorithm | None:
+    """The model that is making a buffer, if one is.
+
+    SB3 tells a buffer neither the model's `n_steps`, nor whether the model is new or loaded.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not OffPolicyAlgorithm._setup_model.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
+def _is_in_use(store: Store) -> bool:
+    """Whether the store has steps, or a buffer has set its capacity and is yet to commit any."""
+    is_new = store._selection.state.next_episode == 0
+    return store.num_steps > 0 or (is_new and store.capacity is not None)
 
 
 def _observation_forms(space: spaces.Space[Any]) -> dict[str, _Form]:

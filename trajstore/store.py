@@ -29,6 +29,7 @@ from trajstore._storage import Storage, storage_at
 from trajstore._storage.location import PathLike
 from trajstore._write import appending, column_edits, compaction, edits, jobs, mapping, upkeep
 from trajstore._write.mapping import MapWork
+from trajstore._write.reset_rows import Autoreset
 from trajstore._write.transaction import Transaction
 from trajstore._write.writer import Writer
 from trajstore.episode import Episode, html_columns
@@ -453,7 +454,11 @@ class Store(View):
         return appending.extend(self._begin_append(), episodes, self._upkeep)
 
     def writer(
-        self, num_envs: int | Sequence[int] | None = None, flush_seconds: float | None = 5
+        self,
+        num_envs: int | Sequence[int] | None = None,
+        flush_seconds: float | None = 5,
+        *,
+        autoreset: Autoreset = None,
     ) -> Writer:
         """A writer that takes steps as they come.
 
@@ -461,8 +466,11 @@ class Store(View):
             num_envs: The leading axes of each step: None for none, an int, or a shape.
             flush_seconds: How long a step may wait before its commit begins. With None, it waits
                 for `flush()` or for a segment's worth.
+            autoreset: "next_step" leaves out the row after each `done`, which Gymnasium's vector
+                environments spend on a reset. With "same_step" or "disabled", every row is a step.
+                By default every row is a step too, but rows that look like resets are refused.
         """
-        return self._writer(num_envs, flush_seconds)
+        return self._writer(num_envs, flush_seconds, autoreset)
 
     def _writer(self, *arguments: Any) -> Writer:
         writer = Writer(self._source, self._check_writable(), self._upkeep, *arguments)

@@ -142,6 +142,14 @@ def test_returns_over_several_steps_are_those_of_sb3(path, no_sync, normalizes):
         assert len(found["discounts", ""].unique()) == 3
 
 
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_the_models_n_steps_and_gamma_reach_its_buffer(path, no_sync):
+    options = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"path": path}}
+    buffer = TD3("MlpPolicy", envs(), n_steps=3, gamma=0.5, **options).learn(30).replay_buffer
+    buffer.close()
+    assert buffer.sample(500).discounts.unique().tolist() == [0.125, 0.25, 0.5]
+
+
 def test_transitions_that_do_not_follow_one_another_keep_their_next_observations(path, no_sync):
     buffer = ReplayBuffer(100, BOX, spaces.Discrete(2), n_envs=2, path=path)
     obs = np.zeros((2, 2), np.float32)
@@ -194,6 +202,23 @@ def test_a_saved_model_and_buffer_go_on_with_the_store(path, tmp_path, no_sync):
         pickle.loads(saved)
 
 
+def test_a_new_model_takes_another_runs_steps_only_when_asked(path, tmp_path, no_sync):
+    first = made(TD3, envs(), path, flush_seconds=None).learn(8)
+    for settle in (lambda: None, first.replay_buffer.close):  # Before its first commit, and after.
+        settle()
+        with pytest.raises(FileExistsError, match="another run.*'resume': True"):
+            made(TD3, envs(), path, buffer_size=500).learn(8)
+    assert (trajstore.open(path).num_steps, trajstore.open(path).capacity) == (8, 1000)
+    assert made(TD3, envs(), path, resume=True).replay_buffer.size() == 8
+
+    first.save_replay_buffer(tmp_path / "buffer")
+    second = made(TD3, envs(), path)
+    second.load_replay_buffer(tmp_path / "buffer")
+    assert second.replay_buffer.size() == 8
+    second.replay_buffer.reset()
+    assert made(TD3, envs(), path).replay_buffer.size() == 0
+
+
 def test_a_pickle_finds_its_store_from_another_folder(tmp_path, monkeypatch, no_sync):
     monkeypatch.chdir(tmp_path)
     buffer = made(TD3, envs(), "replay.traj").learn(8).replay_buffer
@@ -205,8 +230,8 @@ def test_a_pickle_finds_its_store_from_another_folder(tmp_path, monkeypatch, no_
 
 def test_misuse_is_named_and_costs_no_step(path, no_sync):
     made(TD3, envs(), path).learn(40).replay_buffer.close()
-    with pytest.raises(ValueError, match="40 steps, and buffer_size is 10"):
-        ReplayBuffer(10, BOX, TORQUES, path=path).size()
+    with pytest.raises(ValueError, match=r"40 steps, and buffer_size is 10.*set_capacity\(10\)"):
+        ReplayBuffer(10, BOX, TORQUES, path=path, resume=True).size()
     with pytest.raises(trajstore.SchemaError, match="not a buffer of these spaces.*action"):
         ReplayBuffer(10, BOX, spaces.Discrete(2), path=path).size()
     assert (trajstore.open(path).num_steps, trajstore.open(path).capacity) == (40, 1000)

@@ -3,6 +3,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tracemalloc
 from collections import Counter
 from uuid import uuid4
 
@@ -49,7 +50,7 @@ flags = st.lists(st.sampled_from([False, False, False, True]), min_size=3, max_s
 moves = st.one_of(
     st.tuples(st.just("add"), flags, st.none()),
     st.tuples(st.just("add"), flags, st.none() | flags.map(lambda x: [not y for y in x])),
-    st.tuples(st.sampled_from(["reset", "flush", "sample"]), flags, st.none()),
+    st.tuples(st.sampled_from(["reset", "jump", "flush", "sample"]), flags, st.none()),
 )
 
 
@@ -59,11 +60,13 @@ moves = st.one_of(
     pad=st.tuples(st.integers(0, 3), st.integers(0, 3)),
     stride=st.integers(1, 2),
     plain=st.booleans(),
+    overlap=st.sampled_from([1, 256]),
 )
 def test_it_draws_the_slices_that_a_dataset_has_after_a_flush(
-    tmp_path, no_sync, monkeypatch, script, length, pad, stride, plain
+    tmp_path, no_sync, monkeypatch, script, length, pad, stride, plain, overlap
 ):
     monkeypatch.setattr(replay, "_MIN_LANE_BYTES", 0)
+    monkeypatch.setattr(replay, "_MAX_OVERLAP", overlap)
     options = {"next": ["obs"], "offsets": {"obs/image": [-5, -1, 0]}, "stride": stride}
     options["pad"] = tuple(min(side, length - 1) for side in pad)
     store, envs = trajstore.open(tmp_path / uuid4().hex, "x"), Envs(3, plain)
@@ -73,6 +76,8 @@ def test_it_draws_the_slices_that_a_dataset_has_after_a_flush(
             envs.step(buffer, mask, valid)
         elif move == "reset":
             buffer.reset(mask)
+            envs.begin(np.array(mask))
+        elif move == "jump":  # A reset of which the buffer is not told.
             envs.begin(np.array(mask))
         elif move == "flush":
             buffer.flush()
@@ -123,6 +128,62 @@ def test_it_keeps_to_the_capacity_while_commits_go_on_beside_it(path, no_sync):
                 assert (batch["next"]["obs"]["state"][..., 0].numpy() == codes + 1).all()
                 assert len(buffer) <= 250
     assert 150 < len(buffer) <= 200
+
+
+def test_a_block_in_which_environments_jump_gives_every_next_that_it_had(store):
+    x = np.array([[0, 1, 10, 20, 21, 30], [100, 101, 102, 103, 110, 111]])
+    with ReplayBuffer(store, next=["x"], num_envs=2, flush_seconds=None) as buffer:
+        for block in (x, x + 1000):
+            buffer.extend({"x": block}, done=block % 1000 == 21, next={"x": block + 1})
+        for settle in (lambda: None, buffer.flush):
+            settle()
+            batch = buffer.sample(500)
+            assert (batch["next"]["x"] == batch["x"] + 1).all()
+            lengths = dict(zip(batch["x"][:, 0].tolist(), batch["_length"].tolist(), strict=True))
+            assert [lengths[n + 1000] for n in x.ravel()] == [2, 2, 1, 2, 2, 1, 4, 4, 4, 4, 2, 2]
+            assert [lengths[n] for n in x.ravel()] == [2, 2, 1, 2, 2, 1, 4, 4, 4, 4, 2, 2]
+
+
+@pytest.mark.parametrize("ends", [True, False])
+@pytest.mark.parametrize(
+    ("options", "capacity"),
+    [
+        ({"offsets": {"x": [-(10**9), 0]}}, 500),
+        ({"offsets": {"x": [-(10**9), 0]}}, None),
+        ({"length": 10**6}, 500),
+        ({"length": 10**6}, None),
+        ({"length": 10**6, "pad": (0, 10**6 - 1), "offsets": {"x": [0]}}, 500),
+        ({"encodings": {"x": trajstore.Png()}}, 500),
+    ],
+    ids=str,
+)
+def test_memory_stays_flat(path, no_sync, options, capacity, ends):
+    options = dict(options)
+    store = trajstore.open(path, "x", capacity=capacity, encodings=options.pop("encodings", None))
+    block, done = {"x": np.zeros((100, 64, 128), np.uint8)}, (np.arange(100) == 99) & ends
+    with ReplayBuffer(store, **options) as buffer:
+        tracemalloc.start()
+        for _ in range(30):  # 25 MB
+            buffer.extend(block, done=done)
+            buffer.flush()
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert held < 10e6
+
+
+@pytest.mark.parametrize("capacity", [None, 1500])
+def test_a_far_offset_reads_from_the_store_what_memory_no_longer_has(path, no_sync, capacity):
+    store, offsets = trajstore.open(path, "x", capacity=capacity), [-(10**6), -700, 0]
+    with ReplayBuffer(store, offsets={"x": offsets}, flush_seconds=None) as buffer:
+        for first in range(0, 3000, 50):
+            buffer.flush()
+            steps = np.arange(first, first + 50)
+            buffer.extend({"x": steps[:, None].repeat(500, 1)}, done=np.zeros(50, bool))
+        batch = buffer.sample(1000)
+        wanted = batch["_start"].numpy()[:, None] + offsets
+        assert wanted.max() >= 2950
+        assert (batch["x"][..., 0].numpy() == wanted.clip(store[0].start)).all()
+        assert (batch["_masks"]["x"].numpy() == (wanted >= store[0].start)).all()
 
 
 def test_a_batch_is_never_changed_by_later_ones(store):

@@ -29,6 +29,7 @@ def add(writer, x, done=False):
 def test_any_stream_of_steps_falls_into_the_right_episodes(data):
     shape = data.draw(st.sampled_from([(), (1,), (3,), (2, 2)]))
     envs, clock = int(np.prod(shape)), 0
+    has_text = data.draw(st.booleans())  # Without it, `add` takes its fast path.
     running, expected = [[] for _ in range(envs)], []
 
     def flags(length):
@@ -42,14 +43,21 @@ def test_any_stream_of_steps_falls_into_the_right_episodes(data):
     def write(length, axis):
         x = 10_000 * np.arange(envs)[:, None] + clock + np.arange(length)
         done, valid = flags(length) & flags(length), flags(length) | data.draw(st.booleans())
+        jumps, seen = flags(length) & flags(length), -x
         for env, t in zip(*valid.nonzero(), strict=True):
+            if jumps[env, t]:
+                end(env, False)
+            if running[env]:
+                seen[env, t] = running[env][-1]
             running[env].append(x[env, t])
             if done[env, t]:
                 end(env, True)
-        arrays = [one.reshape(*shape, length) for one in (x, done, valid)]
-        x, done, valid = (a[..., 0] if axis is None else np.moveaxis(a, -1, axis) for a in arrays)
-        step = {"x": x, "text": x.astype(str).tolist()}
-        arguments = {"done": done, "next": {"x": -x}, "valid": None if valid.all() else valid}
+        arrays = [one.reshape(*shape, length) for one in (x, seen, done, valid)]
+        x, seen, done, valid = (
+            a[..., 0] if axis is None else np.moveaxis(a, -1, axis) for a in arrays
+        )
+        step = {"x": x, "seen": seen} | ({"text": x.astype(str).tolist()} if has_text else {})
+        arguments = {"done": done, "next": {"seen": x}, "valid": None if valid.all() else valid}
         if axis is None:
             writer.add(step, **arguments)
         else:
@@ -80,7 +88,52 @@ def test_any_stream_of_steps_falls_into_the_right_episodes(data):
             end(env, False)
         assert sorted((list(one["x"]), one.complete) for one in store) == sorted(expected)
         for one in store:
-            assert (one.final["x"], one["text"]) == (-one["x"][-1], list(map(str, one["x"])))
+            assert [*one["seen"], one.final["seen"]] == [-one["x"][0], *one["x"]]
+            assert not has_text or one["text"] == list(map(str, one["x"]))
+
+
+def frame(number):
+    return np.full((8, 8, 3), number, np.uint8)
+
+
+VALUES = {
+    "floats with NaN": lambda n: np.array([np.nan, n]),
+    "a scalar that becomes NaN": lambda n: np.nan if n == 3 else float(n),
+    "bfloat16": lambda n: torch.full((2,), n, dtype=torch.bfloat16),
+    "times": lambda n: np.array([n, "NaT"], "datetime64[s]"),
+    "text": str,
+    "json": lambda n: {"n": n},
+    "list": lambda n: np.arange(n + 1),
+    "png": frame,
+}
+ENCODINGS = {"json": "json", "list": "list", "png": trajstore.Png()}
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+@pytest.mark.parametrize("kind", VALUES)
+def test_a_next_that_the_following_step_does_not_repeat_ends_the_episode(path, kind, flushes):
+    value, encodings = VALUES[kind], {"o/v": ENCODINGS[kind]} if kind in ENCODINGS else None
+    store = trajstore.open(path, "x", encodings=encodings)
+    with store.writer() as writer:
+        for n in (0, 1, 2, 7, 8):
+            step, following = ({"o": {"v": value(m), "same": 1.0}} for m in (n, n + 1))
+            writer.add(step | {"n": n}, done=n == 8, next=following)
+            if flushes:
+                writer.flush()
+    assert [(list(x["n"]), x.complete) for x in store] == [([0, 1, 2], False), ([7, 8], True)]
+    for stored, n in zip(store, (3, 9), strict=True):
+        found, given = stored.final["o"]["v"], value(n)
+        np.testing.assert_equal(*(x.tolist() if kind == "bfloat16" else x for x in (found, given)))
+
+
+def test_one_value_in_two_forms_ends_no_episode(path, tmp_path):
+    source = trajstore.open(tmp_path / "source", "x", encodings={"camera": trajstore.Video()})
+    source.append({"camera": [frame(40 * n) for n in range(4)], "x": [0.0, 0.0, 0.0, 0.0]})
+    following = {"camera": source[0]["camera"][[1, 2, 3, 3]], "x": [-0.0] * 4}
+    store = trajstore.open(path, "x", encodings={"camera": trajstore.Video()})
+    with store.writer() as writer:
+        writer.extend(source[0], done=[False] * 4, next=following)
+    assert [stored.length for stored in store] == [4]
 
 
 def test_three_environments_that_end_apart_never_mix(store):
@@ -109,13 +162,14 @@ def test_a_running_episode_is_sliceable_across_flushes(store):
 
 
 def test_inputs_are_copied(store):
-    buffer = np.zeros(2)
+    buffer, following = np.zeros((2, 2))
     with store.writer() as writer:
         for t in range(3):
             buffer[:] = t
-            writer.add({"x": buffer}, done=False, next={"x": buffer})
-        buffer[:] = -1
-    assert (list(store[0]["x"][:, 0]), store[0].final["x"][0]) == ([0, 1, 2], 2)
+            following[:] = t + 1
+            writer.add({"x": buffer}, done=False, next={"x": following})
+        buffer[:] = following[:] = -1
+    assert (list(store[0]["x"][:, 0]), store[0].final["x"][0]) == ([0, 1, 2], 3)
 
 
 @pytest.mark.parametrize("interruption", [RuntimeError, KeyboardInterrupt])

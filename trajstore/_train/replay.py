@@ -15,25 +15,29 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from trajstore._arrays import Array, Bools, Ints, find, integer
+from trajstore._arrays import Array, Bools, Ints, find, integer, ranges
+from trajstore._columns.cells import raw_bytes
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema
+from trajstore._format.fetching import MissingSegmentError
 from trajstore._format.state import State
 from trajstore._format.table import Table
-from trajstore._read.source import Options, retry
+from trajstore._read.source import Options, Source, allocate, retry
 from trajstore._system import THREADS, Lock
 from trajstore._train.batch import BatchLayout, Leaves, check_fits
 from trajstore._train.datasets import SliceDataset, apply_transform
 from trajstore._train.sampler import generator_for
 from trajstore._train.slices import Draw, StoreColumns, Window
 from trajstore._write.flusher import WriterSnapshot
-from trajstore.errors import ArgumentError, ArgumentTypeError, SchemaError
+from trajstore._write.reset_rows import Autoreset
+from trajstore.errors import ArgumentError, ArgumentTypeError, MissingEpisodeError, SchemaError
 from trajstore.store import Store
 
 _Arrays = dict[str, Array]
 
 _NONE = np.empty(0, np.int64)
 _MIN_LANE_BYTES = 1 << 20  # For all lanes together, so that they are seldom reallocated.
+_MAX_OVERLAP = 256  # The most committed steps that a lane keeps.
 _COMMITS_AT_CAPACITY = 16  # Only a commit evicts, so this bounds how far the capacity is exceeded.
 _GATHER_COST = 8  # The fixed cost of a gather, in units of half the cost of replacing one slice.
 
@@ -44,7 +48,8 @@ class Tail:
 
     Each environment has a *lane*: an array in which its steps follow one another, with one more
     place after each episode for the final values. A *position* counts places since the lane began.
-    Lanes keep some committed steps too, so a slice that spans a commit is read from here alone.
+    Lanes keep some committed steps too, so a slice that spans a commit is read from here alone,
+    unless it reaches back very far. Then its older steps are read from the store.
 
     A tail never changes. Each method that adds to it returns a new one, which shares the lanes and
     writes only beyond the old one's steps.
@@ -53,6 +58,8 @@ class Tail:
     window: Window
     reach: int
     """How many steps before its last step a slice may read."""
+    capacity: float
+    """The store's capacity, or infinity."""
     lanes: _Arrays = field(default_factory=dict)
     """Each column's lanes, `[envs, width, ...]`."""
     base: Ints = field(default_factory=lambda: _NONE)
@@ -61,6 +68,8 @@ class Tail:
     """For each lane, the position of its next step."""
     origin: Ints = field(default_factory=lambda: _NONE)
     """For each lane, the position of step 0 of its running episode."""
+    committed: Ints = field(default_factory=lambda: _NONE)
+    """For each lane, the position of its first step that is not committed."""
     slices: Table = field(
         default_factory=lambda: Table(lane=_NONE, origin=_NONE, start=_NONE, episode=_NONE)
     )
@@ -77,16 +86,28 @@ class Tail:
         """The number of slices that were ever added, committed or not."""
         return self.committed_slices + len(self.slices)
 
-    def with_steps(self, steps: _Arrays, following: _Arrays, done: Bools, episode: Ints) -> Self:
-        """The tail with a block of steps, `[envs, T, ...]`. A negative `episode` marks no step."""
+    @property
+    def overlap(self) -> int:
+        """How many committed steps a lane keeps."""
+        return self.reach if self.reach <= _MAX_OVERLAP else min(self.window.length, _MAX_OVERLAP)
+
+    def with_steps(
+        self, steps: _Arrays, following: _Arrays, done: Bools, episode: Ints, cut: Ints | None
+    ) -> Self:
+        """The tail with a block of steps, `[envs, T, ...]`, as `Follower.with_steps` describes."""
         tail, is_step = self._with_room(steps, 2 * done.shape[1] + 1), episode >= 0
-        ends = tail.cursor[:, None] + (is_step.astype(np.int64) + done).cumsum(axis=1)
+        widths = is_step.astype(np.int64) + done
+        if cut is not None:
+            widths += cut >= 0  # The final values of the cut episode come before the step.
+        ends = tail.cursor[:, None] + widths.cumsum(axis=1)
         places = ends - is_step - done
         origins = np.concatenate([tail.origin[:, None], ends * done], axis=1)
+        if cut is not None:
+            origins[:, :-1][cut >= 0] = places[cut >= 0]
         origins = np.maximum.accumulate(origins, axis=1)
 
         # A step's `following` values go in the next place, unless the next step fills that.
-        is_last = done | (is_step & (ends == ends[:, -1:]))
+        is_last = done | (is_step & (ends == ends[:, -1:])) if cut is None else is_step
         for mask, columns, later in ((is_last, following, 1), (is_step, steps, 0)):
             lane = mask.nonzero()[0]
             at = places[mask] - tail.base[lane] + later
@@ -96,23 +117,32 @@ class Tail:
         origin = origins[:, :-1][is_step]
         added = Table(lane=lane, origin=origin, episode=episode[is_step])
         stops, is_done = places[is_step] - origin + 1, done[is_step]
+        ended = tail.ended.extended(Table(episode=added.episode[is_done], stop=stops[is_done]))
+        if cut is not None:
+            older = np.concatenate([tail.origin[:, None], origins[:, :-2]], axis=1)
+            ended = ended.extended(Table(episode=cut, stop=places - 1 - older).rows(cut >= 0))
         return replace(
             tail,
             cursor=ends[:, -1],
             origin=origins[:, -1],
-            slices=tail.slices.extended(self._new_slices(added, stops, is_done)),
-            ended=tail.ended.extended(Table(episode=added.episode[is_done], stop=stops[is_done])),
+            slices=tail.slices.extended(tail._new_slices(added, stops, is_done)),
+            ended=ended,
         )
 
     def _new_slices(self, steps: Table, stops: Ints, is_done: Bools) -> Table:
         """The slices that end at each of `steps`, and those that stick out of an episode."""
         window, starts = self.window, stops - self.window.length
         if window.after and is_done.any():
-            rows = np.flatnonzero(is_done).repeat(window.after)
-            beyond = starts[rows] + 1 + np.arange(len(rows)) % window.after
-            steps, starts = steps.extended(steps.rows(rows)), np.concatenate([starts, beyond])
+            first = np.maximum(starts[is_done] + 1, -window.before)
+            counts = np.maximum(starts[is_done] + window.after + 1 - first, 0)
+            rows = np.flatnonzero(is_done).repeat(counts)
+            steps, stops = steps.extended(steps.rows(rows)), np.append(stops, stops[rows])
+            starts = np.append(starts, ranges(first, counts))
         from_first_start = starts + window.before
         is_slice = (from_first_start >= 0) & (from_first_start % window.stride == 0)
+        if window.length > self.overlap:  # The store may have evicted such a slice's first steps.
+            longest = max(self.overlap, self.capacity / len(self.cursor))
+            is_slice &= stops - np.maximum(starts, 0) <= longest
         return steps.replace(start=starts).where(is_slice)
 
     def with_reset(self, envs: Ints, episode: Ints) -> Self:
@@ -132,6 +162,7 @@ class Tail:
             self,
             slices=self.slices.window(committed.count - self.committed_slices),
             ended=self.ended.window(ends - self.committed_ends),
+            committed=committed.cursor if committed.lanes else self.committed,
             committed_slices=committed.count,
             committed_ends=ends,
         )
@@ -141,14 +172,15 @@ class Tail:
         tail, envs = self, len(next(iter(steps.values())))
         if not self.lanes:
             zeros = np.zeros(envs, np.int64)
-            tail = replace(self, base=zeros, cursor=zeros, origin=zeros)
+            tail = replace(self, base=zeros, cursor=zeros, origin=zeros, committed=zeros)
         elif (self.cursor - self.base).max() + places <= next(iter(self.lanes.values())).shape[1]:
             return self
-        oldest, slices = tail.cursor.copy(), tail.slices
-        np.minimum.at(oldest, slices.lane, slices.origin + slices.start + self.window.length - 1)
-        base = np.maximum(oldest - self.reach, tail.base)
+        slices, needed = tail.slices, np.maximum(tail.cursor - self.reach, tail.origin)
+        first_read = np.maximum(slices.start + self.window.length - 1 - self.reach, 0)
+        np.minimum.at(needed, slices.lane, slices.origin + first_read)
+        base = np.maximum.reduce([needed, tail.committed - self.overlap, tail.base])
         kept = int((tail.cursor - base).max()) + 1
-        step_bytes = sum(rows[:, 0].nbytes for rows in steps.values())
+        step_bytes = sum(raw_bytes(rows[:, 0]) for rows in steps.values())
         width = max((kept + places) * 3 // 2, _MIN_LANE_BYTES // max(step_bytes, 1))
         lanes = {n: np.empty((envs, width, *x.shape[2:]), x.dtype) for n, x in steps.items()}
         for name, old in self.lanes.items():
@@ -203,7 +235,7 @@ class ReplayBuffer:
     Args:
         store: Open to append. Its capacity is the buffer's.
         length, next, offsets, pad, stride, transform: As for `SliceDataset`.
-        num_envs, flush_seconds: As for `Store.writer`.
+        num_envs, flush_seconds, autoreset: As for `Store.writer`.
         seed: Seeds the draws. They also depend on when commits happen.
         device, pin_memory: As for `SliceLoader`. In `trajstore.torch` only.
     """
@@ -222,6 +254,7 @@ class ReplayBuffer:
         transform: Callable[[dict[str, Any]], Any] | None = None,
         num_envs: int | Sequence[int] | None = None,
         flush_seconds: float | None = 5,
+        autoreset: Autoreset = None,
         seed: int = 0,
         device: Any = None,
         pin_memory: bool | None = None,
@@ -239,9 +272,10 @@ class ReplayBuffer:
         )
         dataset._set_selection(store._selection, None)
         earliest = min([0, *(min(steps) for steps in dataset._offsets.values())])
-        tail = Tail(dataset._window, reach=dataset._window.length - earliest)
-        most_rows = max(1, (store.capacity or math.inf) / _COMMITS_AT_CAPACITY)
-        self._writer = store._writer(num_envs, flush_seconds, tail, most_rows)
+        capacity = store.capacity or math.inf
+        tail = Tail(dataset._window, dataset._window.length - earliest, capacity)
+        most_rows = max(1, capacity / _COMMITS_AT_CAPACITY)
+        self._writer = store._writer(num_envs, flush_seconds, autoreset, tail, most_rows)
         self._max_slices_per_add = self._writer._envs * (1 + dataset._window.after)
         """The most slices that one call of `add` can create."""
         # A buffer that is opened again does not repeat the draws of its first run.
@@ -304,11 +338,12 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """The number of slices."""
-        # Loops ask at every step. If each step is one slice, the steps that have not reached the
-        # tail yet can simply be from_first_start.
-        window = self._dataset._window
+        # Loops ask at every step. If each row is one slice, the rows that have not reached the
+        # tail yet can simply be counted.
+        window, skips_rows = self._dataset._window, self._writer._autoreset == "next_step"
+        is_one_each = window.length == window.stride == 1 and not skips_rows
         with self._sample_lock:
-            progress = self._writer._flusher.progress(whole=max(window.length, window.stride) > 1)
+            progress = self._writer._flusher.progress(whole=not is_one_each)
             latest = progress.waiting * self._max_slices_per_add
             return self._count_committed(progress.state) + len(progress.follower.slices) + latest
 
@@ -364,7 +399,10 @@ class ReplayBuffer:
                 numbers = numbers[numbers >= 0]
         if len(numbers):
             rows = pool.used + generator.permutation(size)[: len(numbers)]
-            others = self._read_tail(progress, pool.layout, pool.tail_count + numbers)
+            try:
+                others = self._read_tail(progress, pool.layout, pool.tail_count + numbers)
+            except (MissingSegmentError, MissingEpisodeError):  # Another handle has deleted steps.
+                return False
             _replace_rows(pool.leaves, rows, others)
         return True
 
@@ -445,29 +483,58 @@ class ReplayBuffer:
         tail: Tail = progress.follower
         slices = tail.slices.rows(numbers - tail.committed_slices)
         origins, stops = tail.locate(slices)
-        draw = Draw(origins, slices.start, np.zeros_like(stops), stops)
-        source = _TailSource(tail, self._schema, self._dataset._source.options)
-        leaves = layout.read(source, draw, empty, THREADS)
-        ids = [progress.ids.get(number, -1) for number in slices.episode.tolist()]
-        return leaves | {"_episode": np.array(ids, np.int64)}
+        ids = np.array([progress.ids.get(x, -1) for x in slices.episode.tolist()], np.int64)
+        firsts, held = np.zeros_like(stops), None
+        if tail.reach > tail.overlap:
+            held = np.maximum(tail.base[slices.lane] - slices.origin, 0)
+            firsts = _first_steps(progress.state, ids, held)
+        draw = Draw(ids, slices.start, firsts, stops, state=progress.state)
+        source = _TailSource(tail, self._schema, self._dataset._source, origins, held)
+        return layout.read(source, draw, empty, THREADS)
+
+
+def _first_steps(state: State, ids: Ints, held: Ints) -> Ints:
+    """The oldest step of each episode that can be read, given that the lanes begin at `held`."""
+    firsts = held.copy()
+    if held.any():
+        episodes = state.index.episodes_of(np.unique(ids[held > 0]))
+        at, is_stored = find(episodes.id, ids)
+        is_stored[is_stored] = episodes.stop[at[is_stored]] >= held[is_stored]
+        firsts[is_stored] = np.minimum(episodes.start[at[is_stored]], held[is_stored])
+    return firsts
 
 
 @dataclass(frozen=True)
 class _TailSource:
-    """Lets a layout gather from a tail. An episode's id here is the index of its step 0."""
+    """Lets a layout gather one draw from a tail, and from the store what the tail has dropped."""
 
     tail: Tail
     schema: Schema
-    options: Options
+    store: Source
+    origins: Ints
+    """For each slice, the index in `Tail.rows` of its episode's step 0."""
+    held: Ints | None
+    """For each slice, its episode's oldest step in the lanes. None if no slice reads an older."""
+
+    @property
+    def options(self) -> Options:
+        return self.store.options
 
     def gather(
-        self, _: Any, ids: Ints, steps: Sequence[Ints], outs: list[dict[str, Array]], **__: Any
+        self, state: State, ids: Ints, steps: Sequence[Ints], outs: list[_Arrays], **options: Any
     ) -> None:
         for wanted, out in zip(steps, outs, strict=True):
-            places = ids[:, None] + wanted
+            in_lanes = wanted if self.held is None else np.maximum(wanted, self.held[:, None])
+            places = self.origins[:, None] + in_lanes
             for name, slices in out.items():
                 rows, kind = self.tail.rows(name, places), kind_of(self.schema[name])
                 slices[...] = kind.load_stored(rows) if kind.has_files else rows
+            if self.held is not None and (is_older := wanted < in_lanes).any():
+                older_ids, older_steps = ids[is_older.nonzero()[0]], wanted[is_older][:, None]
+                older = allocate({name: self.schema[name] for name in out}, older_steps.shape)
+                self.store.gather(state, older_ids, [older_steps], [older], **options)
+                for name, slices in out.items():
+                    slices[is_older] = older[name][:, 0]
 
 
 def _replace_rows(leaves: Leaves, rows: Ints, others: Leaves) -> None:

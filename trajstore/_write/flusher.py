@@ -17,8 +17,9 @@ from trajstore._format.header import writer_name
 from trajstore._format.state import State
 from trajstore._read.source import Source
 from trajstore._system import AutoResetEvent, Lock, start_thread
+from trajstore._write import termination
 from trajstore._write.packing import SegmentRows
-from trajstore._write.step_buffer import Follower, StepBuffer, StepRecords
+from trajstore._write.step_buffer import StepBuffer, StepRecords
 from trajstore._write.transaction import Transaction
 from trajstore.errors import ArgumentError
 
@@ -44,6 +45,7 @@ class Flusher:
 
     The thread runs only while there is something to commit. It is no daemon: when the main thread
     ends it commits the rest, so a program that forgets to close its writer loses nothing.
+    `termination` does the same for a program that a signal ends.
 
     After an error the thread stops and keeps its steps. The next call raises the error, and the
     call after that tries again.
@@ -54,24 +56,22 @@ class Flusher:
         source: Source,
         validator: Validator,
         upkeep: Callable[[], None],
-        envs: int,
+        buffer: StepBuffer,
         seconds: float,
-        follower: Follower | None,
         most_rows: float,
     ) -> None:
         """A commit is due after `seconds`, at `most_rows` rows, or at a segment's worth."""
         self._source, self._validator, self._upkeep = source, validator, upkeep
         self._seconds, self._most_rows = seconds, most_rows
-        pa.array(
-            []
-        )  # Arrow imports pandas here, rather than on the thread, where a fork could hang.
+        # Arrow imports pandas here, rather than on the thread, where a fork could hang.
+        pa.array([])
         self._process, self._name = os.getpid(), writer_name(uuid4().hex)
         self._lock = Lock()
         self._due = AutoResetEvent()  # Wakes the thread.
         self._progressed = AutoResetEvent()  # Wakes a caller that waits for the thread.
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._buffer = StepBuffer(np.arange(envs), follower=follower)
+        self._buffer = buffer
         self._records: list[bytes] = []
         """The newest steps, serialised. They move to the buffer a block at a time."""
         self._most_records = 0
@@ -89,6 +89,7 @@ class Flusher:
         self._ids: dict[int, int] = {}
         self._written: dict[int, int] = {}
         self._attrs: dict[int, str] = {}
+        termination.register(self)
 
     @property
     def clock(self) -> int:
@@ -104,6 +105,7 @@ class Flusher:
             self._buffer = change(self._merge_records())
         if self._fullness >= 1:
             self._due.set()
+        termination.wait_if_dying()
 
     def use_records(self, format: StepRecords | None) -> None:
         """Let `add` take steps in that format from now on."""
@@ -117,12 +119,16 @@ class Flusher:
             return False
         if (record := self._format.encode(step, following, done)) is None:
             return False
+        # Records are looked at too late to be refused, so none may follow a done during the check.
+        if self._buffer.check and (self._buffer.has_done or self._format.has_done(record)):
+            return False
         with self._lock:
             if not self._records:
                 if self._fullness >= 1:
                     return False
                 self._prepare_to_add()
             self._records.append(record)
+        termination.wait_if_dying()
         return True
 
     def progress(self, *, whole: bool) -> WriterSnapshot:
@@ -167,11 +173,19 @@ class Flusher:
             self._buffer = self._merge_records().with_reset(envs, [None] * len(envs))
         self.flush()
         self.is_closed, thread = True, self._thread
+        termination.unregister(self)
         if thread is not None:
             thread.join()
         if unreported is not None:
             unreported.add_note("A second try succeeded: every step is committed.")
             raise unreported
+
+    def commit_before_dying(self) -> None:
+        """Flush, with a new try if an earlier commit has failed."""
+        with self._lock:
+            self._error = None
+        if not self.is_closed:
+            self.flush()
 
     def hurry(self) -> None:
         """Commit soon, without waiting. It takes no lock, so the garbage collector may call it."""

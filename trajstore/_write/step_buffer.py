@@ -3,10 +3,15 @@
 Arrays here are `[E, T, ...]`: E environments, T steps. Until the log gives it an id, an episode is
 known by a number: `time * E + environment`, where `time` is the writer's clock when it could
 begin. So numbers are unique, and rise in the order in which episodes begin.
+
+A step's `next` is stored only as the value of the step after it, or as a final value. So where a
+step differs from the `next` before it, the episode is *cut*: it ends incomplete, with that `next`
+as its final value, and the step begins a new one.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -16,11 +21,13 @@ from trajstore._columns.cells import raw_bytes
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema, nest
 from trajstore._format import manifest
+from trajstore._write.continuity import Columns, are_equal, carried
 from trajstore._write.packing import SegmentRows
-
-Columns = dict[str, Array]
+from trajstore._write.reset_rows import ResetRowCheck
 
 _ARRAY_BYTES = 150  # The memory of an array object, without its values.
+
+_RESET, _RUNNING, _DONE = range(3)  # What an environment's latest row, or a reset, has left it as.
 
 
 class _EpisodeEnds(NamedTuple):
@@ -37,15 +44,20 @@ class _AddedBlock(NamedTuple):
     steps: Columns
     episode: Ints | None
     """The number of each step's episode, or -1 for a step to skip. None if there are no steps."""
-    ends: _EpisodeEnds | None
+    ends: list[_EpisodeEnds]
     attrs: Mapping[int, str]
 
 
 class Follower(Protocol):
     """An immutable copy of a writer's uncommitted steps, from which a replay buffer draws."""
 
-    def with_steps(self, steps: Columns, following: Columns, done: Bools, episode: Ints) -> Self:
-        """`episode` has the number of each step's episode, or -1 for a step to skip."""
+    def with_steps(
+        self, steps: Columns, following: Columns, done: Bools, episode: Ints, cut: Ints | None
+    ) -> Self:
+        """`episode` has the number of each step's episode, or -1 for a step to skip.
+
+        `cut` has the number of the episode that is cut before each step, or -1. None if none is.
+        """
 
     def with_reset(self, envs: Ints, episode: Ints) -> Self:
         """The episodes with those numbers, in `envs`, end incomplete."""
@@ -60,6 +72,10 @@ class StepBuffer:
 
     current: Ints
     """The number of each environment's episode."""
+    status: Array
+    """For each environment, as int8: `_RESET`, `_RUNNING` or `_DONE`."""
+    skips_reset_rows: bool
+    check: ResetRowCheck | None
     time: int = 0
     following: Columns = field(default_factory=dict)
     """What followed each environment's latest step."""
@@ -70,6 +86,19 @@ class StepBuffer:
     _count: int = 0
     """How many of `_blocks` belong to this buffer. The list is shared with its successor."""
 
+    @classmethod
+    def first(cls, shape: tuple[int, ...], mode: str | None, follower: Follower | None) -> Self:
+        """The buffer of a new writer, for its `num_envs` and its mode of `autoreset`."""
+        envs = math.prod(shape)
+        check = None if mode else ResetRowCheck(is_vector=bool(shape))
+        status = np.full(envs, _RESET, np.int8)
+        return cls(np.arange(envs), status, mode == "next_step", check, follower=follower)
+
+    @property
+    def has_done(self) -> bool:
+        """Whether the latest row of any environment was done."""
+        return _DONE in self.status.tobytes()
+
     @property
     def fullness(self) -> float:
         """1 when a commit is due. Below 4, the rows are sure to fit one segment."""
@@ -79,62 +108,100 @@ class StepBuffer:
         return self._count > 0
 
     def emptied(self) -> Self:
-        return type(self)(self.current, self.time, self.following, self.follower)
+        return replace(self, size=0, rows=0, _blocks=[], _count=0)
 
     def with_steps(
-        self, steps: Columns, following: Columns, done: Bools, valid: Bools | None = None
+        self,
+        schema: Schema,
+        steps: Columns,
+        following: Columns,
+        done: Bools,
+        valid: Bools | None = None,
     ) -> Self:
         """With a copy of `steps`. Of `following`, only the rows where a piece may end are kept."""
-        envs, length = done.shape
-        done = done if valid is None else done & valid
-        episode, current, ends = self.current[:, None].repeat(length, axis=1), self.current, None
+        is_valid = np.ones(done.shape, bool) if valid is None else valid
+        done = done & is_valid
+        status = carried(self.status, done + np.int8(_RUNNING), valid)
+        nexts = {
+            name: carried(self.following.get(name, rows[:, 0]), rows, valid)
+            for name, rows in following.items()
+        }
+        expected = {name: rows[:, :-1] for name, rows in nexts.items()}
+        continues = are_equal(schema, expected, steps)
+        is_cut = (status[:, :-1] == _RUNNING) & is_valid & ~continues
+
+        check, is_step = self.check, valid
+        if check or self.skips_reset_rows:
+            follows_done = (status[:, :-1] == _DONE) & is_valid
+            may_be_reset = follows_done & continues & ~done
+            if check:
+                check = check.after(schema, steps, following, is_valid, follows_done, may_be_reset)
+            else:
+                is_step = is_valid & ~may_be_reset
+
+        numbers = self._episode_numbers(is_cut, done)
+        episode, cut, ends = numbers[:, 1:-1], None, []
         if done.any():
-            # After a step that is done comes a higher number, which then holds until the next.
-            begun = (self.time + 1 + np.arange(length)) * envs + np.arange(envs)[:, None]
-            after = np.maximum.accumulate(np.where(done, begun, episode), axis=1)
-            episode[:, 1:], current = after[:, :-1], after[:, -1]
             finals = {name: rows[done] for name, rows in following.items()}
-            ends = _EpisodeEnds(episode[done], True, finals)
-        if valid is None:
-            latest = {name: rows[:, -1].copy() for name, rows in following.items()}
-        else:
-            episode[~valid] = -1
-            last = length - 1 - valid[:, ::-1].argmax(axis=1)
-            idle = ~valid.any(axis=1)
-            latest = {name: rows[np.arange(envs), last] for name, rows in following.items()}
-            for name, older in self.following.items():
-                latest[name][idle] = older[idle]
+            ends.append(_EpisodeEnds(episode[done], True, finals))
+        if is_cut.any():
+            cut = np.where(is_cut, numbers[:, :-2], -1)
+            finals = {name: rows[is_cut] for name, rows in expected.items()}
+            ends.append(_EpisodeEnds(cut[is_cut], False, finals))
+        episode = episode.copy() if is_step is None else np.where(is_step, episode, -1)
+
         block = _AddedBlock({name: rows.copy() for name, rows in steps.items()}, episode, ends, {})
-        follower = self.follower and self.follower.with_steps(steps, following, done, episode)
-        return self._with(block, follower, current, length, latest)
+        follower = self.follower and self.follower.with_steps(steps, following, done, episode, cut)
+        latest = {name: rows[:, -1] for name, rows in nexts.items()}
+        return self._with(block, follower, numbers[:, -1], status[:, -1], latest, check)
+
+    def _episode_numbers(self, is_cut: Bools, done: Bools) -> Ints:
+        """`[E, T + 2]`: the episode before the block, at each of its steps, and after it."""
+        envs, length = done.shape
+        numbers = self.current[:, None].repeat(length + 2, axis=1)
+        begins = np.zeros(numbers.shape, bool)
+        begins[:, 1:-1] = is_cut
+        begins[:, 2:] |= done
+        if not begins.any():
+            return numbers
+        # Where an episode begins there is a higher number, which then holds until the next.
+        begun = (self.time + np.arange(-1, length + 1)) * envs + np.arange(envs)[:, None]
+        return np.maximum.accumulate(np.where(begins, begun, numbers), axis=1)
 
     def with_reset(self, envs: Ints, attrs: list[str | None]) -> Self:
         """End the episodes of `envs` as incomplete. Their next ones get `attrs`."""
         finals = {name: rows[envs] for name, rows in self.following.items()}
         ends = _EpisodeEnds(self.current[envs], False, finals)
-        current = self.current.copy()
-        current[envs] = (self.time + 1) * len(current) + envs
+        current, status = self.current.copy(), self.status.copy()
+        current[envs], status[envs] = (self.time + 1) * len(current) + envs, _RESET
         numbered = zip(current[envs].tolist(), attrs, strict=True)
         texts = {number: text for number, text in numbered if text}
         follower = self.follower and self.follower.with_reset(envs, ends.episode)
-        return self._with(_AddedBlock({}, None, ends, texts), follower, current, 1)
+        block = _AddedBlock({}, None, [ends], texts)
+        return self._with(block, follower, current, status, self.following, self.check)
 
     def _with(
         self,
         block: _AddedBlock,
         follower: Follower | None,
         current: Ints,
-        ticks: int,
-        latest: Columns | None = None,
+        status: Array,
+        following: Columns,
+        check: ResetRowCheck | None,
     ) -> Self:
-        arrays = [*block.steps.values(), *(block.ends.finals.values() if block.ends else ())]
+        arrays = [*block.steps.values(), *(x for end in block.ends for x in end.finals.values())]
         size = sum(map(raw_bytes, arrays)) + _ARRAY_BYTES * (len(arrays) + 3)
-        rows = 0 if block.episode is None else block.episode.size
+        ticks, rows = (
+            (1, 0) if block.episode is None else (block.episode.shape[1], block.episode.size)
+        )
         self._blocks[self._count :] = [block]
         return type(self)(
             current,
+            status,
+            self.skips_reset_rows,
+            check,
             self.time + ticks,
-            self.following if latest is None else latest,
+            following,
             follower,
             self.size + size + 8 * rows + sum(map(len, block.attrs.values())),
             self.rows + rows,
@@ -172,7 +239,7 @@ class StepBuffer:
         numbers = episode[firsts]
 
         # A reset before the very first step ended nothing, and has no final values to join.
-        ends = [block.ends for block in blocks if block.ends]
+        ends = [end for block in blocks for end in block.ends]
         ends = [end for end in ends if end.finals.keys() == self.following.keys()]
         ends.append(_EpisodeEnds(self.current, False, self.following))
         ended = np.concatenate([end.episode for end in ends])
@@ -237,6 +304,10 @@ class StepRecords:
         forms = {"step": self._step, "following": self._following, "done": self._done}
         return b"".join(parts) if _collect(given, forms, parts) else None
 
+    def has_done(self, record: bytes) -> bool:
+        """Whether any environment is done in that record."""
+        return True in record[-self._envs :]
+
     def add_to(self, buffer: StepBuffer, records: Sequence[bytes]) -> StepBuffer:
         rows, at = np.frombuffer(b"".join(records), np.uint8).reshape(len(records), -1), 0
 
@@ -255,7 +326,7 @@ class StepRecords:
             }
 
         steps, following = columns(self._step), columns(self._following)
-        return buffer.with_steps(steps, following, column(np.dtype(bool), ()))
+        return buffer.with_steps(self._schema, steps, following, column(np.dtype(bool), ()))
 
 
 def _collect(given: Any, forms: _Tree, parts: list[bytes]) -> bool:

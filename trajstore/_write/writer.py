@@ -1,4 +1,4 @@
-"""StepRecords steps as they come, from one environment or many."""
+"""Records steps as they come, from one environment or many."""
 
 import math
 import weakref
@@ -12,13 +12,15 @@ from trajstore._arrays import Array, Bools, as_array, integer, integers
 from trajstore._columns.cells import raw_bytes
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import kind_of
+from trajstore._columns.schema import Schema
 from trajstore._columns.values import Validator
 from trajstore._format import manifest
 from trajstore._format.attributes import attrs_text
 from trajstore._read.source import Source
 from trajstore._write.flusher import KEEPS_ITS_STEPS, Flusher
 from trajstore._write.packing import check_trusted
-from trajstore._write.step_buffer import Follower, StepRecords
+from trajstore._write.reset_rows import Autoreset, autoreset_mode
+from trajstore._write.step_buffer import Follower, StepBuffer, StepRecords
 from trajstore.errors import ArgumentError, SchemaError, run_with_note
 
 MAX_ENVS = 1 << 20
@@ -48,6 +50,7 @@ class Writer:
         upkeep: Callable[[], None],
         num_envs: int | Sequence[int] | None,
         flush_seconds: float | None,
+        autoreset: Autoreset,
         follower: Follower | None = None,
         most_rows: float = math.inf,
     ) -> None:
@@ -60,9 +63,9 @@ class Writer:
             raise ArgumentError(f"flush_seconds must be None or at least 0, not {flush_seconds!r}")
         self._source = source
         self._validator = Validator({}, encodings, source.options.trusted)
-        self._flusher = Flusher(
-            source, self._validator, upkeep, self._envs, float(seconds), follower, most_rows
-        )
+        self._autoreset = autoreset_mode(autoreset)
+        buffer = StepBuffer.first(self._shape, self._autoreset, follower)
+        self._flusher = Flusher(source, self._validator, upkeep, buffer, float(seconds), most_rows)
         self._has_chosen_records = False
         weakref.finalize(self, self._flusher.hurry)
 
@@ -79,7 +82,8 @@ class Writer:
         Args:
             step: Nested mappings or a TensorDict of the step's columns.
             done: Required: whether the episode ends with this step. It is not stored.
-            next: For the columns with final values, what followed the step, before any reset.
+            next: For the columns with final values, what followed the step, before any reset. If
+                the following step has other values, this episode ends here, as incomplete.
             valid: False skips an environment's row, and its `done` and `next`.
         """
         flusher = self._flusher
@@ -200,10 +204,14 @@ class Writer:
                 shaped[name] = rows.reshape(front + rows.shape[len(lead) :])
             return shaped
 
-        self._enqueue(by_env(steps), by_env(following), by_env(flags))
+        self._enqueue(schema, by_env(steps), by_env(following), by_env(flags))
 
     def _enqueue(
-        self, steps: dict[str, Array], following: dict[str, Array], flags: dict[str, Array]
+        self,
+        schema: Schema,
+        steps: dict[str, Array],
+        following: dict[str, Array],
+        flags: dict[str, Array],
     ) -> None:
         """Add a checked block to the buffer, in parts if it is large beside a segment."""
         length = most = flags["done"].shape[1]
@@ -217,7 +225,7 @@ class Writer:
             part = [steps, following, flags]
             if most < length:
                 part = [_between(columns, start, start + most) for columns in part]
-            self._flusher.change(methodcaller("with_steps", part[0], part[1], **part[2]))
+            self._flusher.change(methodcaller("with_steps", schema, part[0], part[1], **part[2]))
 
 
 def _between(columns: dict[str, Array], start: int, stop: int) -> dict[str, Array]:

@@ -90,7 +90,8 @@ class Record:
         is_atari = isinstance(self, _RecordAtari)
         self._envs_per_result = env.unwrapped.batch_size if is_atari else self._num_envs
         self._keeps_info = info
-        self._writer = store.writer(self._num_envs, flush_seconds)
+        # The wrapper itself marks the rows that only reset, in every mode.
+        self._writer = store.writer(self._num_envs, flush_seconds, autoreset="disabled")
         self._observed: dict[str, Any] = {}
         """The observation and info on which the next action will be taken."""
         self._is_running = np.zeros(self._num_envs, dtype=bool)

@@ -1,0 +1,53 @@
+"""Compares each step with the `next` of the step before it."""
+
+from typing import Any
+
+import numpy as np
+
+from trajstore._arrays import Array, Bools
+from trajstore._columns.kinds import Kind, kind_of
+from trajstore._columns.schema import Schema
+
+Columns = dict[str, Array]
+
+
+def carried(older: Array, rows: Array, valid: Bools | None) -> Array:
+    """For each step, and for the end of the block, the latest valid row before it.
+
+    `rows` is `[E, T, ...]`, and `older`, `[E, ...]`, precedes it. The result is `[E, T + 1, ...]`.
+    """
+    joined = np.concatenate([older[:, None], rows], axis=1)
+    if valid is not None:
+        latest = np.maximum.accumulate(valid * np.arange(1, valid.shape[1] + 1), axis=1)
+        envs, steps = (~valid).nonzero()
+        joined[envs, steps + 1] = joined[envs, latest[envs, steps]]
+    return joined
+
+
+def are_equal(schema: Schema, columns: Columns, others: Columns) -> Bools | np.bool_:
+    """For each row, whether all of `columns` have the values of `others`. NaN equals NaN.
+
+    Rows may have any leading axes. If all are equal, the result may be a single True.
+    """
+    result: Any = np.True_
+    for name, rows in columns.items():
+        other = others[name]
+        if rows.dtype == object:
+            kind = kind_of(schema[name])
+            pairs = zip(rows.flat, other.flat, strict=True)
+            equal = [_cells_are_equal(kind, *pair) for pair in pairs]
+            result = result & np.array(equal, bool).reshape(rows.shape)
+        elif (differs := rows != other).any():
+            if rows.dtype.kind in "fcmM":
+                differs &= (rows == rows) | (other == other)
+            result = result & ~differs.any(axis=tuple(range(-len(schema[name].shape), 0)))
+    return result  # type: ignore[no-any-return]
+
+
+def _cells_are_equal(kind: Kind, cell: Any, other: Any) -> bool:
+    if isinstance(cell, str | bytes) and isinstance(other, str | bytes):
+        return cell == other
+    if isinstance(cell, np.ndarray) and isinstance(other, np.ndarray):
+        return np.array_equal(cell, other)
+    # One frame may come in two forms, such as a stored video's frame and its pixels.
+    return np.array_equal(*kind.load_stored(np.fromiter((cell, other), object)))
