@@ -11,17 +11,19 @@ from trajstore._columns.schema import Schema
 Columns = dict[str, Array]
 
 
-def carried(older: Array, rows: Array, valid: Bools | None) -> Array:
-    """For each step, and for the end of the block, the latest valid row before it.
+def carried(older: Array, rows: Array, valid: Bools | None) -> tuple[Array, Array]:
+    """The latest valid row before each of `rows`, `[E, T, ...]`, and a copy of the last valid one.
 
-    `rows` is `[E, T, ...]`, and `older`, `[E, ...]`, precedes it. The result is `[E, T + 1, ...]`.
+    `older`, `[E, ...]`, is the latest valid row before the block.
     """
+    if valid is None and rows.shape[1] == 1:
+        return older[:, None], rows[:, 0].copy()
     joined = np.concatenate([older[:, None], rows], axis=1)
     if valid is not None:
         latest = np.maximum.accumulate(valid * np.arange(1, valid.shape[1] + 1), axis=1)
         envs, steps = (~valid).nonzero()
         joined[envs, steps + 1] = joined[envs, latest[envs, steps]]
-    return joined
+    return joined[:, :-1], joined[:, -1].copy()
 
 
 def are_equal(schema: Schema, columns: Columns, others: Columns) -> Bools | np.bool_:
@@ -37,10 +39,14 @@ def are_equal(schema: Schema, columns: Columns, others: Columns) -> Bools | np.b
             pairs = zip(rows.flat, other.flat, strict=True)
             equal = [_cells_are_equal(kind, *pair) for pair in pairs]
             result = result & np.array(equal, bool).reshape(rows.shape)
-        elif (differs := rows != other).any():
-            if rows.dtype.kind in "fcmM":
-                differs &= (rows == rows) | (other == other)
-            result = result & ~differs.any(axis=tuple(range(-len(schema[name].shape), 0)))
+        elif np.count_nonzero(differs := rows != other):
+            axes = tuple(range(-len(schema[name].shape), 0))
+            is_other = differs.any(axis=axes)
+            these, those = rows[is_other], other[is_other]  # Only these few are searched for NaN.
+            is_other[is_other] = ((these != those) & ((these == these) | (those == those))).any(
+                axes
+            )
+            result = result & ~is_other
     return result  # type: ignore[no-any-return]
 
 

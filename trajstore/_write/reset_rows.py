@@ -32,7 +32,7 @@ def autoreset_mode(autoreset: Any) -> str | None:
         raise ArgumentError(
             f"autoreset must be 'next_step', 'same_step' or 'disabled', not {autoreset!r}"
         )
-    return mode  # type: ignore[no-any-return]
+    return mode
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,9 @@ class ResetRowCheck:
             is_explained = are_equal(schema, values, starts) | are_equal(schema, values, nexts)
             suspects += int(np.count_nonzero(np.logical_not(is_explained)))
 
-        has_unpaid_step = is_unpaid is None or (is_unpaid & valid & ~follows_done).any()
-        has_unpaid_step = bool(self.has_unpaid_step or has_unpaid_step)
+        has_unpaid_step = self.has_unpaid_step or (
+            is_unpaid is None or bool((is_unpaid & valid & ~follows_done).any())
+        )
         if has_unpaid_step and not self.is_vector:  # It may be one long run, cut into episodes.
             return None
         if suspects >= (_MIN_SUSPECTS if has_unpaid_step else 1):

@@ -121,30 +121,32 @@ class StepBuffer:
         """With a copy of `steps`. Of `following`, only the rows where a piece may end are kept."""
         is_valid = np.ones(done.shape, bool) if valid is None else valid
         done = done & is_valid
-        status = carried(self.status, done + np.int8(_RUNNING), valid)
-        nexts = {
-            name: carried(self.following.get(name, rows[:, 0]), rows, valid)
-            for name, rows in following.items()
-        }
-        expected = {name: rows[:, :-1] for name, rows in nexts.items()}
+        before, status = carried(self.status, done + np.int8(_RUNNING), valid)
+        expected, latest = {}, {}
+        for name, rows in following.items():
+            older = self.following.get(name, rows[:, 0])
+            expected[name], latest[name] = carried(older, rows, valid)
         continues = are_equal(schema, expected, steps)
-        is_cut = (status[:, :-1] == _RUNNING) & is_valid & ~continues
+        is_cut = (before == _RUNNING) & is_valid & ~continues
 
         check, is_step = self.check, valid
         if check or self.skips_reset_rows:
-            follows_done = (status[:, :-1] == _DONE) & is_valid
+            follows_done = (before == _DONE) & is_valid
             may_be_reset = follows_done & continues & ~done
             if check:
                 check = check.after(schema, steps, following, is_valid, follows_done, may_be_reset)
             else:
                 is_step = is_valid & ~may_be_reset
 
-        numbers = self._episode_numbers(is_cut, done)
+        has_done, has_cut = np.count_nonzero(done), np.count_nonzero(is_cut)
+        numbers = self.current[:, None].repeat(done.shape[1] + 2, axis=1)
+        if has_done or has_cut:
+            numbers = self._episode_numbers(is_cut, done)
         episode, cut, ends = numbers[:, 1:-1], None, []
-        if done.any():
+        if has_done:
             finals = {name: rows[done] for name, rows in following.items()}
             ends.append(_EpisodeEnds(episode[done], True, finals))
-        if is_cut.any():
+        if has_cut:
             cut = np.where(is_cut, numbers[:, :-2], -1)
             finals = {name: rows[is_cut] for name, rows in expected.items()}
             ends.append(_EpisodeEnds(cut[is_cut], False, finals))
@@ -152,21 +154,17 @@ class StepBuffer:
 
         block = _AddedBlock({name: rows.copy() for name, rows in steps.items()}, episode, ends, {})
         follower = self.follower and self.follower.with_steps(steps, following, done, episode, cut)
-        latest = {name: rows[:, -1] for name, rows in nexts.items()}
-        return self._with(block, follower, numbers[:, -1], status[:, -1], latest, check)
+        return self._with(block, follower, numbers[:, -1], status, latest, check)
 
     def _episode_numbers(self, is_cut: Bools, done: Bools) -> Ints:
         """`[E, T + 2]`: the episode before the block, at each of its steps, and after it."""
         envs, length = done.shape
-        numbers = self.current[:, None].repeat(length + 2, axis=1)
-        begins = np.zeros(numbers.shape, bool)
+        begins = np.zeros((envs, length + 2), bool)
         begins[:, 1:-1] = is_cut
         begins[:, 2:] |= done
-        if not begins.any():
-            return numbers
         # Where an episode begins there is a higher number, which then holds until the next.
         begun = (self.time + np.arange(-1, length + 1)) * envs + np.arange(envs)[:, None]
-        return np.maximum.accumulate(np.where(begins, begun, numbers), axis=1)
+        return np.maximum.accumulate(np.where(begins, begun, self.current[:, None]), axis=1)
 
     def with_reset(self, envs: Ints, attrs: list[str | None]) -> Self:
         """End the episodes of `envs` as incomplete. Their next ones get `attrs`."""
