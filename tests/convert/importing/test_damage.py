@@ -207,18 +207,18 @@ def test_another_slice_of_a_table_is_another_source(path):
     assert len(trajstore.import_dataset(table[:9], path)) == 3
 
 
-# Each reply leaves an h5py object as garbage, which the I/O thread's next collection would free.
+# At each request an h5py object becomes garbage, and the I/O thread is due for a collection.
 STREAM_WITH_GARBAGE = """
 import gc, sys, h5py, trajstore
-from trajstore._storage.location import Location
-fetch = Location._fetch_range
-def fetch_after_garbage(*arguments):
-    cycle = [h5py.h5s.create_simple((1,))]
+from fsspec.implementations.http import HTTPFileSystem
+spare, get_session = [h5py.h5s.create_simple((1,)) for _ in range(1000)], HTTPFileSystem.set_session
+async def get_session_after_garbage(self):
+    cycle = [spare.pop()]
     cycle.append(cycle)
     del cycle
-    return fetch(*arguments)
-Location._fetch_range = fetch_after_garbage
-gc.set_threshold(50)
+    [[] for _ in range(5000)]
+    return await get_session(self)
+HTTPFileSystem.set_session = get_session_after_garbage
 assert [episode.length for episode in trajstore.stream(sys.argv[1])] == [3] * 4
 assert gc.isenabled()
 """
