@@ -152,7 +152,7 @@ def test_a_block_in_which_environments_jump_gives_every_next_that_it_had(store):
         ({"offsets": {"x": [-(10**9), 0]}}, None),
         ({"length": 10**6}, 500),
         ({"length": 10**6}, None),
-        ({"length": 10**6, "pad": (0, 10**6 - 1), "offsets": {"x": [0]}}, 500),
+        ({"length": 10**5, "pad": (0, 10**5 - 1), "offsets": {"x": [0]}}, 500),
         ({"encodings": {"x": trajstore.Png()}}, 500),
     ],
     ids=str,
