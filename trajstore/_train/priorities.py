@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Bools, Floats, Ints, as_array, find, integers, ranges, run_starts
+from trajstore._arrays import Floats, Ints, as_array, find, integers, ranges, run_starts
 from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._system import Lock
@@ -153,24 +153,24 @@ class Priorities:
         starts = self.slices.spans.first[at] + nth * window.stride
         return at, starts, self.tree.leaves[leaves]
 
-    def locate(self, ids: Ints, starts: Ints, state: State) -> tuple[Ints, Bools]:
-        """The leaves of the slices that still exist, and which of the addresses those are.
+    def locate(self, ids: Ints, starts: Ints, masses: Floats, state: State) -> tuple[Ints, Floats]:
+        """The leaves of the slices that still exist, and the `masses` that go with those.
 
         Raises for an address that cannot have been a slice. `state` is that of the dataset.
         """
         episodes, window = self._episodes, self.slices.window
-        leaves, is_live = np.zeros_like(ids), np.zeros(len(ids), bool)
-        if len(episodes):
-            at = np.minimum(episodes.id.searchsorted(ids), len(episodes) - 1)
-            nth, remainder = np.divmod(starts - self.slices.spans.first[at], window.stride)
-            k = episodes.low[at] + nth
-            is_in_range = (k >= episodes.low[at]) & (k < episodes.high[at])
-            is_live = (episodes.id[at] == ids) & is_in_range & (remainder == 0)
-            leaves = episodes.origin[at] + k
+        if not len(episodes):
+            self._check_were_slices(ids, starts, state)
+            return ids[:0], masses[:0]
+        at = np.minimum(episodes.id.searchsorted(ids), len(episodes) - 1)
+        nth, remainder = np.divmod(starts - self.slices.spans.first[at], window.stride)
+        k = episodes.low[at] + nth
+        is_live = (episodes.id[at] == ids) & (nth >= 0) & (k < episodes.high[at]) & (remainder == 0)
+        leaves = episodes.origin[at] + k
         if is_live.all():
-            return leaves, is_live
+            return leaves, masses
         self._check_were_slices(ids[~is_live], starts[~is_live], state)
-        return leaves[is_live], is_live
+        return leaves[is_live], masses[is_live]
 
     def _check_were_slices(self, ids: Ints, starts: Ints, state: State) -> None:
         """A record of each lost slice would grow without end, so this checks only their bounds."""
@@ -358,8 +358,7 @@ class PrioritizedSampler(SliceSampler):
         changes = []
         for index, rows in groups:
             member, state = self._members[index], snapshot.selections[index].state
-            leaves, is_live = member.locate(ids[rows], starts[rows], state)
-            changes.append((member, leaves, masses[rows][is_live]))
+            changes.append((member, *member.locate(ids[rows], starts[rows], masses[rows], state)))
         for member, leaves, live_masses in changes:
             member.set_masses(leaves, live_masses)
 
