@@ -1,5 +1,6 @@
 """Builds the compiled gather. Where that fails, the install goes on with the Python one."""
 
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
@@ -13,4 +14,7 @@ gather = Extension(
     py_limited_api=True,
     optional=True,
 )
-setup(ext_modules=[gather], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+if sysconfig.get_config_var("Py_GIL_DISABLED"):  # The C code needs the GIL and the stable ABI.
+    setup()
+else:
+    setup(ext_modules=[gather], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -145,15 +146,17 @@ def _map_on_threads(
     """
     if threads < 2:
         return [function(task) for task in tasks]
-    waiting = enumerate(tasks)
+    waiting = deque(enumerate(tasks))  # Without the GIL, threads cannot share an iterator.
     results: dict[int, Result] = {}
     errors: list[BaseException] = []
     is_stopped = False
 
     def run_tasks() -> None:
-        for position, task in waiting:
-            if errors or is_stopped:
-                break
+        while not errors and not is_stopped:
+            try:
+                position, task = waiting.popleft()
+            except IndexError:
+                return
             results[position] = function(task)
 
     def run_worker(busy: threading.Lock) -> None:

@@ -162,7 +162,7 @@ class View:
     def encoded(self, *columns: str) -> "View":
         """A view that gives these image columns, by default all, as JPEG or PNG files in bytes.
 
-        A video's frames are decoded, and given as JPEG files of quality 95.
+        Frames of a video, and files that have red and blue swapped, are given as new PNG files.
 
         Args:
             columns: Names, or paths with all that is under them.
@@ -631,7 +631,10 @@ class Store(View):
         )
 
     def verify(self) -> list[Problem]:
-        """Read and check every file. Returns what is wrong: nothing, for a sound store."""
+        """Check every file and decode every value. Returns what is wrong: nothing, if all is sound.
+
+        If a column needs an extra that is absent, or a trusted store, this raises as a read does.
+        """
         with storage_errors(f"verify {self.path}"):
             return verify(self._source)
 

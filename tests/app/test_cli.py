@@ -152,7 +152,7 @@ def test_verify_names_the_episodes_and_the_rest_can_be_saved(run, path):
         ("compact absent", 3, "no store at"),
         ("show test.traj 9", 3, "no episode 9"),
         ("show test.traj 99999999999999999999", 3, "no episode"),
-        ("show test.traj 0 -o absent/x.png", 3, "could not write"),
+        ("show test.traj 0 -o test.traj/log/latest/x.png", 3, "could not"),
         ("show test.traj -o x.mp4", 2, ".png"),
         ("show test.traj 0 -o x.mp4", 2, "no camera"),
         ("stats test.traj --columns x", 3, "no column 'x'"),
@@ -166,6 +166,15 @@ def test_an_error_is_one_line_and_makes_nothing(run, path, tmp_path, arguments, 
     assert message in line
     assert "secret" not in line
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", ["test-0.png", "mine.svg", "mine.mp4"])
+def test_show_replaces_no_file(run, store, tmp_path, name):
+    store.append({"camera": np.zeros((2, 16, 16, 3), np.uint8)})
+    (tmp_path / name).write_text("precious")
+    output = [] if name == "test-0.png" else ["-o", name]
+    assert "exists already" in run("show", store.path, 0, *output, code=3)
+    assert (tmp_path / name).read_text() == "precious"
 
 
 def test_pictures_and_videos_show_the_episodes_frames(run, store):

@@ -7,6 +7,7 @@ from PIL import Image
 
 import trajstore
 from tests.episodes import assert_same, segment_files
+from trajstore._convert import convention
 from trajstore.torch import SliceDataset, SliceLoader
 
 
@@ -114,6 +115,17 @@ def test_what_jpeg_cannot_hold_is_refused(path, frames, message):
     with pytest.raises(trajstore.SchemaError, match=f"'camera'.*{message}"):
         store.append({"camera": frames})
     assert not store.refresh().schema
+
+
+def test_files_with_red_and_blue_swapped_are_given_in_their_true_colours(store):
+    frames = pictures(3) * np.uint8([1, 0, 0])
+    files = [saved(frame[..., ::-1]) for frame in frames]
+    store.append({"camera": convention.frames("camera", files, bgr=True)})  # As ALOHA's import.
+    pixels = store[0]["camera"]
+    assert pixels[..., 0].mean() > 20 > pixels[..., 2].mean()
+    batch = SliceDataset(store.encoded(), 3).read([0], [0])
+    for given in (store.encoded()[0]["camera"], batch["camera"][0]):
+        assert_same(np.stack(list(map(loaded, given))), pixels)
 
 
 def test_a_flipped_bit_in_a_frame_is_found(path):

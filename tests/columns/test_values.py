@@ -126,7 +126,7 @@ def test_an_unusual_codec_fails_its_column_alone_unless_trusted(path, codec):
     store.append({"x": [1, 5, 9], "y": [1, 2, 3]})
     assert list(store[0]["x"]) == list(trajstore.open(path, trusted=True)[0]["x"]) == [1, 5, 9]
     wary = trajstore.open(path, "a")
-    for use in (lambda: wary[0]["x"], lambda: wary.append({"x": [1], "y": [1]})):
+    for use in (lambda: wary[0]["x"], wary.verify, lambda: wary.append({"x": [1], "y": [1]})):
         with pytest.raises(PermissionError, match=f"'x'.*{codec.codec_id}.*trusted=True"):
             use()
     assert list(wary[0]["y"]) == [1, 2, 3]

@@ -69,17 +69,16 @@ def test_a_frame_has_the_same_pixels_however_it_is_reached(shared):
         assert_same(cached.read([4], [14])["camera"][0].numpy(), whole[14:17])
 
 
-def test_a_video_is_an_image_column_that_gives_jpeg_files(shared, tmp_path, caplog):
+def test_a_video_is_an_image_column_that_gives_files_without_loss(shared, tmp_path, caplog):
     assert shared.schema["camera"] == trajstore.Column("image", "uint8", (16, 96, 3), final=True)
     view = shared.encoded()
-    view.to_parquet(tmp_path / "steps.parquet")
-    assert "as JPEG files, with some loss: 'camera'" in caplog.text
+    shared.to_parquet(tmp_path / "steps.parquet")
+    assert "loss" not in caplog.text
     exported = pyarrow.parquet.read_table(tmp_path / "steps.parquet")["camera"].to_pylist()
     batch = SliceDataset(view, 7).read([1], [0])
     for files in (view[1]["camera"], exported[1:8], batch["camera"][0]):
-        assert all(file.startswith(b"\xff\xd8") for file in files)
-        assert read(list(map(imagecodecs.jpeg8_decode, files))).tolist() == [*number(1, range(7))]
-    assert view[1].final["camera"].startswith(b"\xff\xd8")
+        assert_same(np.stack(list(map(imagecodecs.png_decode, files))), shared[1]["camera"])
+    assert_same(imagecodecs.png_decode(view[1].final["camera"]), shared[1].final["camera"])
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -170,8 +169,8 @@ def test_a_map_keeps_the_packets_of_frames_that_it_picks_or_leaves_unedited(shar
     with never_encoding():
         mapped = shared.filter(ids=[4]).map(edit, tmp_path / "mapped")
     assert_same(mapped[0]["camera"], edit(shared[4])["camera"])
-    kinds = [file[:3] == b"\x89PN" for file in mapped.encoded()[0]["camera"]]
-    assert kinds == [step == 11 for step in range(65, 2, -3)]
+    [file] = segment_files(tmp_path / "mapped")
+    assert file.read_bytes().count(b"\x89PNG") == 1
 
 
 @pytest.mark.parametrize(
@@ -218,7 +217,7 @@ def test_a_damaged_packet_names_its_episode(path, has_checksum):
             reading()
     assert len(store[1].read(0, 2)["camera"]) == 2
     assert len(store[0]["camera"]) == 8
-    assert has_checksum or [problem.episodes for problem in store.verify()] == [(1,)]
+    assert [problem.episodes for problem in store.verify()] == [(1,)]
 
 
 def test_without_the_extra_the_other_columns_read(shared, tmp_path):
@@ -226,9 +225,12 @@ def test_without_the_extra_the_other_columns_read(shared, tmp_path):
         import sys; sys.modules["av"] = None
         import trajstore
         store = trajstore.open(sys.argv[1])
-        assert len(store[4]["number"]) == 70 and store.verify() == []
+        assert len(store[4]["number"]) == 70
         store.filter(ids=[4]).copy(sys.argv[2])
-        store[4]["camera"]
+        try:
+            store[4]["camera"]
+        except ImportError:
+            store.verify()
     """
     command = [sys.executable, "-c", program, shared.path, tmp_path / "copy"]
     error = subprocess.run(command, capture_output=True, text=True).stderr

@@ -1,11 +1,15 @@
 """How the decoded cache fills, and what it lets go of."""
 
+import os
+import sys
 import tracemalloc
 
 import numpy as np
+import pytest
+from torch.utils.data import DataLoader
 
 import trajstore
-from tests.episodes import code
+from tests.episodes import code, segment_files
 from trajstore._read import cache
 from trajstore.torch import SliceDataset, SliceLoader
 
@@ -40,3 +44,16 @@ def test_what_was_read_of_evicted_files_is_forgotten(path, no_sync):
     finally:
         tracemalloc.stop()
     assert held < 5_000_000  # All that was read would be 20 MB.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares the cache")
+@pytest.mark.parametrize("lacking", ["os.memfd_create", "fcntl.F_OFD_SETLKW"])
+def test_workers_share_the_cache_in_a_python_built_for_old_systems(path, monkeypatch, lacking):
+    monkeypatch.delattr(lacking, raising=False)
+    store = trajstore.open(path, "x")
+    store.append({"x": np.arange(40)})
+    loader = DataLoader(SliceDataset(store, 1), 40, num_workers=1, multiprocessing_context="fork")
+    [first] = loader
+    os.remove(*segment_files(path))  # The next worker has only what the first one decoded.
+    [second] = loader
+    assert first["x"].flatten().tolist() == second["x"].flatten().tolist() == [*range(40)]

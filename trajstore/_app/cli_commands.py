@@ -14,8 +14,10 @@ from trajstore import Store, View
 from trajstore._app import cli_labels, pictures
 from trajstore._app.cli_report import Report, table
 from trajstore._convert.csv_file import Sheet
+from trajstore._convert.export import new_path
 from trajstore._display import format_bytes, truncate
 from trajstore._read.sizes import sizes
+from trajstore._read.verify import verify as verify_store
 from trajstore.errors import ArgumentError, CorruptionError, needs_extra, storage_errors
 
 
@@ -161,14 +163,14 @@ def show(args: Namespace) -> Report:
         raise ArgumentError(f"the output must end in one of {', '.join(suffixes)}; {file} does not")
     if is_overview and args.columns:
         raise ArgumentError("--columns is for the picture of an episode")
-    with storage_errors(f"write {file}"):
+    with new_path(file) as path:
         if is_overview:
-            pictures.draw_overview(store, file)
+            pictures.draw_overview(store, path)
         elif file.suffix.lower() in pictures.VIDEO_SUFFIXES:
-            pictures.write_video(_select_columns(store, args), args.episode, file, args.fps)
+            pictures.write_video(_select_columns(store, args), args.episode, path, args.fps)
         else:
             view = _select_columns(store, args)
-            pictures.draw_filmstrip(view, args.episode, file, are_named=bool(args.columns))
+            pictures.draw_filmstrip(view, args.episode, path, are_named=bool(args.columns))
     return _file_report(file)
 
 
@@ -190,7 +192,7 @@ def view(args: Namespace) -> Report:
 
 
 def verify(args: Namespace) -> Report:
-    """Read every file, and name the episodes that damage affects."""
+    """Decode every value, and name the episodes that damage affects."""
     try:
         store = open_store(args)
     except CorruptionError as error:
@@ -256,13 +258,19 @@ def copy(args: Namespace) -> Report:
     """Copy a store, also while it is written; or some of it."""
     store = open_store(args)
     view = _select_columns(store, args)
-    problems = store.verify() if args.skip_damaged else []
-    if problems:
+    if args.skip_damaged and (problems := _problems_of(view)):
         lost = [episode for problem in problems for episode in problem.episodes]
         view = view.filter(ids=np.setdiff1d(view.episode_ids, np.array(lost, np.int64)))
     copied = view.copy(args.dest, storage_options=args.storage_options)
     left_out = len(store) - len(view)
     return summary_report(copied, f", without {left_out:,} damaged episodes" if left_out else "")
+
+
+def _problems_of(view: View) -> list[trajstore.Problem]:
+    """As `Store.verify`, but damage in a column that `view` lacks costs no episode."""
+    source, state = view._selection.source, view._selection.state
+    with storage_errors(f"verify {source.storage.url}"):
+        return verify_store(source, set(map(state.key_of, view.schema)))
 
 
 def compact(args: Namespace) -> Report:

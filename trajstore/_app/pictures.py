@@ -17,6 +17,7 @@ import numpy as np
 from trajstore._arrays import Array, Ints
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import flatten
+from trajstore._columns.values import damage_in
 from trajstore._display import format_bytes, progress_bar, truncate
 from trajstore._read.quality import is_camera
 from trajstore._read.sizes import Size, sizes
@@ -79,7 +80,8 @@ def values_at(view: View, episode_id: int, name: str, steps: Ints) -> Array:
     selection, column = view._selection, view.schema[name]
     out = allocate({name: column}, (1, len(steps)))
     selection.source.gather(selection.state, np.array([episode_id]), [steps[None]], [out])
-    return kind_of(column).to_numpy(out[name][0])
+    with damage_in(name):
+        return kind_of(column).to_numpy(out[name][0])
 
 
 def _value_range(frames: Array) -> tuple[float, float]:

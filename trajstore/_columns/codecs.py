@@ -22,6 +22,7 @@ import pyarrow as pa
 import zstandard
 
 from trajstore._arrays import Array
+from trajstore._columns.malformed import ARROW_ERRORS, MalformedError, malformed_on
 from trajstore._columns.schema import Column
 from trajstore._display import keyword
 from trajstore._system import in_parallel
@@ -213,14 +214,16 @@ def _chunks_of(parts: Sequence[Array], rows: int) -> Iterator[Array]:
 
 def _join(decoded: Sequence[Buffer], sizes: list[int]) -> Array:
     if list(map(len, decoded)) != sizes:
-        raise ValueError("a chunk decodes to the wrong size")
+        raise MalformedError("a chunk decodes to the wrong size")
     return np.frombuffer(b"".join(decoded), np.uint8)
 
 
 def check_declared_sizes(chunks: Sequence[Buffer], sizes: list[int]) -> None:
     """Raise unless the headers of zstd `chunks` give `sizes`, which a decoder would allocate."""
-    if list(map(zstandard.frame_content_size, chunks)) != sizes:
-        raise ValueError("a chunk declares the wrong size")
+    with malformed_on(zstandard.ZstdError):
+        declared = list(map(zstandard.frame_content_size, chunks))
+    if declared != sizes:
+        raise MalformedError("a chunk declares the wrong size")
 
 
 class RawCodec(TensorCodec):
@@ -261,7 +264,8 @@ class ZstdCodec(TensorCodec):
 
     def decode(self, chunks: Sequence[Buffer], sizes: list[int]) -> Array:
         check_declared_sizes(chunks, sizes)
-        return np.frombuffer(self._ARROW.decompress(b"".join(chunks), sum(sizes)), np.uint8)
+        with malformed_on(*ARROW_ERRORS):
+            return np.frombuffer(self._ARROW.decompress(b"".join(chunks), sum(sizes)), np.uint8)
 
 
 RAW = RawCodec({})
@@ -308,6 +312,8 @@ _STREAMS: dict[str, Callable[[], Any]] = {
     "lzma": lzma.LZMADecompressor,
 }
 _SIZE_FIELDS = {"blosc": slice(4, 8), "lz4": slice(0, 4)}
+_NUMCODECS_ERRORS = (ValueError, RuntimeError, OSError, EOFError, zlib.error, lzma.LZMAError)
+"""How the codecs of numcodecs refuse a chunk."""
 
 
 class NumcodecsChain(TensorCodec):
@@ -387,10 +393,13 @@ class NumcodecsChain(TensorCodec):
     def decode(self, chunks: Sequence[Buffer], sizes: list[int]) -> Array:
         decoded: Sequence[Any] = chunks
         if self.is_safe:
-            decoded = list(map(_capped_decoder(self.config["id"]), chunks, sizes))
+            decode = _capped_decoder(self.config["id"])
+            with malformed_on(*_NUMCODECS_ERRORS):
+                decoded = list(map(decode, chunks, sizes))
         else:
-            for step in reversed(self._chain):
-                decoded = list(map(_load_numcodec(step).decode, decoded))
+            for codec in map(_load_numcodec, reversed(self._chain)):
+                with malformed_on(*_NUMCODECS_ERRORS):
+                    decoded = list(map(codec.decode, decoded))
         return _join([x.tobytes() if isinstance(x, np.ndarray) else x for x in decoded], sizes)
 
     def zarr_codecs(self, itemsize: int) -> list[Config]:
@@ -417,7 +426,7 @@ def _capped_decoder(name: str) -> Callable[[Buffer, int], Any]:
     def decode(chunk: Buffer, size: int) -> Any:
         is_cut = name == "blosc" and int.from_bytes(chunk[12:16], "little") != len(chunk)
         if is_cut or int.from_bytes(chunk[_SIZE_FIELDS[name]], "little") != size:
-            raise ValueError("a chunk declares the wrong size")
+            raise MalformedError("a chunk declares the wrong size")
         return codec.decode(chunk)
 
     return decode

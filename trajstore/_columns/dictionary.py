@@ -23,6 +23,7 @@ from trajstore._columns.codecs import (
     TensorCodec,
     check_declared_sizes,
 )
+from trajstore._columns.malformed import JSON_ERRORS, MalformedError, malformed_on
 
 TRAINED_BYTES = 256 << 10
 """The size of a new dictionary."""
@@ -58,14 +59,16 @@ class DictionaryCodec(TensorCodec):
         # Training takes time, so after each failure it is skipped for twice as many arrays.
         self._backoff = self._skipped = 0
         if attachment:
-            compressed = base64.b64decode(attachment.text, validate=True)
-            if not 0 < zstandard.frame_content_size(compressed) <= _MAX_BYTES:
-                raise ValueError("a dictionary declares an impossible size")
+            with malformed_on(*JSON_ERRORS):
+                compressed = base64.b64decode(attachment.text, validate=True)
+                self._gain = float(attachment.fields["gain"])
+                """How many times smaller the dictionary made the array that it was trained on."""
+            with malformed_on(zstandard.ZstdError):
+                if not 0 < zstandard.frame_content_size(compressed) <= _MAX_BYTES:
+                    raise MalformedError("a dictionary declares an impossible size")
+                self.native_data = zstandard.decompress(compressed)
             self.attachment = attachment
-            self.native_data = zstandard.decompress(compressed)
             self.memory = len(attachment.text) + 4 * len(self.native_data)
-            self._gain = float(attachment.fields["gain"])
-            """How many times smaller the dictionary made the array that it was trained on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """zstd's prepared dictionaries cannot be pickled."""
@@ -127,8 +130,9 @@ class DictionaryCodec(TensorCodec):
 
     def decode(self, chunks: Sequence[Buffer], sizes: list[int]) -> Array:
         check_declared_sizes(chunks, sizes)
-        decompressor = zstandard.ZstdDecompressor(self._for_decoding)
-        decoded = [decompressor.decompress(chunk, allow_extra_data=False) for chunk in chunks]
+        with malformed_on(zstandard.ZstdError):
+            decompressor = zstandard.ZstdDecompressor(self._for_decoding)
+            decoded = [decompressor.decompress(chunk, allow_extra_data=False) for chunk in chunks]
         return np.frombuffer(b"".join(decoded), np.uint8)
 
     @cached_property

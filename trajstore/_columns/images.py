@@ -5,6 +5,8 @@ be the frame's pixels as a flat uint8 array, so that a writer can leave the enco
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -86,6 +88,27 @@ def decode_all(column: Column, cells: Array) -> Array:
 
     in_parallel(fill, decode_tasks(column, flat, range(len(flat))))
     return out.reshape(*cells.shape, *column.shape)
+
+
+def as_plain_files(column: Column, cells: Sequence[Any]) -> list[bytes]:
+    """PNG files from which any decoder gets the pixels of the cells of one task."""
+    plain, codec = replace(column, bgr=False), stills.PngCodec(LOSSLESS)
+    return [codec.encode_frame(plain, frame) for frame in decode_flat(column, cells)]
+
+
+def check_decodes(column: Column, cells: Array) -> None:
+    """Raise a `MalformedError` unless all `cells` decode. Each thread holds one frame at a time."""
+
+    def check(task: list[int]) -> None:
+        some, scratch = list(cells[task]), np.empty(column.shape, column._array_dtype)
+        if isinstance(some[0], Frame):  # A group's last frame needs all those before it.
+            video.decode(column, [max(some, key=attrgetter("number"))], [scratch])
+            return
+        for file in (cell for cell in some if isinstance(cell, bytes)):
+            stills.check_file(column, file)
+            stills.decode(column, file, scratch)
+
+    in_parallel(check, decode_tasks(column, cells, range(len(cells))))
 
 
 def encode(

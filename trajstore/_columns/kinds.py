@@ -3,9 +3,11 @@
 import json
 import math
 import pickle
+import pickletools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -16,6 +18,7 @@ from trajstore._columns import images, numeric, stills
 from trajstore._columns.cells import JsonTypeError, as_cells, map_cells, to_json
 from trajstore._columns.codec_table import codec_of
 from trajstore._columns.codecs import Codec, Config, ImageCodec
+from trajstore._columns.malformed import MalformedError, malformed_on
 from trajstore._columns.numeric import Numbers, as_numbers
 from trajstore._columns.schema import TIME_DTYPES, Column, element_dtype
 from trajstore._display import keyword, python_or_shell
@@ -109,6 +112,9 @@ class Kind(ABC):
 
     def check_stored(self, stored: Array) -> None:  # noqa: B027
         """Raise unless the stored form, which may come from an import, is safe to decode."""
+
+    def check_decodes(self, stored: Array) -> None:  # noqa: B027
+        """Raise a `MalformedError` unless rows `[N]` of the stored form load. None of them runs."""
 
     def load_stored(self, stored: Array) -> Any:
         """Like `load`, for the stored form. The two differ for images, which a read decodes."""
@@ -309,7 +315,10 @@ class Image(ArrayKind):
         return images.copy_pixels(stored)
 
     def encode_frames(self, stored: Array, config: Config | None) -> Array:
-        return images.encode(self.column, codec_of(config), stored)
+        try:
+            return images.encode(self.column, codec_of(config), stored)
+        except MalformedError as error:
+            raise SchemaError(f"a column of {self.column}s cannot be encoded: {error}") from error
 
     def with_originals(self, stored: Array, originals: Array) -> Array:
         return images.with_originals(self.column, stored, originals)
@@ -319,11 +328,17 @@ class Image(ArrayKind):
             if type(cell) is bytes:
                 stills.check_file(self.column, cell)
 
+    def check_decodes(self, stored: Array) -> None:
+        images.check_decodes(self.column, stored)
+
     def load_stored(self, stored: Array) -> Any:
         try:
             return images.decode_all(self.column, stored)
-        except (RuntimeError, ValueError) as error:
+        except MalformedError as error:
             raise DamagedValueError(f"has a damaged frame: {error}") from error
+
+
+_CELLS_AT_ONCE = 256  # Decoded values can take many times the memory of their cells.
 
 
 class CellKind(Kind):
@@ -336,7 +351,12 @@ class CellKind(Kind):
         raise NotImplementedError
 
     def decode(self, cells: Array) -> Array:
+        """The values of `cells`. Raises a `MalformedError` if one holds none."""
         return cells
+
+    def check_decodes(self, stored: Array) -> None:
+        for first in range(0, len(stored), _CELLS_AT_ONCE):
+            self.decode(stored[first : first + _CELLS_AT_ONCE])
 
     @classmethod
     def infer(cls, value: Any, axes: int) -> Column:
@@ -351,7 +371,7 @@ class CellKind(Kind):
     def to_numpy(self, stored: Array) -> Array:
         try:
             return self.decode(stored)
-        except (ValueError, TypeError, RecursionError) as error:
+        except MalformedError as error:
             raise DamagedValueError(f"holds a malformed value: {error}") from error
 
     def to_arrow(self, stored: Array) -> list[Any]:
@@ -391,7 +411,8 @@ class Json(CellKind):
             raise ValueError(f"{error}. A column of any objects needs trusted=True") from None
 
     def decode(self, cells: Array) -> Array:
-        return map_cells(json.loads, cells)
+        with malformed_on(ValueError, RecursionError):
+            return map_cells(json.loads, cells)
 
 
 class List(CellKind):
@@ -434,13 +455,20 @@ class List(CellKind):
         return map_cells(lambda cell: numeric.to_user(self._items(cell), self.column.dtype), cells)
 
     def to_arrow(self, stored: Array) -> list[Any]:
-        items = self._items(b"".join(stored))
-        item_bytes = items.itemsize * math.prod(self.column.shape)
-        offsets = np.cumsum([0, *map(len, stored)]) // item_bytes
+        bounds = np.cumsum([0, *map(len, stored)])
+        if not self._item_bytes or (bounds % self._item_bytes).any():
+            raise DamagedValueError("holds a list that does not consist of whole items")
+        items, offsets = self._items(b"".join(stored)), bounds // self._item_bytes
         nested = nested_lists(numeric.to_numpy(items, self.column.dtype))
         return [pa.LargeListArray.from_arrays(offsets, nested)]
 
+    @cached_property
+    def _item_bytes(self) -> int:
+        return element_dtype(self.column.dtype).itemsize * math.prod(self.column.shape)
+
     def _items(self, data: bytes) -> Array:
+        if not self._item_bytes or len(data) % self._item_bytes:
+            raise MalformedError("a list does not consist of whole items")
         items = np.frombuffer(bytearray(data), element_dtype(self.column.dtype))
         return items.reshape(-1, *self.column.shape)
 
@@ -459,9 +487,19 @@ class Object(CellKind):
         except Exception as error:
             raise ValueError(f"has a value that cannot be pickled: {error}") from error
 
-    def to_numpy(self, stored: Array) -> Array:
-        """Errors pass through: they come from the objects' own code, and not from damage."""
-        return map_cells(pickle.loads, stored)
+    def decode(self, cells: Array) -> Array:
+        try:
+            return map_cells(pickle.loads, cells)
+        except Exception:
+            self.check_decodes(cells)
+            raise  # The pickles are whole, so the error comes from the objects' own code.
+
+    def check_decodes(self, stored: Array) -> None:
+        """Goes through each pickle's instructions, without running them."""
+        with malformed_on(ValueError):
+            for cell in stored.flat:
+                for _ in pickletools.genops(cell):
+                    pass
 
     def check_usable(self, name: str, *, trusted: bool) -> None:
         if not trusted:

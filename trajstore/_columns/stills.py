@@ -4,6 +4,7 @@ import io
 import struct
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from trajstore._arrays import Array
 from trajstore._columns.codecs import ImageCodec
+from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import Column
 from trajstore.errors import needs_extra
 
@@ -93,22 +95,20 @@ def column_of(file: bytes) -> Column:
 
 def _read_header(file: bytes) -> tuple[str, tuple[int, ...]]:
     """The dtype and shape that a file declares. Raises if the file is cut short."""
+    if not is_file(file):
+        raise MalformedError("has a frame that is neither a JPEG nor a PNG file")
     try:
         if file.startswith(_JPEG):
             (height, width, channels), dtype = _jpeg_shape(file), "uint8"
-        elif file.startswith(_PNG):
+        else:
             width, height, bits, colour = struct.unpack_from(">IIBB", file, 16)
             channels = _PNG_CHANNELS.get(colour, 3)
             if colour in (0, 2, 3) and b"tRNS" in file[: file.find(b"IDAT")]:
                 channels += 1
             dtype = "uint16" if bits == 16 else "uint8"
             file.rindex(b"IEND", -12)
-        else:
-            raise TypeError
-    except TypeError:
-        raise ValueError("has a frame that is neither a JPEG nor a PNG file") from None
     except (ValueError, IndexError, struct.error):
-        raise ValueError("has a JPEG or PNG frame that is cut short or damaged") from None
+        raise MalformedError("has a JPEG or PNG frame that is cut short or damaged") from None
     return dtype, (height, width) if channels == 1 else (height, width, channels)
 
 
@@ -129,7 +129,7 @@ def check_file(column: Column, file: bytes) -> None:
         return
     is_grey_as_colour = file.startswith(_JPEG) and wanted == (found[0], (*found[1], 3))
     if not is_grey_as_colour:
-        raise ValueError(
+        raise MalformedError(
             f"holds {column.dtype}{list(column.shape)}, but has a frame of "
             f"{found[0]}{list(found[1])}"
         )
@@ -137,7 +137,7 @@ def check_file(column: Column, file: bytes) -> None:
 
 def _file_layout(column: Column) -> tuple[str, tuple[int, ...]]:
     """The dtype and shape of the column's files. A float32's four bytes are stored as RGBA."""
-    if column.dtype == "float32":
+    if column.dtype == "float32" and column.shape[2:] in ((), (1,)):
         return "uint8", (*column.shape[:2], 4)
     return str(column.dtype), column.shape[:2] if column.shape[2:] == (1,) else column.shape
 
@@ -146,28 +146,39 @@ def decode(column: Column, file: bytes, frame: Array) -> None:
     """Decode `file` into a contiguous `frame`, scaling it to fit. This releases the GIL."""
     if frame.shape == column.shape:
         _decode_full_size(column, file, frame)
-    elif file.startswith(_JPEG):
-        _decode_scaled_jpeg(column, file, frame)
-    else:
-        whole = np.empty(column.shape, frame.dtype)
-        _decode_full_size(column, file, whole)
-        _scale(whole, frame)
+        return
+    if file.startswith(_JPEG):
+        # If Pillow refuses the file, the full decoder has the last word on whether it is damaged.
+        with suppress(OSError):
+            _decode_scaled_jpeg(column, file, frame)
+            return
+    whole = np.empty(column.shape, frame.dtype)
+    _decode_full_size(column, file, whole)
+    _scale(whole, frame)
 
 
 def _decode_full_size(column: Column, file: bytes, frame: Array) -> None:
     library, (dtype, shape) = _imagecodecs(), _file_layout(column)
     out = frame.reshape(-1).view(dtype).reshape(shape)
-    if file.startswith(_JPEG):
-        spaces = library.JPEG8.CS
-        colours = spaces.EXT_BGR if column.bgr else spaces.RGB
-        space = spaces.GRAYSCALE if len(shape) == 2 else colours
-        result = library.jpeg8_decode(file, outcolorspace=space, out=out)
-    else:
-        result = library.png_decode(file, out=out)
-        if column.bgr:
-            out[:] = out[..., ::-1].copy()
+    try:
+        if file.startswith(_JPEG):
+            spaces = library.JPEG8.CS
+            colours = spaces.EXT_BGR if column.bgr else spaces.RGB
+            space = spaces.GRAYSCALE if len(shape) == 2 else colours
+            result = library.jpeg8_decode(file, outcolorspace=space, out=out)
+        else:
+            result = library.png_decode(file, out=out)
+            if column.bgr:
+                out[:] = out[..., ::-1].copy()
+    except UnicodeDecodeError as error:  # imagecodecs garbles some of libpng's refusals.
+        raise MalformedError("a frame cannot be decoded") from error
+    except (library.Jpeg8Error, library.PngError) as error:
+        raise MalformedError(f"a frame cannot be decoded: {error}") from error
+    except ValueError:
+        check_file(column, file)  # The file is to blame only if it does not fit `out`.
+        raise
     if result.nbytes != out.nbytes or result.shape[:2] != shape[:2]:
-        raise ValueError(f"a frame has the shape {result.shape}, not {shape}")
+        raise MalformedError(f"a frame has the shape {result.shape}, not {shape}")
 
 
 def _decode_scaled_jpeg(column: Column, file: bytes, frame: Array) -> None:
@@ -176,7 +187,7 @@ def _decode_scaled_jpeg(column: Column, file: bytes, frame: Array) -> None:
     pillow, size = _pillow(), frame.shape[1::-1]
     mode = "RGB" if column.shape[2:] == (3,) else "L"
     with pillow.open(io.BytesIO(file), formats=["JPEG"]) as picture:
-        _, box = picture.draft(mode, size)
+        _, box = picture.draft(mode, size) or (None, None)
         scaled = picture.resize(size, pillow.Resampling.BILINEAR, box).convert(mode)
     pixels = np.asarray(scaled).reshape(frame.shape)
     frame[...] = pixels[..., ::-1] if column.bgr else pixels

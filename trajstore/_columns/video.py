@@ -4,6 +4,7 @@ Packets can be cut, picked and stored again without being decoded.
 """
 
 import base64
+import errno
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ import numpy as np
 
 from trajstore._arrays import Array
 from trajstore._columns.codecs import ImageCodec
+from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import Column
 from trajstore._system import THREADS, Lock
-from trajstore.errors import needs_extra
+from trajstore.errors import UnsupportedError, needs_extra
 
 DECODERS = {"h264": "h264", "hevc": "hevc", "av1": "libdav1d", "vp9": "vp9", "mpeg4": "mpeg4"}
 """FFmpeg's decoder for each codec. A store cannot make it run any other."""
@@ -43,10 +45,10 @@ class VideoStream:
     @classmethod
     def parse(cls, record: Mapping[str, Any]) -> Self:
         if record["codec"] not in DECODERS:
-            raise ValueError(f"it has a video of the unknown codec {record['codec']!r}")
+            raise MalformedError(f"it has a video of the unknown codec {record['codec']!r}")
         numbers = [record[key] for key in ("height", "width", "color_range", "colorspace")]
         if not all(type(number) is int and 0 <= number <= MAX_SIDE for number in numbers):
-            raise ValueError("it has a video of an impossible size or colour")
+            raise MalformedError("it has a video of an impossible size or colour")
         return cls(record["codec"], base64.b64decode(record["setup"], validate=True), *numbers)
 
     def record(self) -> dict[str, Any]:
@@ -87,6 +89,13 @@ def pixel_format(column: Column) -> str:
     return "bgr24" if column.bgr else "rgb24"
 
 
+def _can_hold(column: Column) -> bool:
+    """Whether video can hold the column's frames."""
+    shape = column.shape
+    is_picture = len(shape) >= 2 and shape[2:] in ((), (1,), (3,)) and 0 not in shape
+    return column.dtype == "uint8" and is_picture and max(shape) <= MAX_SIDE
+
+
 def import_av() -> Any:
     """PyAV, which is imported when it is first needed."""
     with needs_extra("video"):
@@ -107,6 +116,8 @@ _lock = Lock()
 def decode(column: Column, frames: Sequence[Frame], outs: Sequence[Array]) -> None:
     """Decode some `frames` of one group into `outs`, scaling them to fit."""
     group = frames[0].group
+    if not _can_hold(column):
+        raise MalformedError(f"it has a video for a column of {column}s")
     outs_by_number: dict[int, list[Array]] = {}
     for frame, out in zip(frames, outs, strict=True):
         outs_by_number.setdefault(frame.number, []).append(out)
@@ -136,7 +147,11 @@ def _return_decoder(decoder: "_Decoder") -> None:
 class _Decoder:
     def __init__(self, stream: VideoStream) -> None:
         self.stream, self._av = stream, import_av()
-        self._context = context = self._av.CodecContext.create(DECODERS[stream.codec], "r")
+        if (name := DECODERS[stream.codec]) not in self._av.codecs_available:
+            raise UnsupportedError(
+                f"this PyAV lacks the decoder {name}: install its wheel with pip"
+            )
+        self._context = context = self._av.CodecContext.create(name, "r")
         context.thread_count = 1  # Groups are decoded side by side instead.
         context.extradata = stream.setup or None
         context.color_range, context.colorspace = stream.color_range, stream.colorspace
@@ -153,14 +168,16 @@ class _Decoder:
                 if picture.pts != count or picture.is_corrupt:
                     break
                 if (picture.height, picture.width) != size:
-                    raise ValueError(f"a frame of its video is not of the size {size}")
+                    raise MalformedError(f"a frame of its video is not of the size {size}")
                 yield picture
                 count += 1
                 if count == len(packets):
                     return
         except self._av.FFmpegError as error:
-            raise ValueError(f"a packet of its video cannot be decoded: {error}") from error
-        raise ValueError("a packet of its video does not decode to a whole frame")
+            if error.errno == errno.ENOMEM:
+                raise MemoryError("there is no memory to decode a video") from error
+            raise MalformedError(f"a packet of its video cannot be decoded: {error}") from error
+        raise MalformedError("a packet of its video does not decode to a whole frame")
 
     def _decode_packets(self, packets: list[bytes]) -> Iterator[Any]:
         self._context.flush_buffers()  # So that no frame of another group can show through.
@@ -222,12 +239,10 @@ class VideoCodec(ImageCodec):
     feature = "video"
 
     def check_column(self, column: Column) -> None:
-        shape = column.shape
-        is_picture = len(shape) >= 2 and shape[2:] in ((), (1,), (3,)) and 0 not in shape
-        if column.dtype != "uint8" or not is_picture or max(shape) > MAX_SIDE:
+        if not _can_hold(column):
             raise ValueError(
-                f"holds {column.dtype}{list(shape)}, but Video takes frames [height, width] or "
-                f"[height, width, channels] of uint8 with 1 or 3 channels, up to {MAX_SIDE} a "
+                f"holds {column.dtype}{list(column.shape)}, but Video takes frames [height, width] "
+                f"or [height, width, channels] of uint8 with 1 or 3 channels, up to {MAX_SIDE} a "
                 "side. Png() keeps depth without loss"
             )
         import_av()

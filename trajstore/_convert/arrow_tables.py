@@ -1,6 +1,6 @@
 """Tables with a row for each step: reads Arrow and pandas, and exports to Parquet and Ray."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,13 @@ from trajstore._arrays import Array
 from trajstore._columns import images
 from trajstore._columns.codec_table import codec_of
 from trajstore._columns.kinds import DamagedValueError, kind_of
+from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import MAX_DEPTH, Column, Schema, is_under
 from trajstore._columns.values import damage_in
 from trajstore._convert import convention, export
 from trajstore._convert.export import Notices, new_path
 from trajstore._display import progress_bar
-from trajstore._read import sizes, step_table
+from trajstore._read import step_table
 from trajstore._read.selection import Selection, StepBlock, read_block, rows_per_block
 from trajstore._storage.location import PathLike
 from trajstore.errors import UnsupportedError, needs_extra
@@ -117,9 +118,9 @@ def to_parquet(selection: Selection, dest: PathLike) -> None:
 
     def to_arrow(name: str, rows: Array) -> list[Any]:
         column = schema[name]
-        if name not in as_files:
-            return kind_of(column).to_arrow(rows)
         with damage_in(name):
+            if name not in as_files:
+                return kind_of(column).to_arrow(rows)
             return kind_of(column._as_files).to_arrow(_lossless_files(column, rows))
 
     def batch(first: int, size: int) -> Any:
@@ -146,7 +147,7 @@ def _lossless_files(column: Column, cells: Array) -> Array:
     """The stored JPEG and PNG files as they are, and a video's frames as PNG files."""
     try:
         return images.encode(column, codec_of(images.LOSSLESS), cells)
-    except ValueError as error:
+    except MalformedError as error:
         raise DamagedValueError(f"has a damaged frame: {error}") from error
 
 
@@ -219,12 +220,4 @@ def _table_notices(selection: Selection, format: str, held_metadata: list[str]) 
     notices.add_list(copies, "The final values are in each episode's last row of")
     export.note_attributes(selection, format, notices)
     export.note_descriptions(selection, format, notices, held_metadata)
-    if selection.undecoded:
-        found = sizes.sizes(selection)
-        videos = [x for x in schema if x in selection.undecoded and _has_video(found[x].encodings)]
-        notices.add_list(videos, "encoded() gives videos as JPEG files, with some loss")
     return notices
-
-
-def _has_video(encodings: Iterable[str]) -> bool:
-    return bool(set(encodings) - {"jpeg", "png"})

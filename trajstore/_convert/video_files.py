@@ -14,10 +14,9 @@ from trajstore._columns.codec_table import codec_of
 from trajstore._columns.codecs import Config
 from trajstore._columns.schema import Column
 from trajstore._columns.values import StoredValues
-from trajstore._columns.video import DECODERS, MAX_SIDE, Frame, VideoStream, frames_of
+from trajstore._columns.video import DECODERS, MAX_SIDE, VideoStream, frames_of
 from trajstore._convert.reader import check_size, read_errors
 from trajstore._storage.location import Location
-from trajstore._system import in_parallel
 from trajstore.errors import SchemaError, needs_extra
 
 _BLOCK_BYTES = 32 << 20
@@ -191,15 +190,7 @@ class Clip:
 
 def check_frames(frames: StoredValues) -> None:
     """Decode files or packets as a read would, on threads. Raises if any is damaged."""
-    column, cells = frames.column, frames.rows
-
-    def decode(task: list[int]) -> None:
-        if isinstance(cells[task[0]], Frame):
-            task = task[-1:]  # A group's last frame needs all the packets before it.
-        scratch = np.empty(column.shape, column._array_dtype)
-        images.decode(column, list(cells[task]), [scratch] * len(task))
-
-    in_parallel(decode, images.decode_tasks(column, cells, range(len(cells))))
+    images.check_decodes(frames.column, frames.rows)
 
 
 class PacketIndex:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from trajstore._arrays import run_lengths, run_starts
+from trajstore._columns.malformed import ARROW_ERRORS, JSON_ERRORS, MalformedError, malformed_on
 from trajstore._columns.schema import TIME_DTYPES, Column, Schema, check_names
 from trajstore._format.header import (
     ATTRS_FEATURE,
@@ -110,7 +111,7 @@ def seal(file: io.BytesIO) -> bytes:
 def check_checksum(data: bytes) -> None:
     file, at = memoryview(data), _footer_offset(data) - 8
     if at < 0 or _checksum(file[:at], file[at + 8 :]) != file[at : at + 8]:
-        raise ValueError("its checksum does not match")
+        raise MalformedError("its checksum does not match")
 
 
 def _footer_offset(file: bytes | memoryview) -> int:
@@ -125,26 +126,36 @@ def _checksum(head: memoryview, tail: memoryview) -> bytes:
 def decode(data: bytes) -> Entry:
     """Parse a file of the log. Raises unless it is intact, and its numbers are within limits."""
     check_checksum(data)
-    file = pa.ipc.open_file(pa.py_buffer(data), options=pa.ipc.IpcReadOptions(use_threads=False))
-    stored = file.schema
-    record = json.loads(stored.metadata[b"trajstore"])
-    header = Header.parse(record)
-    if file.num_record_batches != 1:
-        raise ValueError("it does not hold one record batch")
-    fields = ARROW_SCHEMA.append(_BEGINS) if "begins" in stored.names else ARROW_SCHEMA
-    names = fields.names
-    batch = file.get_batch(0).select(names)
-    batch.validate(full=True)
-    arrays = dict(zip(names, batch.columns, strict=True))
+    with malformed_on(*ARROW_ERRORS):
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        file = pa.ipc.open_file(pa.py_buffer(data), options=options)
+        metadata = file.schema.metadata
+    with malformed_on(*JSON_ERRORS):
+        record = json.loads(metadata[b"trajstore"])
+        header = Header.parse(record)
+        segments = tuple(map(Segment.from_record, record.get("segments", ())))
+        keys = {x["name"]: str(x["key"]) for x in record.get("schema", ()) if "key" in x}
+        schema = _parse_schema(record["schema"]) if "schema" in record else None
+    arrays = _read_arrays(file)
     attrs = arrays.pop("attrs")
-    if not batch.schema.equals(fields) or any(array.null_count for array in arrays.values()):
-        raise ValueError("its columns are not those of a table of pieces")
-    segments = tuple(map(Segment.from_record, record.get("segments", ())))
+    if any(array.null_count for array in arrays.values()):
+        raise MalformedError("a piece lacks a number")
     columns = {name: array.to_numpy(zero_copy_only=False) for name, array in arrays.items()}
-    columns.setdefault("begins", np.zeros(len(batch), bool))
-    keys = {x["name"]: str(x["key"]) for x in record.get("schema", ()) if "key" in x}
-    schema = _parse_schema(record["schema"]) if "schema" in record else None
+    columns.setdefault("begins", np.zeros(len(attrs), bool))
     return Entry(header, schema, segments, _check_pieces(Table(**columns), segments), attrs, keys)
+
+
+@malformed_on(*ARROW_ERRORS, KeyError)
+def _read_arrays(file: Any) -> dict[str, Any]:
+    """The columns of an Arrow file of pieces, by name."""
+    if file.num_record_batches != 1:
+        raise MalformedError("it does not hold one record batch")
+    fields = ARROW_SCHEMA.append(_BEGINS) if "begins" in file.schema.names else ARROW_SCHEMA
+    batch = file.get_batch(0).select(fields.names)
+    batch.validate(full=True)
+    if not batch.schema.equals(fields):
+        raise MalformedError("its columns are not those of a table of pieces")
+    return dict(zip(fields.names, batch.columns, strict=True))
 
 
 def _parse_schema(records: list[dict[str, Any]]) -> Schema:
@@ -154,10 +165,13 @@ def _parse_schema(records: list[dict[str, Any]]) -> Schema:
         )
         for record in records
     }
+    for column in schema.values():
+        if (type(column.kind), type(column.final), type(column.bgr)) != (str, bool, bool):
+            raise MalformedError("a column's description has a value of the wrong type")
     try:
         check_names(schema)
     except SchemaError as error:
-        raise ValueError(str(error)) from None
+        raise MalformedError(str(error)) from None
     return schema
 
 
@@ -171,12 +185,14 @@ def _check_pieces(pieces: Table, segments: tuple[Segment, ...]) -> Table:
         slot, end_row = np.where(is_trimmed, 0, slot), end_row + is_trimmed
     numbers = [pieces.episode, pieces.step, pieces.length, pieces.segment, pieces.row, slot]
     if max(column.view(np.uint64).max() for column in numbers) >= MAX_NUMBER:
-        raise ValueError("a piece has a number that is negative or too large")
+        raise MalformedError("a piece has a number that is negative or too large")
+    if pieces.segment.max() >= len(segments):
+        raise MalformedError("a piece lies in a segment that is not listed")
     # Pieces of one segment mostly stand together, and are checked together.
     runs = run_starts(pieces.segment)
     records = np.array([(one.id, one.rows, one.pieces) for one in segments], dtype=np.int64)
     ids, rows, slots = records[pieces.segment[runs]].T
     ends, last_slots = (np.maximum.reduceat(x, runs) for x in (end_row, slot))
     if pieces.length.min() < 1 or (ends > rows).any() or (last_slots >= slots).any():
-        raise ValueError("a piece lies outside its segment")
+        raise MalformedError("a piece lies outside its segment")
     return pieces.replace(segment=ids.repeat(run_lengths(runs, len(pieces))))

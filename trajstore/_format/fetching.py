@@ -18,13 +18,14 @@ from cachetools import LRUCache
 
 from trajstore._columns.codec_table import codec_of_chain
 from trajstore._columns.codecs import Attachment, TensorCodec
+from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import Column
 from trajstore._format import manifest, shard
 from trajstore._format.manifest import Member, Segment
 from trajstore._format.shard import Shard
 from trajstore._storage import Storage
 from trajstore._system import Lock
-from trajstore.errors import CorruptionError, Error, storage_errors
+from trajstore.errors import CorruptionError, storage_errors
 
 Key = tuple[Any, ...]
 """A key in a `Cache`. Its first element is a segment's id."""
@@ -185,8 +186,8 @@ class Fetcher:
             return known
         [text] = self.fetch([(member.file, copy.offset, copy.size)])
         with self.damage_in(member.file):
-            if hashlib.sha256(text).hexdigest() != copy.sha256:
-                raise ValueError(f"the checksum of its {copy.key} does not match")
+            if hashlib.sha256(text).hexdigest() != copy.sha256 or not text.isascii():
+                raise MalformedError(f"the checksum of its {copy.key} does not match")
             codec = codec.with_attachment(Attachment(text.decode(), copy.sha256, copy.fields))
         self.known_shards.codecs[copy.sha256] = codec
         return codec
@@ -211,12 +212,10 @@ class Fetcher:
 
     @contextmanager
     def damage_in(self, file: str) -> Iterator[None]:
-        """Report any error in parsing or decoding as a `CorruptionError` that names `file`."""
+        """Report malformed bytes as a `CorruptionError` that names `file`."""
         try:
             yield
-        except Error:
-            raise
-        except Exception as error:
+        except MalformedError as error:
             raise self.damage_error(file, error) from error
 
     def damage_error(self, file: str, cause: object) -> CorruptionError:

@@ -20,9 +20,6 @@ from trajstore._format.plan import Addresses
 from trajstore._format.shard import Shard
 from trajstore._system import in_parallel
 
-_VIDEO_AS_FILES = stills.JpegCodec({"id": stills.JpegCodec.id, "quality": 95})
-"""Encodes the frames of a video for a reader that asks for files."""
-
 OutputRow = tuple[Array, int]
 """An output array, and the number of a row in it."""
 
@@ -89,9 +86,8 @@ def gather(files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: in
                 if wants_pixels:
                     images.decode(column, cells, [out[row] for out, row in targets])
                 else:
-                    if wants_files and unit.stream is not None:
-                        frames = images.decode_flat(column, cells)
-                        cells = [_VIDEO_AS_FILES.encode_frame(column, x) for x in frames]
+                    if wants_files and (unit.stream or column.bgr):
+                        cells = images.as_plain_files(column, cells)
                     for (out, row), cell in zip(targets, cells, strict=True):
                         out[row] = cell
             # A frame that is wanted more than once is copied from its first place.
@@ -99,7 +95,7 @@ def gather(files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: in
                 for other_out, other_row in others:
                     other_out[other_row] = out[row]
 
-    decodes = wants_pixels or (wants_files and any(unit.stream for unit in units))
+    decodes = wants_pixels or (wants_files and (column.bgr or any(x.stream for x in units)))
     count = max(1, images.TASK_BYTES // column._row_bytes) if decodes else len(fetched)
     in_parallel(fill, [fetched[at : at + count] for at in range(0, len(fetched), count)], threads)
 

@@ -15,6 +15,7 @@ from uuid import uuid4
 
 from google_crc32c import value as crc32c
 
+from trajstore._columns.malformed import MalformedError
 from trajstore._format.entry import Entry, check_checksum, decode, encode, features_of
 from trajstore._format.header import MAX_WRITERS, Header, Settings, writer_name
 from trajstore._format.state import State
@@ -22,7 +23,6 @@ from trajstore._storage import Storage
 from trajstore._system import Lock, concurrently
 from trajstore.errors import (
     CorruptionError,
-    Error,
     StoreNotFoundError,
     UncertainCommitError,
     storage_errors,
@@ -111,12 +111,10 @@ class LogFiles:
 
     @contextmanager
     def reporting_damage(self, file: str) -> Iterator[None]:
-        """Report any failure to interpret the bytes of `file` as a `CorruptionError`."""
+        """Report malformed bytes as a `CorruptionError` that names `file`."""
         try:
             yield
-        except Error:
-            raise
-        except Exception as error:
+        except MalformedError as error:
             url = f"{self.storage.url}/{file}"
             raise CorruptionError(f"{url} is damaged ({error})", file=url) from error
 
@@ -269,7 +267,7 @@ class Log:
     def _is_sound(self, checkpoint: int) -> bool:
         try:
             check_checksum(self.files.read(checkpoint_file(checkpoint)) or b"")
-        except ValueError:
+        except MalformedError:
             return False
         return True
 
@@ -322,7 +320,7 @@ class Log:
         with self.files.reporting_damage(file):
             start = State().after(decode(data))
             if start.number != number:
-                raise ValueError(f"it holds entry {start.number}")
+                raise MalformedError(f"it holds entry {start.number}")
         self._checkpoint = number
         state = self._follow(start, last)
         if state is None or state.number < last:

@@ -14,6 +14,7 @@ from google_crc32c import value as crc32c
 
 from trajstore._columns.codec_table import codec_of_chain
 from trajstore._columns.codecs import Chain, TensorCodec
+from trajstore._columns.malformed import JSON_ERRORS, MalformedError, malformed_on
 from trajstore._format import video_index
 
 MAX_ROWS = 1 << 22
@@ -49,13 +50,13 @@ class Segment:
     def __post_init__(self) -> None:
         name, *numbers = (getattr(self, key) for key in _REQUIRED_FIELDS)
         if not FILE_NAME.fullmatch(f"{name}.zarr.zip"):
-            raise ValueError(f"{name!r} is not the name of a segment")
+            raise MalformedError(f"{name!r} is not the name of a segment")
         if not _are_natural(*numbers) or not 0 < self.pieces <= self.rows <= MAX_ROWS:
-            raise ValueError(f"segment {name} declares impossible sizes")
+            raise MalformedError(f"segment {name} declares impossible sizes")
         if self.manifest_offset + self.manifest_size > self.size:
-            raise ValueError(f"segment {name} is smaller than its manifest")
+            raise MalformedError(f"segment {name} is smaller than its manifest")
         if any((x.rows, x.pieces, x.joined) != (self.rows, self.pieces, ()) for x in self.joined):
-            raise ValueError(f"segment {name} is joined with a file of other rows")
+            raise MalformedError(f"segment {name} is joined with a file of other rows")
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
@@ -158,13 +159,14 @@ class Member:
     video: video_index.VideoDescription | None
 
 
+@malformed_on(*JSON_ERRORS)
 def parse(segment: Segment, owner: int, data: bytes) -> dict[tuple[str, int], Member]:
     """The members in the manifest `data`, by column key and array.
 
     `segment` is the record of the file, and `owner` the id of the segment that it belongs to.
     """
     if crc32c(data) != segment.manifest_crc32c:
-        raise ValueError("the checksum of its manifest does not match")
+        raise MalformedError("the checksum of its manifest does not match")
     members = {}
     for name, roles in json.loads(data)["attributes"]["trajstore"]["columns"].items():
         for role in ("steps", "final"):
@@ -177,12 +179,12 @@ def parse(segment: Segment, owner: int, data: bytes) -> dict[tuple[str, int], Me
 def _parse_member(segment: Segment, owner: int, is_final: bool, entry: dict[str, Any]) -> Member:
     offset, size, chunk_rows = entry["offset"], entry["size"], entry.get("chunk_rows", 0)
     if not _are_natural(offset, size) or offset + size > segment.size:
-        raise ValueError("its manifest points outside it")
+        raise MalformedError("its manifest points outside it")
     if not _are_natural(chunk_rows):
-        raise ValueError(f"it declares chunks of {chunk_rows} rows")
+        raise MalformedError(f"it declares chunks of {chunk_rows} rows")
     codecs = list(entry["codecs"]) if chunk_rows else []
     if not all(isinstance(config["id"], str) for config in codecs):
-        raise ValueError("its manifest has a codec without a name")
+        raise MalformedError("its manifest has a codec without a name")
     rows = segment.pieces if is_final else segment.rows
     blocks = _parse_blocks(entry["blocks"], rows, offset, size) if "blocks" in entry else ()
     array = 2 * owner + is_final
@@ -195,7 +197,7 @@ def _parse_member(segment: Segment, owner: int, is_final: bool, entry: dict[str,
 def _parse_attachment(segment: Segment, key: str, entry: dict[str, Any]) -> AttachmentCopy:
     offset, size = entry["offset"], entry["size"]
     if not _are_natural(offset, size) or offset + size > segment.size:
-        raise ValueError("its manifest points outside it")
+        raise MalformedError("its manifest points outside it")
     others = {name: x for name, x in entry.items() if name not in ("offset", "size", "sha256")}
     return AttachmentCopy(key, offset, size, str(entry["sha256"]), others)
 
@@ -206,7 +208,7 @@ def _parse_blocks(
     """The blocks of a table of `rows` rows that has `table_size` bytes from `start` on."""
     firsts = [block[0] for block in listed] + [rows]
     if firsts[0] != 0:
-        raise ValueError("a table's first rows are in no block")
+        raise MalformedError("a table's first rows are in no block")
     blocks = []
     for (first, offset, size, checksum), end in zip(listed, firsts[1:], strict=True):
         if (
@@ -214,7 +216,7 @@ def _parse_blocks(
             or first >= end
             or not 0 < size <= table_size - offset
         ):
-            raise ValueError("a table's blocks are out of order or outside it")
+            raise MalformedError("a table's blocks are out of order or outside it")
         blocks.append(TableBlock(first, end, start + offset, size, checksum))
     return tuple(blocks)
 

@@ -20,6 +20,7 @@ from google_crc32c import value as crc32c
 from trajstore._arrays import Array, Ints
 from trajstore._columns.codecs import Codec, TensorCodec
 from trajstore._columns.kinds import kind_of
+from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import Column, Schema, ancestors
 from trajstore._format import compiled, image_arrays, table_arrays, tensor_arrays
 from trajstore._format.fetching import Cache, Fetcher, ShardCache
@@ -94,8 +95,12 @@ def build(
                 column, codec = schema[name], codecs.get(name)
                 try:
                     array = layout_of(column).write(column, parts, firsts[role], codec, exact)
+                except MalformedError as error:
+                    raise SchemaError(f"column {name!r} cannot be encoded: {error}") from error
                 except Exception as error:
-                    if codec is None or isinstance(error, MemoryError | ImportError):
+                    # A user's codec may refuse the values with any error.
+                    is_ours = not isinstance(codec, TensorCodec)
+                    if is_ours or isinstance(error, MemoryError | ImportError):
                         raise
                     raise SchemaError(f"the codec of column {name!r} failed: {error!r}") from error
                 columns[name][role] = archive.add_array(path, array)

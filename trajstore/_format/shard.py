@@ -14,6 +14,7 @@ from google_crc32c import value as crc32c
 from trajstore._arrays import Array, Ints
 from trajstore._columns.codecs import ZARR_BYTES, Buffer, Config, TensorCodec
 from trajstore._columns.kinds import kind_of
+from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import MAX_ROW_BYTES, Column
 from trajstore._format import compiled, video_index
 from trajstore._format.manifest import Member
@@ -48,7 +49,7 @@ def assemble(chunks: list[bytes]) -> bytes:
 def strip_checksum(chunk: Buffer) -> Buffer:
     """`chunk` without the checksum that ends it. Raises unless it is intact."""
     if crc32c(chunk) != RESIDUE:
-        raise ValueError("a checksum does not match")
+        raise MalformedError("a checksum does not match")
     return chunk[:-4]
 
 
@@ -83,12 +84,14 @@ def index_range(member: Member, column: Column) -> tuple[str, int, int] | None:
         size = member.video.table_size
         return member.file, member.offset + member.size - size, size
     chunk_bytes = member.chunk_rows * column._row_bytes
-    if not 0 < chunk_bytes <= MAX_ROW_BYTES:
-        raise ValueError(f"it declares chunks of {member.chunk_rows} rows")
+    if not 0 < chunk_bytes <= MAX_ROW_BYTES or (
+        member.chunk_rows > 1 and kind_of(column).has_files
+    ):
+        raise MalformedError(f"it declares chunks of {member.chunk_rows} rows")
     chunks = math.ceil(member.rows / member.chunk_rows)
     size = 16 * chunks + 4
     if size > member.size:
-        raise ValueError("a shard is smaller than its index")
+        raise MalformedError("a shard is smaller than its index")
     is_raw = kind_of(column).is_chunked and not member.codecs
     if is_raw and member.size == chunks * (chunk_bytes + 4) + size:
         return None
@@ -146,7 +149,7 @@ def _chunk_offsets(member: Member, index: Buffer) -> Ints:
     offsets = np.concatenate([[0], sizes.cumsum()])
     in_order = (starts == offsets[:-1]).all() and 4 < sizes.min() <= sizes.max() <= member.size
     if not in_order or offsets[-1] + len(index) + 4 != member.size:
-        raise ValueError("a shard's chunks are not contiguous and in order")
+        raise MalformedError("a shard's chunks are not contiguous and in order")
     offsets += member.offset
     return offsets
 

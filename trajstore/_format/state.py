@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trajstore._arrays import Ints
+from trajstore._columns.malformed import malformed_on
 from trajstore._columns.schema import Schema
 from trajstore._format.attributes import Attributes
 from trajstore._format.entry import Entry
@@ -96,6 +97,7 @@ class State:
         """Whether the segment file of that name must not be deleted."""
         return name in self.retired or name in self.tags.pins or name in self.files
 
+    @malformed_on(ValueError, LookupError)
     def after(self, entry: Entry) -> "State":
         """The next state. Raises if the entry cannot follow this one."""
         header = entry.header

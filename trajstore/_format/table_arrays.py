@@ -13,6 +13,7 @@ from trajstore._arrays import Array, Ints, run_starts
 from trajstore._columns.cells import cell_sizes, raw_bytes
 from trajstore._columns.codecs import Codec
 from trajstore._columns.kinds import kind_of
+from trajstore._columns.malformed import ARROW_ERRORS, MalformedError, malformed_on
 from trajstore._columns.schema import Column
 from trajstore._format.fetching import Fetcher
 from trajstore._format.manifest import EncodedArray, Member, TableBlock
@@ -96,12 +97,13 @@ def _read_cells(files: Fetcher, wanted: Addresses, cell_type: Any) -> Array:
 
 def _decode(block: TableBlock, data: bytes, cell_type: Any) -> Array:
     if crc32c(data) != block.crc32c:
-        raise ValueError("a checksum does not match")
-    batch = pa.ipc.read_record_batch(pa.py_buffer(data), _schema(cell_type))
-    batch.validate(full=True)
+        raise MalformedError("a checksum does not match")
+    with malformed_on(*ARROW_ERRORS):
+        batch = pa.ipc.read_record_batch(pa.py_buffer(data), _schema(cell_type))
+        batch.validate(full=True)
     rows = block.end - block.first
     if batch.num_rows != rows or batch[0].null_count:
-        raise ValueError(f"a block does not hold the {rows} values that it should")
+        raise MalformedError(f"a block does not hold the {rows} values that it should")
     return np.fromiter(batch[0].to_pylist(), object, rows)
 
 

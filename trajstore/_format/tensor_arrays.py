@@ -10,6 +10,7 @@ from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints
 from trajstore._columns.codecs import DEFAULT, RAW, TASK_BYTES, Buffer, Codec, TensorCodec
+from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import Column
 from trajstore._format import shard
 from trajstore._format.fetching import Fetcher
@@ -76,7 +77,7 @@ def gather(files: Fetcher, wanted: Addresses, outs: Sequence[Array], threads: in
 def _decode_or_name_damage(files: Fetcher, spans: list[Span], fetched: list[bytes]) -> Array:
     try:
         return _decode(files.column, spans, fetched)
-    except Exception:
+    except MalformedError:
         for span, data in zip(spans, fetched, strict=True):
             with files.damage_in(span[0].file):  # One at a time, to find the file.
                 _decode(files.column, [span], [data])
@@ -100,7 +101,7 @@ def _decode(column: Column, spans: list[Span], fetched: list[bytes]) -> Array:
             stop = bound - base
             chunk = chunks[start:stop]
             if crc32c(chunk) != RESIDUE:
-                raise ValueError("a checksum does not match")
+                raise MalformedError("a checksum does not match")
             encoded.append(chunk[:-4])
             sizes.append(size)
             start = stop

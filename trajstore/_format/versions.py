@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trajstore._arrays import Bools, Ints, integer
+from trajstore._columns.malformed import MalformedError
 from trajstore._display import format_names
 from trajstore._format.entry import Entry, decode, encode
 from trajstore._format.log import LogFiles, checkpoint_file, entry_file
@@ -59,7 +60,7 @@ def load_tag(files: LogFiles, newest: State, tag: Tag) -> State:
     with files.reporting_damage(tag.file):
         state = State().after(decode(data))
         if (state.store, state.number) != (newest.store, tag.number):
-            raise ValueError("it holds another version")
+            raise MalformedError("it holds another version")
     return state
 
 

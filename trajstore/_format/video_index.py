@@ -14,6 +14,7 @@ from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints
 from trajstore._columns.codecs import Buffer
+from trajstore._columns.malformed import MalformedError, malformed_on
 from trajstore._columns.video import MAX_GROUP, Frame, PacketGroup, VideoStream
 
 _FOLLOWS, _FILE = -1, -2
@@ -33,7 +34,7 @@ class VideoDescription:
     def parse(cls, record: dict[str, Any], size: int) -> "VideoDescription":
         chunks, table_size = int(record["chunks"]), int(record["table_size"])
         if not 0 < chunks <= min(size, _MAX_CHUNKS) or not 0 < table_size <= size:
-            raise ValueError("its video declares impossible sizes")
+            raise MalformedError("its video declares impossible sizes")
         return cls(chunks, table_size, tuple(map(VideoStream.parse, record["streams"])))
 
 
@@ -92,18 +93,19 @@ def parse(
 ) -> tuple[Ints, VideoIndex]:
     """The chunks' bounds in a video array of `size` bytes, and its index, from its `table`."""
     chunks = description.chunks
-    if zstandard.frame_content_size(table) != 4 * (2 * chunks + rows):
-        raise ValueError("the table of its video declares the wrong size")
-    numbers = np.frombuffer(zstandard.decompress(table), "<i4").astype(np.int64)
+    with malformed_on(zstandard.ZstdError):
+        if zstandard.frame_content_size(table) != 4 * (2 * chunks + rows):
+            raise MalformedError("the table of its video declares the wrong size")
+        numbers = np.frombuffer(zstandard.decompress(table), "<i4").astype(np.int64)
     sizes, roles, differences = np.split(numbers, [chunks, 2 * chunks])
     offsets, lasts = np.append(0, sizes.cumsum()), differences.cumsum()
     is_laid_out = sizes.min() > 4 and offsets[-1] + description.table_size == size
     are_known = roles.min() >= _FILE and roles.max() < len(description.streams)
     if not is_laid_out or not are_known or lasts.min() < 0 or lasts.max() >= chunks:
-        raise ValueError("the table of its video points outside it")
+        raise MalformedError("the table of its video points outside it")
     firsts = np.maximum.accumulate(np.where(roles == _FOLLOWS, 0, np.arange(chunks)))[lasts]
     max_chunks = np.where(roles[firsts] == _FILE, 1, MAX_GROUP)
     if roles[0] == _FOLLOWS or (lasts - firsts >= max_chunks).any():
-        raise ValueError("a frame of its video has no keyframe")
+        raise MalformedError("a frame of its video has no keyframe")
     places = np.stack([firsts, lasts, roles[firsts]], axis=1).astype(np.int32)
     return offsets, VideoIndex(places, description.streams)

@@ -8,9 +8,11 @@ written. The file has a counter for each column of each segment, and then the co
 decodes a segment's rows under a lock on their counter, so that each is decoded once.
 """
 
+import ctypes
 import mmap
 import os
 import struct
+import sys
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +32,11 @@ if not IS_WINDOWS:
     import fcntl
 
 _COUNTER = struct.Struct("I")
+_IS_LINUX = sys.platform == "linux" and not IS_WINDOWS
+
+# A Python that was built for old systems, as conda's and uv's are, may lack Linux's own names.
+_MFD_CLOEXEC = 1
+_F_OFD_SETLKW = 38
 
 
 def cached_rows(segment: Segment) -> int:
@@ -143,10 +150,10 @@ class SharedColumns:
             if column._is_array and 0 < value_bytes <= budget:
                 offsets[name] = size, size + counter_bytes
                 size += counter_bytes + _round_up_to_pages(value_bytes)
-        if not offsets or not hasattr(os, "memfd_create"):
+        if not offsets or not _IS_LINUX:
             return None
         name = f"trajstore-{uuid4().hex}"
-        descriptor = os.memfd_create(name)
+        descriptor = _create_memory_file(name)
         os.ftruncate(descriptor, size)
         positions = {key: position for position, key in enumerate(state.segments)}
         keys = frozenset(state.stored)
@@ -200,7 +207,18 @@ class SharedFile:
 
         `lockf` would report a deadlock when threads of two processes wait for each other's locks.
         """
-        fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLKW, struct.pack("hhqqq", kind, 0, byte, 1, 0))
+        fcntl.fcntl(self._descriptor, _F_OFD_SETLKW, struct.pack("hhqqq", kind, 0, byte, 1, 0))
+
+
+def _create_memory_file(name: str) -> int:
+    """`os.memfd_create`, taken from the C library."""
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        raise OSError("the C library has no memfd_create")
+    descriptor: int = create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
 
 
 def _round_up_to_pages(size: int) -> int:

@@ -1,6 +1,5 @@
 """A selection, which is some episodes and columns of one state, and reading it in blocks."""
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,8 +23,6 @@ from trajstore.errors import ArgumentError, ArgumentTypeError, MissingEpisodeErr
 
 if TYPE_CHECKING:
     import pandas as pd
-
-logger = logging.getLogger("trajstore")
 
 BLOCK_BYTES = 16 << 20
 """About how much a pass over all steps reads at a time."""
@@ -145,8 +142,6 @@ def encoded(selection: Selection, paths: Sequence[str]) -> Selection:
         raise ArgumentError(
             f"{format_names(already_resized)} is resized, so it has no files to give"
         )
-    if swapped := [name for name in names if selection.schema[name].bgr]:
-        logger.warning("The files of %s have red and blue swapped.", format_names(swapped))
     return replace(selection, undecoded=selection.undecoded.union(names))
 
 

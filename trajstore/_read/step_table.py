@@ -82,7 +82,8 @@ def step_stream(selection: Selection, paths: str | Iterable[str] | None) -> Any:
     def batch(steps: StepBlock) -> Any:
         arrays = [steps.episode, steps.step]
         for name, column in schema.items():
-            arrays += kind_of(column).to_arrow(steps.columns[name])
+            with values.damage_in(name):
+                arrays += kind_of(column).to_arrow(steps.columns[name])
         return pa.record_batch(arrays, names)
 
     empty = batch(read_block(selection, schema, 0, 0))
