@@ -6,6 +6,7 @@ Packets can be cut, picked and stored again without being decoded.
 import base64
 import errno
 import os
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -232,6 +233,16 @@ _LIMITED_RANGE, _BT601 = 1, 6
 _RATE = 30  # Frames a second. It affects only the encoder's quality, as frames are found by row.
 
 
+_PNG_HEADER_BYTES = 33
+_MARK = bytes(4) + b"viDe" + zlib.crc32(b"viDe").to_bytes(4)
+"""An empty chunk of a PNG file, which decoders skip."""
+
+
+def mark_as_video(png: bytes) -> bytes:
+    """Mark a PNG file as a frame that was video, so that no `VideoCodec` degrades it again."""
+    return png[:_PNG_HEADER_BYTES] + _MARK + png[_PNG_HEADER_BYTES:]
+
+
 class VideoCodec(ImageCodec):
     """Encodes groups of `keyframe_interval` frames, with one of `ENCODERS`."""
 
@@ -248,7 +259,8 @@ class VideoCodec(ImageCodec):
         import_av()
 
     def keeps(self, cell: Any) -> bool:
-        return isinstance(cell, Frame)
+        is_marked = isinstance(cell, bytes) and cell.startswith(_MARK, _PNG_HEADER_BYTES)
+        return is_marked or isinstance(cell, Frame)
 
     def plan_runs(self, tasks: list[list[int]], firsts: Collection[int]) -> list[list[list[int]]]:
         """A group holds consecutive frames. A run has enough groups to pay for a new encoder."""

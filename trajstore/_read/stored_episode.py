@@ -15,6 +15,7 @@ from trajstore._columns.values import StoredValues
 from trajstore._format.attributes import parse_attrs
 from trajstore._format.table import Table
 from trajstore._read.frames import FrameOrigin, TracedFrames, trace
+from trajstore._read.lead_in import without_lead_in
 from trajstore._read.selection import Selection
 from trajstore.episode import Episode
 from trajstore.errors import Error
@@ -171,8 +172,12 @@ class StoredEpisode(Episode):
         resized = [name for name in names if name in self._sizes]
         read_as = {n: column if n in resized else column._as_stored for n, column in schema.items()}
         rows = self._read_rows(read_as, start, stop)
-        for name in resized:
-            rows[name] = kind_of(schema[name]).store(rows[name], 1)
+        for name, column in schema.items():
+            if name in resized:
+                rows[name] = kind_of(column).store(rows[name], 1)
+            elif kind_of(column).has_files:
+                steps = np.full(stop - start, self._id), np.arange(start, stop)
+                rows[name] = without_lead_in(self._source, self._state, name, rows[name], *steps)
         trusted = self._source.options.trusted
         return {name: StoredValues(schema[name], rows[name], trusted) for name in names}
 

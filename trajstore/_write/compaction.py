@@ -11,7 +11,7 @@ from itertools import islice
 
 import numpy as np
 
-from trajstore._arrays import Floats, Ints, find, ranges, run_lengths, run_starts
+from trajstore._arrays import Array, Floats, Ints, find, ranges, run_lengths, run_starts
 from trajstore._columns.codec_table import prefers_large_segments
 from trajstore._format import manifest
 from trajstore._format.entry import Entry
@@ -20,6 +20,7 @@ from trajstore._format.manifest import Segment
 from trajstore._format.pieces import from_steps, until_steps
 from trajstore._format.state import State
 from trajstore._format.table import Table
+from trajstore._read.lead_in import segments_with_lead_in, without_lead_in
 from trajstore._read.source import Source
 from trajstore._write.packing import SegmentRows
 from trajstore._write.transaction import FileColumns, Transaction
@@ -68,6 +69,7 @@ def compact(source: Source) -> None:
         ids[counts > 2].tolist()
     )  # A segment may well have a partial piece at each end.
     outdated = source.retrying(partial(_with_old_columns, source), state)
+    outdated |= source.retrying(partial(segments_with_lead_in, source), state)
     untidy = [
         segment
         for segment in state.segments.values()
@@ -175,12 +177,18 @@ def _read_rows(source: Source, state: State, pieces: Table) -> SegmentRows:
     lasts = firsts + run_lengths(firsts, len(pieces)) - 1
     step_rows = pieces.segment.repeat(pieces.length), ranges(pieces.row, pieces.length)
     final_rows = pieces.segment[lasts], ~pieces.slot[lasts]
+    steps = pieces.episode.repeat(pieces.length), ranges(pieces.step, pieces.length)
+    final_steps = pieces.episode[lasts], (pieces.step + pieces.length)[lasts]
     with_finals = [name for name, column in state.schema.items() if column.final]
     with np.errstate(all="ignore"):
         rewards = np.add.reduceat(pieces.reward, firsts)
+
+    def read(name: str, rows: tuple[Ints, Ints], steps: tuple[Ints, Ints]) -> list[Array]:
+        return [without_lead_in(source, state, name, source.read_rows(state, name, *rows), *steps)]
+
     return SegmentRows(
-        steps={name: [source.read_rows(state, name, *step_rows)] for name in state.schema},
-        finals={name: [source.read_rows(state, name, *final_rows)] for name in with_finals},
+        steps={name: read(name, step_rows, steps) for name in state.schema},
+        finals={name: read(name, final_rows, final_steps) for name in with_finals},
         episode=pieces.episode[firsts],
         step=pieces.step[firsts],
         length=np.add.reduceat(pieces.length, firsts),
