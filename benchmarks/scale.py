@@ -72,7 +72,7 @@ def many_segments(folder: Path) -> Iterator[list[str]]:
         for files in (2000, 20):
             store = trajstore.open(folder / f"{name} {files}", "x", cache_bytes=32 << 20)
             with (
-                mock.patch.object(compaction, "due", return_value=[]),
+                mock.patch.object(compaction, "segments_due", return_value=[]),
                 mock.patch.object(manifest, "TARGET_BYTES", 1 << 30),
             ):
                 for first in range(0, 2000, 2000 // files):

@@ -53,7 +53,8 @@ def train(store: trajstore.Store) -> None:
             optimizer.step()
         target.load_state_dict(network.state_dict())
 
-        recent = statistics.mean(store.episodes().query("complete").total_reward.tail(20))
+        whole = store.episodes().query("complete and start == 0")
+        recent = statistics.mean(whole.total_reward.tail(20))
         if round_ % 5 == 0 or recent >= GOAL:
             print(f"{50 * ENVS * (round_ + 1):6} steps  return {recent:.0f}")
         if recent >= GOAL:

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from trajstore._arrays import integer
+from trajstore._arrays import whole_number
 from trajstore._columns import images
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Schema
 from trajstore._convert.import_source import ImportSource
 from trajstore._display import format_names
 from trajstore._format import metadata, versions
+from trajstore._format.header import Settings
 from trajstore._read.source import CACHE_BYTES, Options, Source
 from trajstore._storage import storage_at
 from trajstore._storage.disk_cache import DiskCache
@@ -55,7 +56,8 @@ def open(
             codec, or None for no compression; these are kept with the store. Or "list", "text",
             "bytes", "json" or "object", to say what kind a new column is.
         capacity: The most steps to keep; the oldest episodes are evicted. It is kept with the
-            store, and None leaves it as it is.
+            store, and None leaves it as it is. One that the store exceeds is refused: only
+            `Store.set_capacity` evicts at once.
         cache_bytes: The most memory that columns kept decoded for sampling may take.
         trusted: Allow pickled objects and unusual codecs, which can run code when read.
         storage_options: For fsspec: credentials, an endpoint and the like.
@@ -68,17 +70,19 @@ def open(
         raise ArgumentError(f"the mode must be 'r', 'a' (append) or 'x' (create), not {mode!r}")
     if at is not None and mode != "r":
         raise ArgumentError("a version can only be read: restore() makes it the newest")
-    limit = _whole_number("disk_cache_bytes", disk_cache_bytes, least=DiskCache.MIN_BYTES)
+    limit = whole_number("disk_cache_bytes", disk_cache_bytes, least=DiskCache.MIN_BYTES)
     storage = storage_at(
         path, storage_options, writes=mode != "r", cache_folder=disk_cache, cache_bytes=limit
     )
     parsed = Encodings.parse(encodings)
     if capacity is not None:
-        capacity = _whole_number("capacity", capacity, least=1)
+        capacity = whole_number("capacity", capacity, least=1)
         if mode == "r":
             raise ArgumentError("capacity= changes the store, so it needs the mode 'a' or 'x'")
-    options = Options(_whole_number("cache_bytes", cache_bytes, least=0), bool(trusted), parsed.ids)
-    source, is_new = open_source(storage, options, mode)
+    options = Options(whole_number("cache_bytes", cache_bytes, least=0), bool(trusted), parsed.ids)
+    source, is_new = open_source(
+        storage, options, mode, Settings(pending_encodings=parsed.record())
+    )
     if mode == "x" and not is_new:
         is_unfinished = source.log.state.settings.unfinished
         advice = (
@@ -97,14 +101,10 @@ def open(
     if source.log.state.schema:
         parsed.resolve(source.log.state.schema)
     if capacity is not None:
-        edits.set_capacity(Transaction(source), capacity)
+        edits.set_capacity(Transaction(source), capacity, may_evict=False)
+    if mode != "r" and parsed.record():
+        edits.set_encodings(Transaction(source), parsed)
     return Store(source, None if mode == "r" else parsed)
-
-
-def _whole_number(name: str, value: Any, least: int) -> int:
-    """As `integer`, but a whole float is taken too, since large counts are often written as 1e6."""
-    is_whole = isinstance(value, float) and value.is_integer()
-    return integer(name, int(value) if is_whole else value, least)
 
 
 def merge(
@@ -144,6 +144,9 @@ def merge(
     work = MapWork(selections, None, sum(len(selection.episodes) for selection in selections))
     target = jobs.Target.of(dest, storage_options, encodings, workers)
     common, disputed = metadata.common_metadata([view.metadata for view in views])
+    if "fps" in common and not all("fps" in view.metadata for view in views if len(view)):
+        del common["fps"]  # Nothing says that the other sources have the same rate.
+        disputed.append("fps")
     if disputed:
         logger.warning(
             "The merged store lacks the metadata %s, which differ.", format_names(disputed)

@@ -113,3 +113,9 @@ def hash64(values: Array) -> Array:
         bits *= np.uint64(factor)
     bits ^= bits >> 31
     return bits
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """As `integer`, but a whole float is taken too, since large counts are often written as 1e6."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return integer(name, int(value) if is_whole else value, least)

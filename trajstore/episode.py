@@ -22,12 +22,12 @@ from trajstore._columns.schema import (
 )
 from trajstore._columns.values import StoredValues
 from trajstore._display import format_names
-from trajstore.errors import MissingColumnError, OutOfRangeError
+from trajstore.errors import ArgumentTypeError, MissingColumnError, OutOfRangeError
 
 _MAX_DESCRIPTION = 200
 
 
-class _ColumnGroup(Mapping[str, Any]):
+class ColumnGroup(Mapping[str, Any]):
     """The columns of an episode under one path. Each is read when it is first asked for."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # Comparing would read every column.
@@ -41,7 +41,7 @@ class _ColumnGroup(Mapping[str, Any]):
             return self._episode._column(path)
         if key not in self:
             raise MissingColumnError(f"no column {path!r}; the columns are {format_names(names)}")
-        return _ColumnGroup(self._episode, f"{path}/")
+        return ColumnGroup(self._episode, f"{path}/")
 
     def __contains__(self, key: object) -> bool:
         return any(is_under(name, f"{self._prefix}{key}") for name in self._episode._names)
@@ -73,7 +73,7 @@ class _FinalValues(dict[str, Any]):
             raise MissingColumnError(f"{path!r} has no final value") from None
 
 
-class Episode(_ColumnGroup):
+class Episode(ColumnGroup):
     """A read-only nested mapping of columns, each with one row a step.
 
     `episode["a/b"]` is `episode["a"]["b"]`. Numbers come as NumPy arrays (bfloat16 as a torch
@@ -88,6 +88,12 @@ class Episode(_ColumnGroup):
     """
 
     _prefix = ""
+    _stride = 1
+    """For a result of `map`: how many of the source's steps one step spans, or 0 if unknown."""
+    _is_stored_run = False
+    """Whether its steps are consecutive steps of a stored episode."""
+    _has_own_finals = True
+    """Whether the user chose its final values. Otherwise they were carried over."""
 
     def __init__(
         self,
@@ -130,7 +136,7 @@ class Episode(_ColumnGroup):
 
     @property
     def attrs(self) -> Mapping[str, Any]:
-        """Assigning into these stores nothing: `Store.set_attrs` does."""
+        """Its attributes. A stored episode's are read-only: `Store.set_attrs` changes them."""
         return self._attrs
 
     def read(
@@ -167,12 +173,14 @@ class Episode(_ColumnGroup):
                 f"not {rows}"
             )
         is_cut = last < self.length
-        finals = self._finals_to_store()
+        finals = self._finals_to_store() if is_cut else self._current_finals()
         columns = self._rows_to_store(first, last + is_cut)
         if is_cut:
             finals = {name: _last_row(columns[name]) for name in finals}
         steps = {name: value[: last - first] for name, value in columns.items()}
-        return Episode(steps, finals, self.attrs, complete=self.complete)
+        result = Episode(steps, finals, self.attrs, complete=self.complete)
+        result._is_stored_run = self._is_stored_run
+        return result
 
     def _rows_to_store(self, first: int, last: int) -> dict[str, Any]:
         """Rows `first` to `last` of every column, in a form that a store takes."""
@@ -193,12 +201,15 @@ class Episode(_ColumnGroup):
             if name in new_groups or any(path in new for path in (name, *ancestors(name))):
                 replaced.add(name)
         finals = {
-            name: value for name, value in self._finals_to_store().items() if name not in replaced
+            name: value for name, value in self._current_finals().items() if name not in replaced
         }
         # A column that is replaced keeps its place in the order.
         leaves = dict.fromkeys(name for name in self._names if name not in replaced or name in new)
         leaves |= dict(self._items_to_store(replaced)) | new
-        return Episode(leaves, finals, self.attrs, complete=self.complete)
+        result = Episode(leaves, finals, self.attrs, complete=self.complete)
+        result._is_stored_run = self._is_stored_run and len(replaced) < len(self._names)
+        result._has_own_finals = False
+        return result
 
     def __repr__(self) -> str:
         described = [f"{name}: {column}" for name, column in self._schema.items()]
@@ -276,6 +287,65 @@ class Episode(_ColumnGroup):
             if isinstance(origin, StoredValues) and _is_frame_of(origin.column, value):
                 finals[name] = origin.with_edits(name, value, 0)
         return finals
+
+    def _stale_finals(self) -> list[str]:
+        """The columns that the user has changed in place, with no look at their final values."""
+        if "final" in vars(self) or not self._loaded:
+            return []
+        names = [name for name in self._loaded if isinstance(self._finals.get(name), StoredValues)]
+        return [
+            name
+            for name, original in self._original_columns(names).items()
+            if isinstance(original, StoredValues) and original.was_edited(name, self._loaded[name])
+        ]
+
+    def _current_finals(self) -> dict[str, Any]:
+        """As `_finals_to_store`, without the stale ones."""
+        stale = self._stale_finals()
+        return {name: x for name, x in self._finals_to_store().items() if name not in stale}
+
+
+def _refuse_change(self: Any, *_: Any, **__: Any) -> Any:
+    raise ArgumentTypeError(
+        f"this is read-only, since a change here would not be stored: {self.advice}. For a copy "
+        "that you can change, use copy.deepcopy"
+    )
+
+
+class _ReadOnlyDict(dict[str, Any]):
+    advice: str
+    __setitem__ = __delitem__ = __ior__ = _refuse_change
+    clear = pop = popitem = setdefault = update = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _ReadOnlyList(list[Any]):
+    advice: str
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_change
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def read_only(values: Mapping[str, Any], advice: str) -> dict[str, Any]:
+    """A copy of JSON `values` that refuses changes at every level, and says what to do instead."""
+
+    def frozen(value: Any) -> Any:
+        copy: _ReadOnlyDict | _ReadOnlyList
+        if isinstance(value, Mapping):
+            copy = _ReadOnlyDict({key: frozen(item) for key, item in value.items()})
+        elif isinstance(value, list):
+            copy = _ReadOnlyList(map(frozen, value))
+        else:
+            return value
+        copy.advice = advice
+        return copy
+
+    result: dict[str, Any] = frozen(values)
+    return result
 
 
 def _last_row(rows: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -12,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from trajstore import _display
-from trajstore._arrays import Ints, find, integer, integers
+from trajstore._arrays import Ints, find, integer, integers, whole_number
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Column, Schema, expand
 from trajstore._columns.values import Validator
 from trajstore._convert import arrow_tables, minari, zarr_buffer
 from trajstore._convert.lerobot import exporter
 from trajstore._read import selection, step_table
-from trajstore._read.filters import ById, ByPredicate, BySplit
+from trajstore._read.filters import ByExactSplit, ById, ByPredicate, ByStableSplit
 from trajstore._read.selection import Selection
 from trajstore._read.source import Source
 from trajstore._read.stats import stats
@@ -27,12 +26,21 @@ from trajstore._read.stored_episode import StoredEpisode
 from trajstore._read.verify import Problem, verify
 from trajstore._storage import Storage, storage_at
 from trajstore._storage.location import PathLike
-from trajstore._write import appending, column_edits, compaction, edits, jobs, mapping, upkeep
+from trajstore._write import (
+    appending,
+    column_edits,
+    compaction,
+    copying,
+    edits,
+    jobs,
+    mapping,
+    upkeep,
+)
 from trajstore._write.mapping import MapWork
 from trajstore._write.reset_rows import Autoreset
 from trajstore._write.transaction import Transaction
 from trajstore._write.writer import Writer
-from trajstore.episode import Episode, html_columns
+from trajstore.episode import Episode, html_columns, read_only
 from trajstore.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -78,8 +86,8 @@ class View:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """A copy of what describes the whole store. `Store.set_metadata` changes it."""
-        return deepcopy(dict(self._selection.state.settings.metadata))
+        """What describes the whole store. It is read-only: `Store.set_metadata` changes it."""
+        return read_only(self._selection.state.settings.metadata, "call store.set_metadata")
 
     @property
     def episode_ids(self) -> Ints:
@@ -205,30 +213,35 @@ class View:
         selection.positions(wanted)
         return View(selection.filtered(ById(wanted)))
 
-    def split(self, fraction: float, seed: int = 0, stable: bool = False) -> tuple["View", "View"]:
+    def split(self, fraction: float, seed: int = 0, stable: bool = True) -> tuple["View", "View"]:
         """Two views: a random `fraction` of the episodes, and the rest.
 
-        After `refresh()`, each new episode is in exactly one of them, and no old one has moved.
+        An episode's side follows from the seed and its id alone. So it stays there when the store
+        has grown or shrunk, and is split again.
 
         Args:
-            stable: Let an episode's side follow from the seed and its id alone, so that splitting a
-                grown store again moves none. The shares are then right only on average.
             seed: The same seed gives the same sides.
+            stable: With False, the shares are exact, but a new split after the episodes have
+                changed moves some of them to the other side.
         """
         if not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
             raise ArgumentError(f"the fraction must be from 0 to 1, not {fraction!r}")
-        selection = self._selection
-        exact_below = 0 if stable else selection.state.next_episode
-        depth = sum(isinstance(earlier, BySplit) for earlier in selection.filters)
-        ids, seed = selection.episodes.id, integer("seed", seed)
-        first = BySplit.of(ids, exact_below, fraction, seed, depth)
+        selection, seed = self._selection, integer("seed", seed)
+        first: ByStableSplit | ByExactSplit
+        if stable:
+            earlier = [one for one in selection.filters if isinstance(one, ByStableSplit)]
+            first = ByStableSplit(float(fraction), seed, earlier[-1] if earlier else None)
+        else:
+            depth = sum(isinstance(one, ByExactSplit) for one in selection.filters)
+            ids, next_id = selection.episodes.id, selection.state.next_episode
+            first = ByExactSplit.of(ids, next_id, fraction, seed, depth)
         second = replace(first, side=False)
         return View(selection.filtered(first)), View(selection.filtered(second))
 
     # Tables and statistics.
 
     def episodes(self) -> "pd.DataFrame":
-        """A row an episode, by id: `length`, `complete`, `total_reward`, and each attribute."""
+        """A row an episode, by id: `length`, `complete`, `start`, `total_reward`, attributes."""
         return self._selection.table()
 
     def stats(
@@ -240,6 +253,7 @@ class View:
 
         They are float64, over all steps, and leave out the NaNs, which `nans` counts. A quantile's
         rank is off by at most `rank_error` of the values. Images count only if named, by channel.
+        `normalize` and `eps` tell `Normalize` whether to take the column, and its precision.
 
         Args:
             columns: Names, or paths with all that is under them. By default, all numbers but
@@ -293,8 +307,9 @@ class View:
         If it stops, `dest` does not open. The next call begins anew, unless it has `resume=True`.
 
         Args:
-            fn: Returns a mapping, which keeps the attributes; an `Episode`, which has its own and
-                its final values; a list or generator of those; or None.
+            fn: Returns a mapping, which keeps the attributes, and the final values of the columns
+                that it passes on unchanged; an `Episode`, which has its own; a list or generator
+                of those; or None.
             dest: The folder or URL of the new store. Nothing is ever overwritten.
             max_steps: Take whole episodes until they have this many steps.
             encodings: As for `open`.
@@ -313,7 +328,7 @@ class View:
         work = MapWork((selection,), fn, count)
         target = jobs.Target.of(dest, storage_options, encodings, workers)
         target = target._replace(metadata=selection.state.settings.metadata)
-        job = partial(jobs.run, work, target, selection.source.options, resume=bool(resume))
+        job = partial(mapping.map_episodes, work, target, bool(resume))
         return store_from_job(target.storage, job, "run the call again with resume=True")
 
     def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
@@ -473,7 +488,7 @@ class Store(View):
         return self._writer(num_envs, flush_seconds, autoreset)
 
     def _writer(self, *arguments: Any) -> Writer:
-        writer = Writer(self._source, self._check_writable(), self._upkeep, *arguments)
+        writer = Writer(self._source, self._encodings_for_new_rows(), self._upkeep, *arguments)
         self._writers = [*(ref for ref in self._writers if ref()), weakref.ref(writer)]
         return writer
 
@@ -508,6 +523,15 @@ class Store(View):
             drop: Keys to remove from the episodes in `attrs` or, without that, from all.
         """
         self._edit(lambda transaction: edits.set_attrs(transaction, self._selection, attrs, drop))
+
+    def set_capacity(self, capacity: int | None) -> None:
+        """Change the most steps that the store keeps, and evict the oldest of any more, for good.
+
+        Args:
+            capacity: A number of steps, or None for no limit.
+        """
+        steps = None if capacity is None else whole_number("capacity", capacity, least=1)
+        self._edit(lambda transaction: edits.set_capacity(transaction, steps, may_evict=True))
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         """Describe the whole store.
@@ -573,7 +597,8 @@ class Store(View):
     @property
     def tags(self) -> dict[str, int]:
         """The number of the commit that each tag names."""
-        return {name: tag.number for name, tag in self._selection.state.tags.by_name.items()}
+        numbers = {name: tag.number for name, tag in self._selection.state.tags.by_name.items()}
+        return read_only(numbers, "call store.tag or store.untag")
 
     def tag(self, name: str) -> None:
         """Keep the store as it is now, whatever happens to it later, for `open(path, at=name)`.
@@ -614,12 +639,18 @@ class Store(View):
         compaction.compact(self._source)
 
     def vacuum(self) -> None:
-        """Delete every file that the store no longer needs, without waiting for older snapshots."""
+        """Delete every file that the store no longer needs, without waiting for older snapshots.
+
+        If the log still holds deleted attributes or metadata, the history so far goes too.
+        """
         self._check_writable()
         upkeep.vacuum(self._source)
+        upkeep.forget_deleted(self._source)
 
     def copy(self, dest: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> "Store":
-        """Copy the files as of one moment, and open the copy to read. It keeps ids and tags.
+        """Copy the store as of one moment, and open the copy to read. It keeps ids and tags.
+
+        What was deleted, trimmed or dropped is left out, unless a tag holds it.
 
         Args:
             dest: The folder or URL of the new store. Nothing is ever overwritten.
@@ -627,7 +658,7 @@ class Store(View):
         """
         storage = storage_at(dest, storage_options)
         return store_from_job(
-            storage, lambda: mapping.copy_store(self._source, self._selection.state, storage)
+            storage, lambda: copying.copy_store(self._source, self._selection.state, storage)
         )
 
     def verify(self) -> list[Problem]:
@@ -659,10 +690,18 @@ class Store(View):
             )
         return self._encodings
 
-    def _begin_append(self) -> Transaction:
+    def _encodings_for_new_rows(self) -> Encodings:
+        """This handle's encodings. The first data also gets those that other handles have given."""
         encodings, log = self._check_writable(), self._source.log
-        schema = log.state.schema or log.refresh().schema
-        return Transaction(self._source, Validator(schema, encodings, self._source.options.trusted))
+        # Another handle may have changed the columns. At a URL, asking would cost a round trip.
+        is_known = log.state.schema and self._source.storage.is_remote
+        state = log.state if is_known else log.refresh()
+        return encodings if state.schema else encodings.over(state.settings.pending_encodings)
+
+    def _begin_append(self) -> Transaction:
+        source, encodings = self._source, self._encodings_for_new_rows()
+        validator = Validator(source.log.state.schema, encodings, source.options.trusted)
+        return Transaction(source, validator)
 
     def _edit(
         self, edit: Callable[[Transaction], None], notes: Mapping[Any, str] = _EDIT_NOTES

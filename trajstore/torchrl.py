@@ -253,7 +253,9 @@ class Recorder:
             leaves = flatten(batch := _remove_padding(batch))
         shape = tuple(batch.shape)
         if self._writer is None:
-            self._writer = self._store.writer(shape[:-1] or None, self._flush_seconds)
+            self._writer = self._store.writer(
+                shape[:-1] or None, self._flush_seconds, autoreset="same_step"
+            )
         if shape[:-1] != self._writer._shape:
             raise ArgumentError(
                 f"the batches have {self._writer._shape} environments, not {shape[:-1]}"

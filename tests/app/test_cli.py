@@ -38,10 +38,11 @@ def test_info_episodes_and_stats_read_as_tables_and_as_json(run, path):
     assert (info["steps"], info["columns"]["action"]["raw_bytes"]) == (503, 503 * 8)
     assert 0 < sum(x["stored_bytes"] for x in info["columns"].values()) < info["stored_bytes"]
     store.append(store[0] | {"reward": np.float32([np.nan] * 3)})
-    assert run("episodes", path).splitlines()[1].split() == ["0", "3", "True", "3", "0"]
+    assert run("episodes", path).splitlines()[1].split() == ["0", "3", "True", "0", "3", "0"]
     assert run("episodes", path, "--json")[2] == {
         "episode": 2,
         "length": 3,
+        "start": 0,
         "complete": True,
         "total_reward": None,
         "tag": 0,
@@ -76,6 +77,7 @@ def test_no_attribute_hides_the_id_or_another_value(run, store, names, id_label)
     [record] = run("episodes", store.path, "--json")
     assert list(record) == run("episodes", store.path).splitlines()[0].split()
     assert (record.pop(id_label), record.pop("length"), record.pop("complete")) == (0, 2, True)
+    assert record.pop("start") == 0
     assert list(record.values()) == [f"my {name}" for name in names]
 
 
@@ -83,11 +85,11 @@ def test_wide_and_combining_characters_keep_a_table_aligned(run, store):
     for task in ("積み木", "cafe\u0301", "🤖", "stack"):
         store.append({"x": [1]}, attrs={"課題": task, "回": 7})
     assert run("episodes", store.path).splitlines() == [
-        "episode  length  complete  課題    回",
-        "      0       1      True  積み木   7",
-        "      1       1      True  cafe\u0301     7",
-        "      2       1      True  🤖       7",
-        "      3       1      True  stack    7",
+        "episode  length  complete  start  課題    回",
+        "      0       1      True      0  積み木   7",
+        "      1       1      True      0  cafe\u0301     7",
+        "      2       1      True      0  🤖       7",
+        "      3       1      True      0  stack    7",
     ]
 
 

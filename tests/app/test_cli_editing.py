@@ -1,5 +1,6 @@
 """The commands that edit a store, and CSV files as spreadsheets save them."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,14 @@ def saved(delimiter=",", decimal=".", end="\n"):
 def test_versions_are_tagged_read_restored_and_freed(run, path, three):
     assert run("tag", path, "raw").split() == ["tag", "commit", "raw", "3"]
     assert "1 episodes" in run("delete", path, 0, 2)
+    commits = run("history", path, "--json")
+    assert [(x["action"], x["episodes"], x["tags"]) for x in commits[3:6]] == [
+        ("append", 3, ["raw"]),
+        ("tag 'raw'", 3, []),
+        ("delete", 1, []),
+    ]
+    assert run("history", path).splitlines()[4].split()[2:] == ["append", "3", "12", "raw"]
+
     run("compact", path)
     run("vacuum", path)
     info = run("info", path, "--json")
@@ -47,12 +56,6 @@ def test_versions_are_tagged_read_restored_and_freed(run, path, three):
     assert "Only tags hold" in run("info", path)
 
     commits = run("history", path, "--json")
-    assert [(x["action"], x["episodes"], x["tags"]) for x in commits[3:6]] == [
-        ("append", 3, ["raw"]),
-        ("tag 'raw'", 3, []),
-        ("delete", 1, []),
-    ]
-    assert run("history", path).splitlines()[4].split()[2:] == ["append", "3", "12", "raw"]
     assert f"commit {commits[-1]['number']}" in run("restore", path, "raw")
     assert run("tag", path, "--remove", "raw", "--json") == run("tag", path, "--json") == {}
     assert inventory(three.refresh()) == [(0, 0, 3, True), (1, 0, 4, True), (2, 0, 5, True)]
@@ -195,6 +198,6 @@ def test_the_table_of_episodes_comes_back_with_only_its_edits(run, store):
     table.loc[1, "tasks"], expected[1]["tasks"] = '["push"]', ["push"]
     table.to_csv("labels.csv")
     run("set-attrs", store.path, "labels.csv")
-    assert_same([dict(episode.attrs) for episode in store.refresh()], expected)
+    assert_same([deepcopy(episode.attrs) for episode in store.refresh()], expected)
     Path("labels.csv").write_text("episode,tasks\n0,push")
     assert "is not JSON" in run("set-attrs", store.path, "labels.csv", code=2)

@@ -10,7 +10,8 @@ from trajstore._read import selection, step_table
 def test_episodes_has_a_row_an_episode(path):
     table = filled(path, [3, 9]).episodes()
     rewards = [float((code(tag, range(n)) % 7).sum()) for tag, n in enumerate([3, 9])]
-    expected = {"length": [3, 9], "complete": [True] * 2, "total_reward": rewards, "tag": [0, 1]}
+    expected = {"length": [3, 9], "complete": [True] * 2, "start": [0, 0]}
+    expected |= {"total_reward": rewards, "tag": [0, 1]}
     assert (table.to_dict("list"), table.index.name) == (expected, "episode")
 
 

@@ -95,7 +95,7 @@ def test_a_stable_split_never_moves_an_episode(store):
     sides = {}
     for _ in range(5):
         store.extend([{"x": [0]}] * 200)
-        for side, view in enumerate(store.split(0.7, seed=3, stable=True)):
+        for side, view in enumerate(store.split(0.7, seed=3)):
             assert all(sides.setdefault(key, side) == side for key in view.episode_ids.tolist())
     assert len(sides) == 1000
     assert 250 < sum(sides.values()) < 350
@@ -145,3 +145,23 @@ def test_a_side_of_a_split_splits_again_as_it_grows(store, stable):
     views = store.split(0.5, stable=stable)[0].split(0.5, stable=stable)
     store.extend([{"x": [0]}] * 1000)
     assert all(200 < len(view.refresh()) < 300 for view in views)
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.5, 0.8, 0.99])
+def test_a_split_of_a_small_store_is_close_to_its_shares_and_has_no_empty_side(store, fraction):
+    store.extend([{"x": [0]}] * 100)
+    chosen = set()
+    for seed in range(30):
+        is_first = np.isin(np.arange(100), store.split(fraction, seed)[0].episode_ids)
+        counts, sizes = is_first.cumsum()[1:], np.arange(2, 101)
+        assert ((counts > 0) & (counts < sizes)).all()
+        assert abs(counts - fraction * sizes).max() < 3
+        chosen.add(is_first.tobytes())
+    assert len(chosen) >= (25 if fraction < 0.9 else 2)
+
+
+@pytest.mark.parametrize("tasks", [2, 3, 5, 10])
+def test_a_split_shares_out_tasks_that_take_turns(store, tasks):
+    store.extend([{"x": [0]}] * 1000)
+    counts = np.bincount(store.split(0.8)[1].episode_ids % tasks)
+    assert abs(counts * tasks / 1000 - 0.2).max() < 0.05

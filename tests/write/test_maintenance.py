@@ -23,7 +23,8 @@ def test_capacity_evicts_the_oldest_whole_episodes_and_is_kept(path):
     assert inventory(store) == [(3, 0, 7, True)]
     with pytest.raises(trajstore.SchemaError, match=r"11 steps.*capacity is 10"):
         store.append(episode(4, 11))
-    assert inventory(trajstore.open(path, "a", capacity=2)) == [(3, 5, 7, True)]
+    trajstore.open(path, "a").set_capacity(2)
+    assert inventory(trajstore.open(path)) == [(3, 5, 7, True)]
 
 
 def test_running_episodes_outlast_ended_ones_and_then_lose_their_first_steps(path):
@@ -111,7 +112,7 @@ def test_a_compaction_applies_to_what_survives(path, monkeypatch, rival):
     )
     acts = {
         "delete": lambda: other.delete([1]),
-        "evict": lambda: trajstore.open(path, "a", capacity=2),
+        "evict": lambda: trajstore.open(path, "a").set_capacity(2),
         "compact": other.compact,
     }
     waiting = [acts[rival]]

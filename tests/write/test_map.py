@@ -57,11 +57,8 @@ def test_what_each_kind_of_result_keeps(path, tmp_path):
         "episode": lambda x: trajstore.Episode({"a": [1]}, {"a": 2}),
     }
     kept = {name: source.map(fn, tmp_path / name)[0] for name, fn in functions.items()}
-    assert (kept["mapping"].attrs, kept["mapping"].complete, kept["mapping"].final) == (
-        {"tag": 5},
-        False,
-        {},
-    )
+    assert (kept["mapping"].attrs, kept["mapping"].complete) == ({"tag": 5}, False)
+    assert_same(kept["mapping"].final, source[0].final)
     assert_same(kept["union"].final, {"obs": {"state": source[0].final["obs"]["state"]}})
     assert (kept["episode"].attrs, kept["episode"].complete, kept["episode"].final) == (
         {},

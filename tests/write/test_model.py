@@ -302,7 +302,8 @@ class StoreMachine(RuleBasedStateMachine):
 
     @rule(capacity=st.sampled_from([8, 20, 500]))
     def set_capacity(self, capacity):
-        self.capacity = trajstore.open(self.folder.name, "a", capacity=capacity).capacity
+        trajstore.open(self.folder.name, "a").set_capacity(capacity)
+        self.capacity = capacity
         self.evict()
 
     @rule(handle=HANDLES)

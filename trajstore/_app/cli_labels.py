@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from trajstore._convert.csv_file import Sheet
 from trajstore._display import format_names
+from trajstore._read.episode_table import COMPUTED_COLUMNS
 from trajstore.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
 
 ID = "episode"
 
-_COMPUTED = ("length", "complete", "total_reward")
 _KINDS = {bool: "flags", int: "numbers", float: "numbers", str: "text"}
 
 
@@ -53,7 +53,7 @@ def summarize(table: "pd.DataFrame") -> list[list[Any]]:
     return [
         [label, ", ".join(sorted(_kinds(column))), int(column.count())]
         for label, column in table.items()
-        if label not in _COMPUTED and column.count()
+        if label not in COMPUTED_COLUMNS and column.count()
     ]
 
 

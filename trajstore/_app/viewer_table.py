@@ -16,7 +16,7 @@ from trajstore._arrays import Array
 from trajstore._display import format_names
 from trajstore._format.table import Table
 from trajstore._read import quality
-from trajstore._read.episode_table import AttributeColumns
+from trajstore._read.episode_table import COMPUTED_COLUMNS, AttributeColumns
 from trajstore._read.quality import Measurer
 from trajstore._read.selection import Selection
 from trajstore._system import Lock
@@ -44,7 +44,6 @@ _MAX_COLUMNS = 24
 _COMPARED_ROWS = 1000
 _BINS = 30
 _MAX_SEARCH_LENGTH = 1000
-_COMPUTED = ["length", "complete", "total_reward"]
 _TERM = re.compile(
     r"""
     (?: ("[^"]+" | [^\s<>=!"]+) \s* (<=|>=|!=|==|<|>|=) \s* )?  # An optional label and operator,
@@ -251,7 +250,7 @@ class Searcher:
     def _texts(self) -> pd.Series:
         """Each episode's id and attributes, in lower case."""
         texts = self.table.index.to_series().astype(str)
-        for label in self.table.columns.difference(_COMPUTED):
+        for label in self.table.columns.difference(list(COMPUTED_COLUMNS)):
             texts += "\n" + _lower(self.table[label])
         return texts
 

@@ -22,6 +22,10 @@ CODECS: dict[str, type[Codec]] = {
 
 FEATURES = frozenset(codec.feature for codec in CODECS.values() if codec.feature)
 """The format features of all codecs."""
+LEARNING_FEATURES = frozenset(
+    codec.feature for codec in CODECS.values() if getattr(codec, "attachment_key", None)
+)
+"""The features of the codecs that put excerpts of earlier data into each segment."""
 
 Configs = Mapping[str, Config | None]
 """The configurations of some columns' codecs. None means no compression."""

@@ -97,6 +97,8 @@ class Encodings:
     """Codecs' configurations, by column or by a path above columns. None means no compression."""
     kinds: dict[str, str]
     """Declared kinds, by column. They override what would be inferred from the values."""
+    inherited: tuple[str, ...] = ()
+    """The paths that another handle gave. They are not trusted, and need not name a column."""
 
     @classmethod
     def parse(cls, encodings: Mapping[str, Any] | None) -> Self:
@@ -122,8 +124,21 @@ class Encodings:
 
     @property
     def ids(self) -> frozenset[str]:
-        """The ids of the codecs. The user passed them in, and so trusts them."""
-        return frozenset(config["id"] for config in self.codecs.values() if config)
+        """The ids of the codecs that the user passed in, and so trusts."""
+        own = (config for path, config in self.codecs.items() if path not in self.inherited)
+        return frozenset(config["id"] for config in own if config)
+
+    def record(self) -> dict[str, Any]:
+        """As the log keeps them for a store that has no columns yet."""
+        return {"codecs": self.codecs, "kinds": self.kinds} if self.codecs or self.kinds else {}
+
+    def over(self, record: Mapping[str, Any]) -> "Encodings":
+        """These encodings, and those of an earlier `record` for the paths that these lack."""
+        own = {*self.codecs, *self.kinds}
+        codecs = {path: x for path, x in record.get("codecs", {}).items() if path not in own}
+        kinds = {path: x for path, x in record.get("kinds", {}).items() if path not in own}
+        kinds = {path: kind for path, kind in kinds.items() if kind in _DECLARABLE}
+        return Encodings(codecs | self.codecs, kinds | self.kinds, (*codecs, *kinds))
 
     def path_of(self, name: str) -> str | None:
         """The most specific path that gives the column a codec."""
@@ -152,13 +167,15 @@ class Encodings:
     def resolve(self, schema: Schema) -> dict[str, Config | None]:
         """The codecs by column. Raises if anything that was asked for does not fit `schema`."""
         for name, declared in self.kinds.items():
+            if name in self.inherited and name not in schema:
+                continue
             if name not in schema or schema[name].kind != declared:
                 actual = f"holds {schema[name]}" if name in schema else "is not a column"
                 raise SchemaError(f"encodings declares {name!r} as {declared!r}, but it {actual}")
         arrays = [name for name, column in schema.items() if column._is_array]
         array_paths = {path for name in arrays for path in (name, *ancestors(name))}
         for path in self.codecs:
-            if path not in array_paths:
+            if path not in array_paths and path not in self.inherited:
                 raise SchemaError(
                     f"encodings names {path!r}, but the columns that take a codec are "
                     f"{format_names(arrays)}"

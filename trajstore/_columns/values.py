@@ -4,6 +4,7 @@ Each column's `Kind` does the converting, and its docstring explains the stored 
 The functions here add the column's name to errors.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,11 +18,13 @@ from trajstore._columns.cells import as_cells, has_gaps, survives_json
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import KINDS, DamagedValueError, List, about_column, kind_of
 from trajstore._columns.numeric import HAS_ZONE, Numbers, as_numbers
-from trajstore._columns.schema import TIME_DTYPES, Column, Schema, check_names, flatten
+from trajstore._columns.schema import TIME_DTYPES, Column, Schema, check_names, flatten, is_under
 from trajstore._display import format_names
 from trajstore.errors import CorruptionError, SchemaError
 
 _FLOATS = ("float16", "float32", "float64")
+
+logger = logging.getLogger("trajstore")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,18 @@ class StoredValues:
         """
         rows = store(name, self.column, loaded, axes, trusted=self.trusted)
         return replace(self, rows=kind_of(self.column).with_originals(rows, self.rows))
+
+    def was_edited(self, name: str, loaded: Any) -> bool:
+        """Whether `loaded`, the steps that `load` gave, has since been changed in place."""
+        if kind_of(self.column).runs_code:  # Equal objects need not pickle alike.
+            return False
+        rows = self.with_edits(name, loaded, 1).rows
+        if rows.dtype != object:
+            return rows.tobytes() != self.rows.tobytes()
+        pairs = zip(rows.flat, self.rows.flat, strict=False)
+        return not all(
+            new is old or (type(new) in (str, bytes) and new == old) for new, old in pairs
+        )
 
 
 @dataclass
@@ -133,6 +148,9 @@ class Validator:
                 column = Column("tensor", column.dtype, column.shape)
             schema[name] = replace(column, final=name in finals)
         self.encodings.resolve(schema)
+        for path in self.encodings.inherited:
+            if not any(is_under(name, path) for name in schema):
+                logger.warning("The store was given an encoding for %r, which is no column.", path)
         return schema
 
 

@@ -79,6 +79,10 @@ class Settings:
     encodings: Mapping[str, Config | None] = field(default_factory=dict)
     unfinished: JobProgress | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    pending_encodings: Mapping[str, Any] = field(default_factory=dict)
+    """The encodings for the first data, as `Encodings.record` gives them."""
+    history_start: int = 0
+    """The entries before this one may have been pruned, by a vacuum or under a capacity."""
     unknown: Mapping[str, Any] = field(default_factory=dict)
     """Settings that a later release wrote, which are handed on as they are."""
 
@@ -89,12 +93,15 @@ class Settings:
         encodings = rest.pop("encodings", {})
         job = rest.pop("unfinished", None)
         metadata = dict(rest.pop("metadata", {}).items())
+        pending = {key: dict(x.items()) for key, x in rest.pop("pending_encodings", {}).items()}
+        history_start = _natural(rest.pop("history_start", 0))
+        configs = [*encodings.values(), *pending.get("codecs", {}).values()]
         if capacity is not None and (type(capacity) is not int or capacity < 1):
             raise ValueError("its capacity is not a positive integer")
-        if any(config and "id" not in config for config in encodings.values()):
+        if any(config and "id" not in config for config in configs):
             raise ValueError("it has an encoding without an id")
         progress = None if job is None else JobProgress(str(job["job"]), _natural(job["done"]))
-        return cls(capacity, encodings, progress, metadata, rest)
+        return cls(capacity, encodings, progress, metadata, pending, history_start, rest)
 
     @property
     def features(self) -> frozenset[str]:
@@ -104,8 +111,8 @@ class Settings:
 
     def record(self) -> Record:
         progress = self.unfinished and self.unfinished._asdict()
-        known = {"capacity": self.capacity, "encodings": self.encodings, "unfinished": progress}
-        return {**self.unknown, **_without_empty(known | {"metadata": self.metadata})}
+        known = vars(self) | {"unfinished": progress, "unknown": None}
+        return {**self.unknown, **_without_empty(known)}
 
 
 class Retired(NamedTuple):

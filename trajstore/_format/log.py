@@ -330,7 +330,8 @@ class Log:
 
 def oldest_kept(state: State, older_checkpoint: int) -> int:
     """The entry below which the log may be pruned."""
-    return max(0, older_checkpoint - (0 if state.settings.capacity else HISTORY))
+    kept = 0 if state.settings.capacity else HISTORY
+    return min(older_checkpoint, max(older_checkpoint - kept, state.settings.history_start))
 
 
 def _as_next_entry(entry: Entry, state: State, uuid: str, writer: str | None = None) -> Entry:

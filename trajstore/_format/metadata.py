@@ -99,3 +99,13 @@ def common_metadata(each: list[Metadata]) -> tuple[dict[str, Any], list[str]]:
         else:
             disputed.append(key)
     return common, disputed
+
+
+def with_stride(values: Metadata, stride: int) -> dict[str, Any]:
+    """Metadata or attributes whose `fps` is that of every n-th step. A `stride` of 0 removes it."""
+    rate = values.get("fps")
+    if stride == 1 or not isinstance(rate, int | float):
+        return dict(values)
+    if not stride:
+        return {key: value for key, value in values.items() if key != "fps"}
+    return {**values, "fps": rate / stride if rate % stride else rate // stride}

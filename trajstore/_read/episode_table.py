@@ -16,6 +16,9 @@ from trajstore._read.source import Source, summed_rewards
 if TYPE_CHECKING:
     import pandas as pd  # It is slow to import, so only the functions that need it do so.
 
+COMPUTED_COLUMNS = ("length", "complete", "start", "total_reward")
+"""The columns of the table that are no attributes."""
+
 # The *traits* of a value are bits that say which dtypes can hold it. A column's are their union.
 _ABSENT, _NULL, _BOOL, _INT, _FLOAT, _OTHER, _NEGATIVE, _INEXACT_AS_FLOAT, _ABOVE_INT64 = (
     1 << bit for bit in range(9)
@@ -132,6 +135,7 @@ def episode_table(
     columns: dict[str, Any] = {
         "length": episodes.stop - episodes.start,
         "complete": episodes.complete,
+        "start": episodes.start,
     }
     if has_reward(state.schema):
         columns["total_reward"] = _total_rewards(source, state, episodes)

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,49 @@ class ByPredicate:
 
 
 @dataclass(frozen=True)
-class BySplit:
-    """One side of a split. An episode's side follows from a hash of its id, so it never changes."""
+class ByStableSplit:
+    """One side of a split in which an episode's side depends on its id alone.
+
+    Ids are laid on a circle of length 1, a fixed step apart, and the first side is the arc from 0
+    to `fraction`. The step is far from every simple fraction, as the golden ratio is. So any run of
+    ids covers the circle evenly, and so does every n-th id.
+    """
+
+    fraction: float
+    seed: int
+    parent: "ByStableSplit | None"
+    """The side that is split again. Its arc is divided further, which keeps the shares even."""
+    side: bool = True
+    """True for the first side."""
+
+    def __call__(self, episodes: Table, _: MakeDataFrame) -> Bools:
+        return np.equal(self._positions(episodes.id) < self.fraction, self.side)
+
+    def _positions(self, ids: Ints) -> Array:
+        if (parent := self.parent) is None:
+            step, offset = self._step_and_offset
+            return np.asarray((offset + step * ids) % 1)
+        start, stop = (0.0, parent.fraction) if parent.side else (parent.fraction, 1.0)
+        [offset] = _hash_to_unit_range(np.array([-1]), self.seed)
+        return np.asarray((offset + (parent._positions(ids) - start) / (stop - start)) % 1)
+
+    @cached_property
+    def _step_and_offset(self) -> tuple[float, float]:
+        """Drawn from the seed, such that the ids 0 and 1 fall on different sides."""
+        digits, [anchor, *draws] = _hash_to_unit_range(np.arange(128), self.seed).reshape(2, -1)
+        step = 0.0
+        for digit in digits:  # A continued fraction of ones and twos.
+            step = 1 / (1 + (digit < 0.5) + step)
+        # Each candidate puts id 0, or else id 1, somewhere on the smaller side.
+        start, stop = (0.0, self.fraction) if self.fraction < 0.5 else (self.fraction, 1.0)
+        offsets = (start + (stop - start) * np.array(draws) - step * (anchor < 0.5)) % 1
+        separates = (offsets < self.fraction) != ((offsets + step) % 1 < self.fraction)
+        return float(step), float(offsets[separates.argmax()])
+
+
+@dataclass(frozen=True)
+class ByExactSplit:
+    """One side of a split in exact shares. Episodes that come later go to a side at random."""
 
     seed: int
     exact_below: int
@@ -80,7 +122,9 @@ class BySplit:
     """True for the side with the low hashes."""
 
     @classmethod
-    def of(cls, ids: Ints, exact_below: int, fraction: float, seed: int, depth: int) -> "BySplit":
+    def of(
+        cls, ids: Ints, exact_below: int, fraction: float, seed: int, depth: int
+    ) -> "ByExactSplit":
         """The first side of a split that gives it `fraction` of `ids`, and leaves neither empty."""
         count = round(fraction * len(ids))
         if 0 < fraction < 1 and len(ids) > 1:

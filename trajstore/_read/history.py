@@ -54,8 +54,10 @@ def _action(before: State, entry: Entry, after: State) -> str:
         "append": len(entry.pieces),
         "set_metadata": before.settings.metadata != after.settings.metadata,
         "set capacity": before.capacity != after.capacity,
+        "set encodings": before.settings.encodings != after.settings.encodings
+        or before.settings.pending_encodings != after.settings.pending_encodings,
         "delete": header.removed,
-        "vacuum": header.vacuum or header.released,
+        "vacuum": header.vacuum or header.released or after.settings.history_start == after.number,
     }
     return next((action for action, applies in actions.items() if applies), "upkeep")
 

@@ -13,11 +13,12 @@ from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema
 from trajstore._columns.values import StoredValues
 from trajstore._format.attributes import parse_attrs
+from trajstore._format.metadata import with_stride
 from trajstore._format.table import Table
 from trajstore._read.frames import FrameOrigin, TracedFrames, trace
 from trajstore._read.lead_in import without_lead_in
 from trajstore._read.selection import Selection
-from trajstore.episode import Episode
+from trajstore.episode import ColumnGroup, Episode, read_only
 from trajstore.errors import Error
 
 BLOCK_BYTES = 4 << 20
@@ -30,6 +31,8 @@ Extent = tuple[int, int, int, bool]
 
 class StoredEpisode(Episode):
     """An episode as one state of a store has it."""
+
+    _is_stored_run = True
 
     def __init__(
         self, selection: Selection, extent: Extent, ahead: "ReadAhead", traces_frames: bool
@@ -80,7 +83,8 @@ class StoredEpisode(Episode):
 
     @cached_property
     def attrs(self) -> dict[str, Any]:
-        return parse_attrs(self._id, self._state.attrs.text(self._id))
+        attrs = parse_attrs(self._id, self._state.attrs.text(self._id))
+        return read_only(attrs, "call store.set_attrs or, in map, return an Episode with new attrs")
 
     @property
     def _schema(self) -> Schema:
@@ -119,16 +123,68 @@ class StoredEpisode(Episode):
     def _result_to_store(self, result: Mapping[str, Any]) -> Episode:
         """The `result` of a user's function on this episode, as an episode to store.
 
-        Columns that the function passed on keep their kind, and frames keep their files.
+        Columns that the function passed on keep their kind and final values, and frames keep their
+        files. An attribute `fps` follows the rate of the result's steps.
         """
-        if result is self:
+        if result is self and not self._stale_finals():
             return self
-        if not isinstance(result, Episode):
-            result = Episode(result, None, self.attrs, complete=self.complete)
-        steps = {name: self._steps_as_stored(value) for name, value in result._items_to_store()}
-        finals = result._finals_to_store()
+        if isinstance(result, Episode):
+            episode, finals = result, result._current_finals()
+        else:
+            episode, finals = Episode(result, None, self.attrs, complete=self.complete), None
+        columns = dict(episode._items_to_store())
+        stride = self._stride_of(episode, columns)
+        steps = {name: self._steps_as_stored(value) for name, value in columns.items()}
+        if finals is None:
+            finals = self._finals_passed_on(result)
         finals = {name: self._frames_as_stored(value, 0) for name, value in finals.items()}
-        return Episode(steps, finals, result.attrs, complete=result.complete)
+        attrs = episode.attrs
+        if stride != 1 and "fps" in attrs and attrs["fps"] == self.attrs.get("fps"):
+            attrs = with_stride(attrs, stride)
+        stored = Episode(steps, finals, attrs, complete=episode.complete)
+        stored._stride = stride
+        stored._has_own_finals = (
+            episode is result and result is not self and episode._has_own_finals
+        )
+        return stored
+
+    def _finals_passed_on(self, result: Mapping[str, Any]) -> dict[str, Any]:
+        """By their new names, the final values of the columns that `result` has unchanged."""
+        given = {id(value): name for name, value in self._loaded.items()}
+        origins = {}
+
+        def search(group: Mapping[str, Any], prefix: str) -> None:
+            for key, value in group.items():
+                if isinstance(value, ColumnGroup) and value._episode is self:
+                    for name in self._names:
+                        if name.startswith(value._prefix):
+                            origins[f"{prefix}{key}/{name.removeprefix(value._prefix)}"] = name
+                elif id(value) in given:
+                    origins[prefix + key] = given[id(value)]
+                elif isinstance(value, dict):
+                    search(value, f"{prefix}{key}/")
+
+        if isinstance(result, dict):
+            search(result, "")
+        origins = {new: name for new, name in origins.items() if self._schema[name].final}
+        finals = self._current_finals() if origins else {}
+        return {new: finals[name] for new, name in origins.items() if name in finals}
+
+    def _stride_of(self, result: Episode, columns: Mapping[str, Any]) -> int:
+        """How many of this episode's steps one step of `result` spans, or 0 if unknown."""
+        lengths = {len(value) for value in columns.values() if getattr(value, "ndim", 0)}
+        if result._is_stored_run or self.length in lengths - {1}:
+            return 1
+        strides = set()
+        for value in columns.values():
+            for whole in self._loaded.values():
+                are_arrays = isinstance(value, np.ndarray) and isinstance(whole, np.ndarray)
+                if are_arrays and value.ndim and np.may_share_memory(value, whole):
+                    strides.add(abs(value.strides[0]) / whole.strides[0])
+        if len(strides) == 1 and (stride := strides.pop()).is_integer():
+            return int(stride)
+        sized = (value for value in columns.values() if isinstance(value, list | StoredValues))
+        return int(self.length in lengths or any(len(value) == self.length for value in sized))
 
     def _steps_as_stored(self, value: Any) -> Any:
         """A column of a result, in its stored form if it is one that this episode gave."""

@@ -124,7 +124,10 @@ def _log_problems(log: Log) -> Iterator[Problem]:
     present = set(files.listing()[0])
     checkpoints = files.listing()[1]  # Listed later, so it accounts for all pruning so far.
     older = checkpoints[-2] if len(checkpoints) > 1 else max(checkpoints, default=0)
-    for number in range(oldest_kept(log.state, older), last + 1):
+    newest = log.state
+    with suppress(CorruptionError):  # A later commit may have shortened the history.
+        newest = Log(files.storage).state
+    for number in range(oldest_kept(newest, older), last + 1):
         if number not in present:
             yield Problem(entry_file(number), str(files.missing(number)))
             if number >= log.state.number:

@@ -128,7 +128,9 @@ class _NewColumns(MapWork):
 
     def items(self, numbers: Iterable[int]) -> Iterator[jobs.Item]:
         for item in super().items(numbers):
-            yield item._replace(episodes=_only_one(item), check=partial(self._check, item))
+            yield item._replace(
+                episodes=[self._only_result(item)], check=partial(self._check, item)
+            )
 
     def _check(self, item: jobs.Item, added: Schema, length: int) -> None:
         if length != len(item.steps):
@@ -139,12 +141,22 @@ class _NewColumns(MapWork):
             )
         _check_names(self.selections[0].schema, added, self.replaces)
 
-
-def _only_one(item: jobs.Item) -> list[Episode]:
-    episodes = list(item.episodes)
-    if len(episodes) != 1:
-        raise ArgumentTypeError(f"{item.label}: the function must return one mapping or Episode")
-    return episodes
+    def _only_result(self, item: jobs.Item) -> Episode:
+        episodes = list(item.episodes)
+        if len(episodes) != 1:
+            raise ArgumentTypeError(
+                f"{item.label}: the function must return one mapping or Episode"
+            )
+        [episode], schema = episodes, self.selections[0].schema
+        had_finals = [name for name in episode._names if name in schema and schema[name].final]
+        lost = [name for name in had_finals if name not in episode._finals]
+        if lost and self.replaces and not episode._has_own_finals:
+            raise SchemaError(
+                f"replacing {format_names(lost)} would lose its final values. Return "
+                "trajstore.Episode(columns, final) with new ones, or trajstore.Episode(columns) "
+                "to do without"
+            )
+        return episode
 
 
 def _check_names(schema: Schema, added: Schema, replaces: bool) -> None:
@@ -154,16 +166,6 @@ def _check_names(schema: Schema, added: Schema, replaces: bool) -> None:
             "replace=True"
         )
     check_names({**schema, **added})
-
-
-def _warn_of_lost_finals(before: Schema, added: Schema) -> None:
-    had = [name for name, column in before.items() if column.final and name in added]
-    if lost := [name for name in had if not added[name].final]:
-        logger.warning(
-            "The new %s has no final values, though the old had. To keep them, restore the commit "
-            "before this one, and return Episode(columns, final).",
-            format_names(lost),
-        )
 
 
 def _has_its_files(scratch: Source) -> bool:
@@ -220,8 +222,7 @@ class ColumnAdder:
         try:
             self._use_scratch(stopped or self._target.storage)
             self._compute(source.log.refresh())
-            before = source.log.state.schema
-            _check_names(before, self.added, self._replaces)
+            _check_names(source.log.state.schema, self.added, self._replaces)
             self._split_large_segments()
             transaction.commit(
                 partial(self._propose, transaction), partial(self._write_all, transaction)
@@ -231,7 +232,6 @@ class ColumnAdder:
             raise
         finally:
             folder.active_scratch.discard(self._target.storage.url)
-        _warn_of_lost_finals(before, self.added)
         with suppress(OSError):  # A vacuum will find the files that stay.
             folder.remove(self._target.storage)
 

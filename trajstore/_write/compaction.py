@@ -12,10 +12,10 @@ from itertools import islice
 import numpy as np
 
 from trajstore._arrays import Array, Floats, Ints, find, ranges, run_lengths, run_starts
-from trajstore._columns.codec_table import prefers_large_segments
+from trajstore._columns.codec_table import LEARNING_FEATURES, prefers_large_segments
 from trajstore._format import manifest
 from trajstore._format.entry import Entry
-from trajstore._format.header import COLUMNS_FEATURE, Header
+from trajstore._format.header import COLUMNS_FEATURE, TRIM_FEATURE, Header
 from trajstore._format.manifest import Segment
 from trajstore._format.pieces import from_steps, until_steps
 from trajstore._format.state import State
@@ -65,9 +65,7 @@ def compact(source: Source) -> None:
     continues = np.flatnonzero(pieces.episode[1:] == pieces.episode[:-1])
     split = np.union1d(continues, continues + 1)
     ids, counts = np.unique(pieces.segment[split], return_counts=True)
-    fragmented = set(
-        ids[counts > 2].tolist()
-    )  # A segment may well have a partial piece at each end.
+    fragmented = set(ids[counts > 2].tolist())  # A partial piece at each end is normal.
     outdated = source.retrying(partial(_with_old_columns, source), state)
     outdated |= source.retrying(partial(segments_with_lead_in, source), state)
     untidy = [
@@ -80,6 +78,17 @@ def compact(source: Source) -> None:
     ]
     for group in _groups(state, untidy, _GROUP):
         rewrite(source, group, only_for_gain=outdated.isdisjoint(segment.id for segment in group))
+
+
+def with_dead_data(source: Source, state: State) -> set[int]:
+    """The ids of the segments that may hold something of deleted steps or dropped columns."""
+    episodes = state.index.episodes
+    has_lost_steps = len(episodes) < state.next_episode or episodes.start.any()
+    if (has_lost_steps or TRIM_FEATURE in state.features) and state.features & LEARNING_FEATURES:
+        return set(state.segments)
+    live = _live_rows(state, state.segments)
+    sparse = {key for key, segment in state.segments.items() if live[key] < segment.rows}
+    return sparse | _with_old_columns(source, state) | segments_with_lead_in(source, state)
 
 
 def _with_old_columns(source: Source, state: State) -> set[int]:
@@ -137,11 +146,6 @@ def _move(source: Source, state: State, old: dict[int, Segment], outputs: list[T
     """Commit a new segment for each of `outputs`, which are the live pieces of the `old` ones."""
     transaction = Transaction(source)
 
-    def write() -> None:
-        columns = FileColumns(state.schema, state.keys, state.settings.encodings, exact=True)
-        segments = (_read_rows(source, state, pieces) for pieces in outputs)
-        transaction.write_segments(segments, columns)
-
     def propose(now: State) -> Entry | None:
         if now.last_edit > state.number:
             return None
@@ -156,7 +160,15 @@ def _move(source: Source, state: State, old: dict[int, Segment], outputs: list[T
         header = Header(retired=tuple(old[key].name for key in live), released=released)
         return Entry(header, None, tuple(transaction.written.segments), moved)
 
-    transaction.commit(propose, write)
+    transaction.commit(propose, lambda: write_pieces(transaction, source, state, outputs))
+
+
+def write_pieces(
+    transaction: Transaction, source: Source, state: State, outputs: list[Table]
+) -> None:
+    """Write a segment for each of `outputs`, with the rows that those pieces have in `source`."""
+    columns = FileColumns(state.schema, state.keys, state.settings.encodings, exact=True)
+    transaction.write_segments((_read_rows(source, state, pieces) for pieces in outputs), columns)
 
 
 def _surviving(state: State, pieces: Table) -> Table:

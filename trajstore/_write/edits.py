@@ -9,8 +9,10 @@ from typing import Any
 from uuid import uuid4
 
 import numpy as np
+from google_crc32c import value as crc32c
 
 from trajstore._arrays import Ints, integer, integers, run_lengths, run_starts
+from trajstore._columns.encodings import Encodings
 from trajstore._display import format_names
 from trajstore._format import metadata, tags, versions
 from trajstore._format.attributes import attrs_text, parse_attrs
@@ -21,6 +23,7 @@ from trajstore._format.pieces import from_steps, in_order, until_steps
 from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._format.tags import Tag
+from trajstore._read.episode_table import COMPUTED_COLUMNS
 from trajstore._read.selection import Selection
 from trajstore._read.source import Source, summed_rewards
 from trajstore._write.transaction import Transaction
@@ -28,9 +31,11 @@ from trajstore.errors import (
     ArgumentError,
     ArgumentTypeError,
     ConflictError,
+    CorruptionError,
     MissingEpisodeError,
     OutOfRangeError,
     SchemaError,
+    storage_errors,
     with_prefix,
 )
 
@@ -62,17 +67,39 @@ def delete(transaction: Transaction, ids: Ints) -> None:
     transaction.commit(propose)
 
 
-def set_capacity(transaction: Transaction, capacity: int) -> None:
+def set_capacity(transaction: Transaction, capacity: int | None, *, may_evict: bool) -> None:
     def propose(state: State) -> Entry | None:
+        if capacity == state.capacity:
+            return None
+        if capacity and state.index.num_steps > capacity and not may_evict:
+            raise ArgumentError(
+                f"{transaction.source.storage.url} has {state.index.num_steps:,} steps, so a "
+                f"capacity of {capacity:,} would evict some for good. If you want that, open it "
+                f"without capacity=, and call set_capacity({capacity})"
+            )
         settings = replace(state.settings, capacity=capacity)
-        return None if settings == state.settings else Entry(Header(settings=settings))
+        if capacity is None:  # A store with a capacity has kept no history.
+            settings = replace(settings, history_start=state.number)
+        return Entry(Header(settings=settings))
+
+    transaction.commit(propose)
+
+
+def set_encodings(transaction: Transaction, encodings: Encodings) -> None:
+    """Keep `encodings` with the store, so that they also hold for handles that give none."""
+
+    def propose(state: State) -> Entry | None:
+        old = state.settings
+        if state.schema:
+            new = replace(old, encodings={**old.encodings, **encodings.resolve(state.schema)})
+        else:
+            new = replace(old, pending_encodings=encodings.over(old.pending_encodings).record())
+        return None if new == old else Entry(Header(settings=new))
 
     transaction.commit(propose)
 
 
 # Attributes and metadata.
-
-_COMPUTED_COLUMNS = ("length", "complete", "total_reward")
 
 
 def set_attrs(
@@ -82,6 +109,7 @@ def set_attrs(
     if not all(isinstance(key, str) for key in dropped):
         raise ArgumentTypeError(f"drop lists the keys of attributes, not {drop!r}")
     changes = None if given is None else _attr_changes(selection, given)
+    is_table = hasattr(given, "iloc")
 
     def propose(state: State) -> Entry | None:
         ids = state.index.episodes.id if changes is None else np.fromiter(changes, np.int64)
@@ -90,12 +118,20 @@ def set_attrs(
         for episode in ids.tolist():
             old = state.attrs.text(episode)
             attrs = {key: x for key, x in parse_attrs(episode, old).items() if key not in dropped}
-            text = json.dumps(attrs | (changes or {}).get(episode, {}), separators=(",", ":"))
+            for key, value in (changes or {}).get(episode, {}).items():
+                if not (is_table and _is_same_number(attrs.get(key), value)):
+                    attrs[key] = value
+            text = json.dumps(attrs, separators=(",", ":"))
             if text != old:
                 edited.append((episode, text))
         return Entry(Header(attrs=tuple(edited))) if edited else None
 
     transaction.commit(propose)
+
+
+def _is_same_number(stored: Any, cell: Any) -> bool:
+    """Whether a table's `cell` is the `stored` integer, which its column has made a float."""
+    return type(stored) is int and type(cell) is float and stored == cell
 
 
 def _attr_changes(selection: Selection, given: Any) -> dict[int, dict[str, Any]]:
@@ -126,7 +162,7 @@ def _attrs_from_table(selection: Selection, frame: Any) -> dict[int, dict[str, A
         if len(twice := labels[labels.duplicated()]):
             raise ArgumentError(f"the table has the {what} {format_names(twice.tolist())} twice")
     ids = integers("the table's index of ids", frame.index.to_numpy())
-    if computed := [label for label in _COMPUTED_COLUMNS if label in frame]:
+    if computed := [label for label in COMPUTED_COLUMNS if label in frame]:
         selection.positions(ids)
         actual = selection.table().loc[ids]
         for label in computed:
@@ -138,7 +174,7 @@ def _attrs_from_table(selection: Selection, frame: Any) -> dict[int, dict[str, A
         frame = frame.drop(columns=[label for label in computed if label in actual])
     changes: dict[int, dict[str, Any]] = {episode: {} for episode in ids.tolist()}
     for label, column in frame.items():
-        key = str(label).removeprefix("attrs.") if str(label)[6:] in _COMPUTED_COLUMNS else label
+        key = str(label).removeprefix("attrs.") if str(label)[6:] in COMPUTED_COLUMNS else label
         is_given = column.notna().to_numpy()
         for episode, value in zip(ids[is_given].tolist(), column[is_given].tolist(), strict=True):
             changes[episode][key] = value
@@ -238,6 +274,7 @@ def restore(transaction: Transaction, at: str | int) -> None:
     """Make an earlier version the newest, by listing its segments and pieces again."""
     source = transaction.source
     version = versions.load_version(source.log.files, source.log.refresh(), at)
+    _check_sound(source, version, f"version {at!r}")
 
     def propose(state: State) -> Entry:
         check_not_recording(state, "restore a version")
@@ -261,6 +298,7 @@ def bring_back(source: Source, before: State, episode: int) -> None:
     ids = np.array([episode])
     pieces = before.index.pieces_of(ids)
     needed = {key: before.segments[key] for key in pieces.segment.tolist()}
+    _check_sound(source, replace(before, segments=needed), f"episode {episode}")
 
     def propose(state: State) -> Entry:
         has_files = _has_files(source, state, replace(before, segments=needed))
@@ -277,6 +315,31 @@ def bring_back(source: Source, before: State, episode: int) -> None:
         return Entry(header, state.schema, segments, all_pieces, texts, state.keys)
 
     Transaction(source).commit(propose)
+
+
+def _check_sound(source: Source, version: State, label: str) -> None:
+    """Refuse to bring back damaged files, since a vacuum would then delete the sound ones.
+
+    A file that is out of use is read whole. Of one that is in use, only the end is read.
+    """
+    storage, state = source.storage, source.log.state
+    with storage_errors(f"read {storage.url}"):
+        for name, file in version.files.items():
+            url = f"{storage.url}/{file.file}"
+            try:
+                if name in state.files:
+                    [tail] = storage.read_ranges([file.manifest_range])
+                    is_sound = crc32c(tail) == file.manifest_crc32c
+                else:
+                    is_sound = crc32c(storage.read(file.file)) == file.crc32c
+                problem = None if is_sound else "damaged"
+            except FileNotFoundError:
+                # If upkeep has deleted the file, that is no damage, and `_has_files` reports it.
+                newest = source.log.refresh()
+                problem = "missing" if name in newest.files or name in newest.tags.pins else None
+            if problem:
+                message = f"cannot restore {label}, so nothing was changed: {url} is {problem}"
+                raise CorruptionError(message, file=url)
 
 
 def _has_files(source: Source, state: State, version: State) -> bool:

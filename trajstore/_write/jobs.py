@@ -25,7 +25,7 @@ from trajstore._display import progress_bar
 from trajstore._format.entry import Entry
 from trajstore._format.header import Header, JobProgress, Settings
 from trajstore._format.log import Log
-from trajstore._format.metadata import fit_to_schema
+from trajstore._format.metadata import fit_to_schema, with_stride
 from trajstore._format.state import State
 from trajstore._read.source import Options, Source
 from trajstore._storage import Storage, storage_at
@@ -183,6 +183,8 @@ class _Result(NamedTuple):
 
     items: range
     written: NewSegments
+    strides: set[int]
+    """The `_stride` of its episodes."""
 
 
 @dataclass(frozen=True)
@@ -207,6 +209,7 @@ class _Task:
         transaction = Transaction(self.dest, validator, copied_configs=copied)
         # The items that are finished but not delivered, and how many episodes they have.
         finished, num_episodes = numbers[:0], 0
+        strides: set[int] = set()
         deadline = time.monotonic() + SAVE_SECONDS
 
         def save() -> None:
@@ -217,7 +220,7 @@ class _Task:
             full.rollback(num_episodes)
             finished, num_episodes = items[len(items) :], 0  # A save that fails is not repeated.
             transaction = Transaction(self.dest, validator, copied_configs=copied)
-            deliver(_Result(items, full.spill()))
+            deliver(_Result(items, full.spill(), set(strides)))
             deadline = time.monotonic() + SAVE_SECONDS
 
         try:
@@ -230,6 +233,7 @@ class _Task:
                     if not transaction.has_room(checked):  # An item may outgrow the memory.
                         transaction.spill()
                     transaction.add(checked)
+                    strides.add(episode._stride)
                 one_more = range(finished.start, finished.stop + 1)
                 finished, num_episodes = one_more, transaction.num_episodes
                 is_full = transaction.written.segments or transaction.is_overfull
@@ -248,8 +252,8 @@ class _Task:
         except (SchemaError, ArgumentTypeError) as error:
             refusal = with_prefix(item.label, error)
             refusal.add_note(
-                "The first result fixed the columns. In a resumed run, it came from the earlier "
-                "run."
+                "The first result fixed the columns, and which have final values. In a resumed "
+                "run, it came from the earlier run."
             )
             raise refusal from None
         if item.check:
@@ -271,7 +275,8 @@ def run(
     """
     store = write_items(work, target, source_options, resume=resume)
     log = store.source.log
-    store.commit(lambda _: Entry(), None, target.settings(log.state.schema))
+    settings = log.state.settings if log.state.schema else target.settings({})
+    store.commit(lambda _: Entry(), None, replace(settings, unfinished=None))
     upkeep.vacuum(store.source)
     upkeep.request_checkpoint(store.source, log.state.index.num_episodes)
     return store.source
@@ -304,6 +309,13 @@ def write_items(
             return written.entry(state, written.assign_ids(state), Header())
 
         settings = target.settings(written.schema or log.state.schema)
+        # The store has a rate only if all its episodes have the same.
+        each = [with_stride(settings.metadata, stride) for stride in result.strides]
+        each += [dict(log.state.settings.metadata)] if log.state.schema else []
+        if each and all(one.get("fps") == each[0].get("fps") for one in each):
+            settings = replace(settings, metadata=each[0])
+        elif each:
+            settings = replace(settings, metadata=with_stride(settings.metadata, 0))
         store.commit(propose, result.items.stop, settings)
         tidy()
 

@@ -11,6 +11,7 @@ from trajstore._columns.cells import raw_bytes
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema, flatten
 from trajstore._columns.values import StoredValues, Validator, check_usable, common_length
+from trajstore._display import format_names
 from trajstore._format import manifest
 from trajstore._format.attributes import attrs_text
 from trajstore._format.pieces import reward_sums
@@ -81,6 +82,11 @@ def check_episode(validator: Validator, episode: Episode, capacity: int | None) 
         raise SchemaError(
             "an episode has one batch axis, time, but this TensorDict has more. Pass whole "
             "episodes of one length to extend(), or a collector's batch to a writer"
+        )
+    if stale := episode._stale_finals():
+        raise SchemaError(
+            f"{format_names(stale)} was changed in place, but its final value was not: pass "
+            "trajstore.Episode(columns, final) with both"
         )
     schema, steps, final = validator.validate(episode, episode._finals_to_store(), (1, 0), "final")
     length = common_length(steps)

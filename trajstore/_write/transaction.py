@@ -44,6 +44,7 @@ from trajstore.errors import (
     storage_errors,
 )
 
+DISK_FULL = errno.ENOSPC, errno.EDQUOT
 GRACE_SECONDS = 60
 """How long a snapshot can still read steps that were deleted or evicted."""
 # A file is *retired* once no piece needs it, and *released* when it is deleted.
@@ -280,8 +281,7 @@ class Transaction:
                 try:
                     is_done = self._attempt(propose or self.entry, write or self._write_waiting)
                 except OSError as error:
-                    is_disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-                    if not is_disk_full or not _delete_retired(self.source):
+                    if error.errno not in DISK_FULL or not _delete_retired(self.source):
                         raise
         self._episodes, self._packed, self.written = [], [], NewSegments()
 
@@ -295,7 +295,7 @@ class Transaction:
             running: The numbers of the episodes that later commits will continue.
         """
         self.ids = self.written.assign_ids(state, known)
-        settings = replace(state.settings, encodings=self._configs(state))
+        settings = replace(state.settings, encodings=self._configs(state), pending_encodings={})
         header = Header(
             running=tuple(self.ids[number] for number in running if number in self.ids),
             settings=None if settings == state.settings else settings,

@@ -1,17 +1,22 @@
 """The tidying that a store gets as it is written, and `vacuum`."""
 
+import json
 import logging
 import math
 import time
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from trajstore._format import log, manifest, tags
-from trajstore._format.entry import Entry
-from trajstore._format.header import Header
+from trajstore._format.entry import Entry, decode
+from trajstore._format.header import ATTRS_FEATURE, Header
 from trajstore._format.state import State
 from trajstore._read.source import Source
 from trajstore._write import compaction, folder
-from trajstore._write.transaction import Transaction
+from trajstore._write.transaction import DISK_FULL, Transaction
 from trajstore.errors import CorruptionError, Error, storage_errors
 
 SETTLE_SECONDS = 0.5
@@ -72,6 +77,68 @@ def vacuum(source: Source) -> None:
                 source.storage.delete(file)
         _delete_orphans(source, orphans, and_retired=True)
         folder.remove_scratch(source.storage, folder.ScratchStatus.ABANDONED)
+
+
+def forget_deleted(source: Source) -> None:
+    """If the log holds anything that was deleted, replace all of it by two new checkpoints."""
+
+    def start_history(state: State) -> Entry:
+        settings = replace(state.settings, history_start=state.number + 1)
+        return Entry(Header(settings=settings, saved=True))
+
+    url = source.storage.url
+    with storage_errors(f"vacuum {url}"):
+        if not _log_has_deleted_data(source):
+            return
+        folder.remove_scratch(source.storage, folder.ScratchStatus.STOPPED)
+        try:
+            for propose in (start_history, lambda _: Entry(Header(saved=True))):
+                Transaction(source).commit(propose)
+                source.log.write_checkpoint(source.log.committed)  # A commit hides its failure.
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            logger.warning("The log of %s keeps deleted attributes, since the disk is full.", url)
+
+
+def _log_has_deleted_data(source: Source) -> bool:
+    files, newest = source.log.files, source.log.refresh()
+    numbers, checkpoints = files.listing()
+    names = [log.checkpoint_file(number) for number in checkpoints if number <= newest.number]
+    names += [log.entry_file(number) for number in numbers if number <= newest.number]
+    for name in names:
+        try:
+            with files.reporting_damage(name):
+                data = files.read(name)
+                if data is not None and _has_deleted_data(decode(data), newest):
+                    return True
+        except CorruptionError:
+            return True
+    return False
+
+
+def _has_deleted_data(entry: Entry, newest: State) -> bool:
+    """Whether `entry` has an episode, an attribute's value or metadata that `newest` lacks."""
+    header, ids = entry.header, entry.pieces.episode
+    if header.settings and not _is_within(header.settings.metadata, newest.settings.metadata):
+        return True
+    edited = np.array([episode for episode, _ in header.attrs], np.int64)
+    if not newest.index.contains(np.concatenate([ids, edited])).all():
+        return True
+    if ATTRS_FEATURE not in newest.features:  # No attribute was ever changed.
+        return False
+    for episode, text in [*zip(ids.tolist(), entry.attrs.to_pylist(), strict=True), *header.attrs]:
+        now = newest.attrs.text(episode)
+        if text and text != now and not _is_within(json.loads(text), json.loads(now)):
+            return True
+    return False
+
+
+def _is_within(old: Any, new: Any) -> bool:
+    """Whether the JSON value `new` still has all of `old`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(key in new and _is_within(value, new[key]) for key, value in old.items())
+    return json.dumps(old) == json.dumps(new)
 
 
 def _orphans(source: Source, seconds: float) -> list[str]:

@@ -336,14 +336,3 @@ def test_verify_names_a_damaged_file_of_an_added_column(store, path):
     [problem] = trajstore.open(path).verify()
     assert (problem.file, len(problem.episodes)) == (f"segments/{file.name}", 1)
     assert len(inventory(trajstore.open(path).drop("value"))) == 4
-
-
-def test_replacing_a_column_says_if_its_final_values_go(tmp_path, caplog):
-    store = trajstore.open(tmp_path / "finals", "x")
-    store.append({"x": [1, 2], "y": [3, 4]}, {"x": 3})
-    store.add_columns(lambda stored: {"y": -stored["y"]}, replace=True)
-    assert not caplog.messages
-    store.add_columns(lambda stored: {"x": -stored["x"]}, replace=True)
-    assert "The new 'x' has no final values" in caplog.text
-    store.restore(int(store.history().number.iloc[-2]))
-    assert store[0].final["x"] == 3

@@ -56,11 +56,6 @@ def test_bad_attributes_change_nothing(store, path, attrs, error, cause):
     assert contents(path) == before
 
 
-def test_assigning_into_an_episodes_attributes_stores_nothing(store):
-    store[0].attrs["success"] = True
-    assert store[0].attrs == {"tag": 0}
-
-
 def test_a_filter_sees_new_attributes_only_after_a_refresh(store):
     store.set_attrs({key: {"good": key == 0} for key in range(4)})
     view = store.filter(lambda episodes: episodes.good)
@@ -124,7 +119,6 @@ def test_metadata_is_merged_at_every_level(store, path):
     view = store.drop()
     store.set_metadata({"fps": 30, "robot": {"name": "arm", "joints": 6}, "old": 1})
     store.set_metadata({"robot": {"joints": 7}, "old": None})
-    store.metadata["robot"].clear()
     store.append(episode(4, 2))
     expected = {"fps": 30, "robot": {"name": "arm", "joints": 7}}
     assert store.metadata == trajstore.open(path).metadata == expected

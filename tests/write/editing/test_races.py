@@ -3,6 +3,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import trajstore
@@ -225,3 +226,12 @@ def test_a_writer_that_seemed_gone_goes_on_in_a_new_episode(path, monkeypatch, c
         store.trim({0: (0, 2)}) if cut == "trim" else store.restore("short")
         stream(writer, 0, 4, 6, done=True)
     assert inventory(store) == [(0, 0, 2, False), (0, 4, 6, True)]
+
+
+def test_an_append_takes_the_dtype_that_another_handle_has_given_a_column(tmp_path):
+    store = trajstore.open(tmp_path / "two", "x")
+    store.append({"x": np.float32([1])})
+    other = trajstore.open(store.path, "a")
+    other.add_columns(lambda _: {"x": np.float64([2])}, replace=True)
+    store.append({"x": np.float64([3])})
+    assert [stored["x"][0] for stored in store] == [2, 3]

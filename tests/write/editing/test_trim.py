@@ -55,7 +55,8 @@ def test_strides_count_from_the_new_beginning(path):
 
 def test_a_trim_gives_an_evicted_episode_a_beginning_again(path):
     filled(path, [14])
-    store = trajstore.open(path, "a", capacity=10)
+    store = trajstore.open(path, "a")
+    store.set_capacity(10)
     dataset = SliceDataset(store, 2, pad=(1, 0))
     store.trim({0: (None, 13)})
     assert all_slices(dataset.refresh())["action"][0].tolist() == [4, 5]

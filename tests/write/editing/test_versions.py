@@ -37,11 +37,12 @@ def test_a_tagged_version_outlives_every_edit(store, path):
     assert_added(store)
     assert everything(trajstore.open(path, at="first")) == first
     store.restore("first")
+    assert store.history().action.tolist().count("restore") == 1
     store.untag("first")
     store.vacuum()
     assert everything(trajstore.open(path)) == first
     assert everything(trajstore.open(path, at="second")) == second
-    assert (store.verify(), store.history().action.tolist().count("restore")) == ([], 1)
+    assert store.verify() == []
 
 
 def test_a_store_in_a_bucket_is_edited_tagged_and_restored(bucket):
@@ -247,7 +248,8 @@ def test_a_tags_name_is_only_text(store, path):
 
 def test_a_version_larger_than_the_capacity_is_not_restored(store, path):
     store.tag("large")
-    store = trajstore.open(path, "a", capacity=10)
+    store = trajstore.open(path, "a")
+    store.set_capacity(10)
     with pytest.raises(ValueError, match="capacity"):
         store.restore("large")
     assert trajstore.open(path, at="large").num_steps == 32
