@@ -43,6 +43,7 @@ def appended(store, dest):
 
 REWRITES = {
     "compact": compacted,
+    "copy": lambda store, dest: store.copy(dest),
     "view": lambda store, dest: store.select("camera").copy(dest),
     "merge": lambda store, dest: trajstore.merge([store], dest),
     "map": lambda store, dest: store.map(lambda stored: stored | {}, dest, encodings=ENCODINGS),
@@ -72,7 +73,7 @@ def test_no_trimmed_frame_is_written_again_and_no_pixel_changes(store, tmp_path,
     assert made.verify() == again.verify() == []
 
 
-@pytest.mark.parametrize("rewrite", ["compact", "view"])
+@pytest.mark.parametrize("rewrite", ["compact", "copy", "view"])
 def test_a_deleted_episode_is_not_kept_for_the_next_one(store, tmp_path, monkeypatch, rewrite):
     secrets = packets(store, 0)[:12]
     halves = store.map(lambda stored: [stored[:12], stored[12:]], tmp_path / "halves")

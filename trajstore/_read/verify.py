@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np

@@ -140,8 +140,8 @@ class UnfinishedStore:
             self.done = found.done
         else:
             raise StoreExistsError(
-                f"{storage.url} was begun from another source, or with other arguments: finish it "
-                "with those, or delete it with trajstore.remove()"
+                f"{storage.url} was begun from another source or with other arguments, or the "
+                "source has changed since: delete it with trajstore.remove() to begin anew"
             )
 
     def begin_anew(self) -> None:
@@ -234,12 +234,14 @@ class _Task:
                         transaction.spill()
                     transaction.add(checked)
                     strides.add(episode._stride)
+                    del episode, checked  # Or a saved episode would stay while the next is read.
                 one_more = range(finished.start, finished.stop + 1)
                 finished, num_episodes = one_more, transaction.num_episodes
                 is_full = transaction.written.segments or transaction.is_overfull
                 if is_full or time.monotonic() > deadline:
                     save()
                 on_item()
+                del item
         except BaseException:
             with suppress(Exception):
                 save()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._format import log, manifest, tags
+from trajstore._format.attributes import parse_attrs
 from trajstore._format.entry import Entry, decode
 from trajstore._format.header import ATTRS_FEATURE, Header
 from trajstore._format.state import State
@@ -129,7 +130,8 @@ def _has_deleted_data(entry: Entry, newest: State) -> bool:
         return False
     for episode, text in [*zip(ids.tolist(), entry.attrs.to_pylist(), strict=True), *header.attrs]:
         now = newest.attrs.text(episode)
-        if text and text != now and not _is_within(json.loads(text), json.loads(now)):
+        is_changed = text and text != now
+        if is_changed and not _is_within(parse_attrs(episode, text), parse_attrs(episode, now)):
             return True
     return False
 
