@@ -1,12 +1,15 @@
 """Nothing is destroyed, leaked or left stale unless the user asks for it."""
 
+import base64
 import copy
 import json
 import pickle
+import re
 
 import numcodecs
 import numpy as np
 import pytest
+import zstandard
 
 import trajstore
 from tests.episodes import contents, episode, filled, inventory, segment_files
@@ -142,6 +145,32 @@ def test_a_copy_has_nothing_that_was_removed(path, out, removal, is_tagged):
     assert copied.to_pandas().equals(store.to_pandas())
     assert copied.episodes().equals(store.episodes())
     assert (copied.verify(), len(segment_files(out))) == ([], 1)
+
+
+def dictionaries(folder):
+    for file in segment_files(folder):
+        for text in re.findall(rb'"dictionary":"([^"]+)"', file.read_bytes()):
+            yield zstandard.decompress(base64.b64decode(text))
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_dictionary_forgets_the_frames_of_a_deleted_episode(path, out, is_copied):
+    scene = np.random.default_rng(0).integers(0, 255, 4000, np.uint8)
+    frames = np.tile(scene, (2, 600, 1))
+    frames[0, :, 100:120] = SECRET
+    store = trajstore.open(path, "x", encodings={"camera": trajstore.ZstdDictionary()})
+    for rows in frames:
+        store.append({"camera": rows})
+    store.delete([0])
+    store.vacuum()
+    assert any(SECRET.tobytes() in one for one in dictionaries(path))
+    if is_copied:
+        store = store.copy(out)
+    else:
+        store.compact()
+        store.vacuum()
+    assert [SECRET.tobytes() in one for one in dictionaries(out if is_copied else path)] == [False]
+    assert np.array_equal(store[1]["camera"], frames[1])
 
 
 def test_a_copy_keeps_what_a_tag_holds(path, out):

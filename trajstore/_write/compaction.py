@@ -23,7 +23,7 @@ from trajstore._format.table import Table
 from trajstore._read.lead_in import segments_with_lead_in, without_lead_in
 from trajstore._read.source import Source
 from trajstore._write.packing import SegmentRows
-from trajstore._write.transaction import FileColumns, Transaction
+from trajstore._write.transaction import FileColumns, Transaction, reset_codecs
 
 FAN_IN = 16
 """Segments are merged when this many are of a like size, so a row is rewritten a few times only."""
@@ -68,6 +68,9 @@ def compact(source: Source) -> None:
     fragmented = set(ids[counts > 2].tolist())  # A partial piece at each end is normal.
     outdated = source.retrying(partial(_with_old_columns, source), state)
     outdated |= source.retrying(partial(segments_with_lead_in, source), state)
+    if _codecs_may_know_deleted_steps(state):
+        reset_codecs(source, state)
+        outdated = set(state.segments)
     untidy = [
         segment
         for segment in state.segments.values()
@@ -82,13 +85,19 @@ def compact(source: Source) -> None:
 
 def with_dead_data(source: Source, state: State) -> set[int]:
     """The ids of the segments that may hold something of deleted steps or dropped columns."""
-    episodes = state.index.episodes
-    has_lost_steps = len(episodes) < state.next_episode or episodes.start.any()
-    if (has_lost_steps or TRIM_FEATURE in state.features) and state.features & LEARNING_FEATURES:
+    if _codecs_may_know_deleted_steps(state):
         return set(state.segments)
     live = _live_rows(state, state.segments)
     sparse = {key for key, segment in state.segments.items() if live[key] < segment.rows}
     return sparse | _with_old_columns(source, state) | segments_with_lead_in(source, state)
+
+
+def _codecs_may_know_deleted_steps(state: State) -> bool:
+    """Whether some codec keeps excerpts of earlier steps, and any step has ever been removed."""
+    episodes = state.index.episodes
+    has_lost_steps = len(episodes) < state.next_episode or episodes.start.any()
+    was_trimmed = TRIM_FEATURE in state.features
+    return bool(state.features & LEARNING_FEATURES and (has_lost_steps or was_trimmed))
 
 
 def _with_old_columns(source: Source, state: State) -> set[int]:

@@ -352,6 +352,12 @@ class Transaction:
                 self.source.storage.delete(manifest.file_of(name))
 
 
+def reset_codecs(source: Source, state: State) -> None:
+    """Give a handle codecs that have learned nothing, not even from the store's segments."""
+    configs = {state.key_of(name): config for name, config in state.settings.encodings.items()}
+    _kept_codecs[source] = codecs_for(configs, {})
+
+
 def _is_unused(file: Segment, state: State) -> bool:
     return file.id not in state.segments and not state.keeps(file.name)
 
