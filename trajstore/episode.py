@@ -1,6 +1,7 @@
 """One episode, as users give it and get it."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, reduce
 from operator import getitem
 from typing import Any
@@ -90,7 +91,7 @@ class Episode(ColumnGroup):
     _prefix = ""
     _stride = 1
     """For a result of `map`: how many of the source's steps one step spans, or 0 if unknown."""
-    _is_stored_run = False
+    _has_consecutive_steps = False
     """Whether its steps are consecutive steps of a stored episode."""
     _has_own_finals = True
     """Whether the user chose its final values. Otherwise they were carried over."""
@@ -179,7 +180,7 @@ class Episode(ColumnGroup):
             finals = {name: _last_row(columns[name]) for name in finals}
         steps = {name: value[: last - first] for name, value in columns.items()}
         result = Episode(steps, finals, self.attrs, complete=self.complete)
-        result._is_stored_run = self._is_stored_run
+        result._has_consecutive_steps = self._has_consecutive_steps
         return result
 
     def _rows_to_store(self, first: int, last: int) -> dict[str, Any]:
@@ -207,7 +208,9 @@ class Episode(ColumnGroup):
         leaves = dict.fromkeys(name for name in self._names if name not in replaced or name in new)
         leaves |= dict(self._items_to_store(replaced)) | new
         result = Episode(leaves, finals, self.attrs, complete=self.complete)
-        result._is_stored_run = self._is_stored_run and len(replaced) < len(self._names)
+        result._has_consecutive_steps = self._has_consecutive_steps and len(replaced) < len(
+            self._names
+        )
         result._has_own_finals = False
         return result
 
@@ -256,7 +259,12 @@ class Episode(ColumnGroup):
     def _column(self, name: str) -> Any:
         """A whole column as the user gets it. It is decoded once, and then kept."""
         if name not in self._loaded:
-            self._loaded[name] = _decode(name, self._leaves[name])
+            value = self._leaves[name]
+            if isinstance(value, StoredValues) and name in self._finals:
+                value = replace(
+                    value, rows=value.rows.copy()
+                )  # `_stale_finals` needs the original.
+            self._loaded[name] = _decode(name, value)
         return self._loaded[name]
 
     def _read(self, names: list[str], start: int, stop: int) -> dict[str, Any]:

@@ -144,3 +144,10 @@ def test_duckdb_and_polars_query_the_steps(path):
         assert connection.sql(query).fetchall() == [(0, 2.25, 3), (1, 100_004.25, 5)]
     frame = polars.DataFrame(store.to_arrow())
     assert frame.filter(step=4)["note"].to_list() == ["é100004"]
+
+
+def test_a_measurement_is_not_taken_for_a_counter_by_its_first_word(store):
+    measurements = ["step_height", "time_to_contact", "return_air_temp"]
+    others = ["nextReward", "isFirst", "frame_index", "time_ms", "return_to_go", "r"]
+    store.append({name: np.arange(3.0) for name in measurements + others})
+    assert [name for name, found in store.stats().items() if found["normalize"]] == measurements

@@ -244,6 +244,8 @@ def test_attributes_metadata_and_tags_refuse_changes_that_would_not_be_stored(st
             values == json.loads(json.dumps(values)) == pickle.loads(pickle.dumps(values)) == attrs
         )
         assert (values | {"seed": 2})["seed"] == 2
+    with pytest.raises(AttributeError):
+        store[0].attrs = {}
     with pytest.raises(TypeError, match="untag"):
         store.tags["raw"] = 0
 
@@ -287,6 +289,8 @@ def test_a_column_that_a_mapping_passes_on_keeps_its_final_value(walks, out, pas
         shift_in_place,
         lambda x: dict(shift_in_place(x)),
         lambda x: shift_in_place(x)[2:],
+        lambda x: shift_in_place(x[2:]),
+        lambda x: shift_in_place(x | {"more": np.ones(9)}),
         lambda x: shift_in_place(x) | {"more": np.ones(9)},
         lambda x: x | {"obs/position": x["obs/position"] + 100},
     ],
@@ -338,3 +342,19 @@ def test_a_merge_gives_no_rate_to_a_source_that_has_none(walks, out, tmp_path):
     other = walks.copy(tmp_path / "other")
     trajstore.open(other.path, "a").set_metadata({"fps": None})
     assert "fps" not in trajstore.merge([walks, other.refresh()], out).metadata
+
+
+def test_a_next_whose_json_keys_come_in_another_order_cuts_nothing(path):
+    store = trajstore.open(path, "x", encodings={"goal": "json"})
+    with store.writer() as writer:
+        for t in range(3):
+            writer.add({"goal": {"x": t, "y": 1}}, done=t == 2, next={"goal": {"y": 1, "x": t + 1}})
+    assert store.episodes().length.tolist() == [3]
+
+
+def test_an_export_names_the_trimmed_frames_that_its_video_needs(path, tmp_path, caplog):
+    store = trajstore.open(path, "x", encodings={"camera": trajstore.Video(keyframe_interval=10)})
+    store.append({"camera": np.zeros((20, 32, 32, 3), np.uint8), "action": np.ones((20, 2))})
+    store.trim({0: (4, None)})
+    store.to_lerobot(tmp_path / "export", fps=10)
+    assert "also hold 4 frames from before" in caplog.text

@@ -28,9 +28,9 @@ _BOOKKEEPING_WORDS = re.compile(
     r"\b(reward|rew|discount|done|terminated|termination|truncated|truncation|timeout|mask|flag"
     r"|timestamp|timestep)s?\b"
 )
-_SCALAR_BOOKKEEPING_WORDS = re.compile(
-    r"\b(return|rtg|is|terminal|success|valid|step|count|counter|index|idx|id|episode|t|time"
-    r"|stamp)s?\b[^/.]*$"
+_SCALAR_BOOKKEEPING_WORDS = re.compile(  # The last word counts, so "step height" is none.
+    r"\bis [^/.]*$|\b(r|return|return to go|rtg|cont|terminal|success|valid|step|count|counter"
+    r"|index|idx|id|episode|t|time|stamp)s?( [mun]?s)?$"
 )
 
 
@@ -74,7 +74,7 @@ def _should_normalize(name: str, column: Column, is_named: bool) -> bool:
         return False
     if is_named:
         return True
-    words = name.lower().replace("_", " ")
+    words = re.sub("_|(?<=[a-z])(?=[A-Z])", " ", name).lower()
     if math.prod(column.shape) == 1 and _SCALAR_BOOKKEEPING_WORDS.search(words):
         return False
     return not _BOOKKEEPING_WORDS.search(words)

@@ -32,7 +32,7 @@ Extent = tuple[int, int, int, bool]
 class StoredEpisode(Episode):
     """An episode as one state of a store has it."""
 
-    _is_stored_run = True
+    _has_consecutive_steps = True
 
     def __init__(
         self, selection: Selection, extent: Extent, ahead: "ReadAhead", traces_frames: bool
@@ -41,8 +41,8 @@ class StoredEpisode(Episode):
         self._selected_schema, self._read_ahead = selection.schema, ahead
         self._sizes = selection.sizes
         self._id, self._start, self._stop, self._complete = extent
-        self._token = object() if traces_frames else None
-        """Marks the frames that it gives. The episode itself would make a reference cycle."""
+        self._frame_owner = object() if traces_frames else None
+        """Identifies the frames of this episode. Using `self` would make a reference cycle."""
         self._loaded: dict[str, Any] = {}
 
     @classmethod
@@ -82,7 +82,7 @@ class StoredEpisode(Episode):
         return {name: stored[0] for name, stored in following.items()}
 
     @cached_property
-    def attrs(self) -> dict[str, Any]:
+    def _attrs(self) -> dict[str, Any]:  # type: ignore[override]
         attrs = parse_attrs(self._id, self._state.attrs.text(self._id))
         return read_only(attrs, "call store.set_attrs or, in map, return an Episode with new attrs")
 
@@ -107,18 +107,18 @@ class StoredEpisode(Episode):
         for name, rows in self._read_rows(schema, start, stop).items():
             columns[name] = values.load(name, schema[name], rows, trusted=trusted)
             if self._is_traced(name):
-                origin = FrameOrigin(self._token, name, np.arange(start, stop))
+                origin = FrameOrigin(self._frame_owner, name, np.arange(start, stop))
                 columns[name] = trace(columns[name], origin)
         return columns
 
     def _final_value(self, name: str) -> Any:
         value = super()._final_value(name)
         if self._is_traced(name):
-            return trace(value, FrameOrigin(self._token, name, np.array(self._stop)))
+            return trace(value, FrameOrigin(self._frame_owner, name, np.array(self._stop)))
         return value
 
     def _is_traced(self, name: str) -> bool:
-        return self._token is not None and kind_of(self._schema[name]).has_files
+        return self._frame_owner is not None and kind_of(self._schema[name]).has_files
 
     def _result_to_store(self, result: Mapping[str, Any]) -> Episode:
         """The `result` of a user's function on this episode, as an episode to store.
@@ -173,7 +173,8 @@ class StoredEpisode(Episode):
     def _stride_of(self, result: Episode, columns: Mapping[str, Any]) -> int:
         """How many of this episode's steps one step of `result` spans, or 0 if unknown."""
         lengths = {len(value) for value in columns.values() if getattr(value, "ndim", 0)}
-        if result._is_stored_run or self.length in lengths - {1}:
+        keeps_length = self.length > 1 and self.length in lengths  # Any stride keeps one step.
+        if result._has_consecutive_steps or keeps_length:
             return 1
         strides = set()
         for value in columns.values():
@@ -201,7 +202,7 @@ class StoredEpisode(Episode):
         `axes` is 1 for steps, and 0 for a final value.
         """
         origin = value.origin if isinstance(value, TracedFrames) else None
-        if origin is None or origin.episode is not self._token:
+        if origin is None or origin.episode is not self._frame_owner:
             return value
         _, name, steps = origin
         if steps.ndim != axes or not steps.size:

@@ -1,24 +1,27 @@
 """Compares each step with the `next` of the step before it."""
 
+import json
 from typing import Any
 
 import numpy as np
 
 from trajstore._arrays import Array, Bools
-from trajstore._columns.kinds import Kind, kind_of
+from trajstore._columns.kinds import Json, Kind, kind_of
 from trajstore._columns.schema import Schema
 
 Columns = dict[str, Array]
 
 
-def carried(older: Array, rows: Array, valid: Bools | None) -> tuple[Array, Array]:
+def previous_valid_rows(
+    before_block: Array, rows: Array, valid: Bools | None
+) -> tuple[Array, Array]:
     """The latest valid row before each of `rows`, `[E, T, ...]`, and a copy of the last valid one.
 
-    `older`, `[E, ...]`, is the latest valid row before the block.
+    `before_block`, `[E, ...]`, is the latest valid row before the block.
     """
     if valid is None and rows.shape[1] == 1:
-        return older[:, None], rows[:, 0].copy()
-    joined = np.concatenate([older[:, None], rows], axis=1)
+        return before_block[:, None], rows[:, 0].copy()
+    joined = np.concatenate([before_block[:, None], rows], axis=1)
     if valid is not None:
         latest = np.maximum.accumulate(valid * np.arange(1, valid.shape[1] + 1), axis=1)
         envs, steps = (~valid).nonzero()
@@ -52,7 +55,8 @@ def are_equal(schema: Schema, columns: Columns, others: Columns) -> Bools | np.b
 
 def _cells_are_equal(kind: Kind, cell: Any, other: Any) -> bool:
     if isinstance(cell, str | bytes) and isinstance(other, str | bytes):
-        return cell == other
+        is_json = isinstance(kind, Json)  # The order of its keys means nothing.
+        return cell == other or (is_json and json.loads(cell) == json.loads(other))
     if isinstance(cell, np.ndarray) and isinstance(other, np.ndarray):
         return np.array_equal(cell, other)
     # One frame may come in two forms, such as a stored video's frame and its pixels.

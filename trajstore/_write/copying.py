@@ -43,7 +43,7 @@ def copy_store(source: Source, state: State, storage: Storage) -> Source:
             return replace(entry, header=header)
 
         settings = replace(version.settings, history_start=0)
-        target.commit(propose, None if finishes else 0, settings)
+        target.commit(propose, done=None if finishes else 0, settings=settings)
 
     with (
         storage_errors(f"copy to {storage.url}"),

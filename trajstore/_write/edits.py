@@ -283,7 +283,7 @@ def restore(transaction: Transaction, at: str | int) -> None:
         if state.capacity and version.index.num_steps > state.capacity:
             raise ArgumentError(
                 f"version {at!r} has {version.index.num_steps:,} steps, but the store's capacity "
-                f"is now {state.capacity:,}"
+                f"is now {state.capacity:,}: raise that with set_capacity"
             )
         # A store cannot lose its columns, so a version from before the first data keeps today's.
         encodings = (version if version.schema else state).settings.encodings

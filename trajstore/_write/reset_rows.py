@@ -48,9 +48,9 @@ class ResetRowCheck:
     ends: int = 0
     """How many rows have followed a `done`. Each of them could be a reset row."""
     suspects: int = 0
-    """How many of those neither a constant observation nor a return to the start explains."""
-    has_unpaid_step: bool = False
-    """Whether any other row has had a reward of 0."""
+    """How many of those differ both from their own `next` and from the environment's `first`."""
+    saw_zero_reward: bool = False
+    """Whether any other row has had a reward of 0, or there is no column of rewards."""
 
     def after(
         self,
@@ -62,9 +62,9 @@ class ResetRowCheck:
         may_be_reset: Bools,
     ) -> Self | None:
         """The check after one more block, or None once it is over. Raises for reset rows."""
-        is_unpaid = _is_unpaid(steps)
-        if is_unpaid is not None:
-            may_be_reset = may_be_reset & is_unpaid
+        has_zero_reward = _has_zero_reward(steps)
+        if has_zero_reward is not None:
+            may_be_reset = may_be_reset & has_zero_reward
         if not following or (follows_done & ~may_be_reset).any():
             return None
 
@@ -77,18 +77,18 @@ class ResetRowCheck:
             is_explained = are_equal(schema, values, starts) | are_equal(schema, values, nexts)
             suspects += int(np.count_nonzero(np.logical_not(is_explained)))
 
-        has_unpaid_step = self.has_unpaid_step or (
-            is_unpaid is None or bool((is_unpaid & valid & ~follows_done).any())
+        saw_zero_reward = self.saw_zero_reward or (
+            has_zero_reward is None or bool((has_zero_reward & valid & ~follows_done).any())
         )
-        if has_unpaid_step and not self.is_vector:  # It may be one long run, cut into episodes.
+        if saw_zero_reward and not self.is_vector:  # It may be one long run, cut into episodes.
             return None
-        if suspects >= (_MIN_SUSPECTS if has_unpaid_step else 1):
+        if suspects >= (_MIN_SUSPECTS if saw_zero_reward else 1):
             raise ArgumentError(self._refusal())
         ends = self.ends + int(follows_done.sum())
         if ends > _MAX_ENDS:
             return None
         return replace(
-            self, first=first, ends=ends, suspects=suspects, has_unpaid_step=has_unpaid_step
+            self, first=first, ends=ends, suspects=suspects, saw_zero_reward=saw_zero_reward
         )
 
     def _refusal(self) -> str:
@@ -101,10 +101,10 @@ class ResetRowCheck:
         )
 
 
-def _is_unpaid(steps: Columns) -> Bools | None:
+def _has_zero_reward(steps: Columns) -> Bools | None:
     """For each row, whether its reward is 0. None if no column is named as a reward."""
     for name, rows in steps.items():
         if name.lower() in _REWARD_NAMES and rows.dtype.kind in "biuf":
-            is_paid: Array = np.asarray(rows.any(axis=tuple(range(2, rows.ndim))))
-            return ~is_paid
+            has_reward: Array = np.asarray(rows.any(axis=tuple(range(2, rows.ndim))))
+            return ~has_reward
     return None

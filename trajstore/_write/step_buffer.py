@@ -21,7 +21,7 @@ from trajstore._columns.cells import raw_bytes
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema, nest
 from trajstore._format import manifest
-from trajstore._write.continuity import Columns, are_equal, carried
+from trajstore._write.continuity import Columns, are_equal, previous_valid_rows
 from trajstore._write.packing import SegmentRows
 from trajstore._write.reset_rows import ResetRowCheck
 
@@ -121,11 +121,11 @@ class StepBuffer:
         """With a copy of `steps`. Of `following`, only the rows where a piece may end are kept."""
         is_valid = np.ones(done.shape, bool) if valid is None else valid
         done = done & is_valid
-        before, status = carried(self.status, done + np.int8(_RUNNING), valid)
+        before, status = previous_valid_rows(self.status, done + np.int8(_RUNNING), valid)
         expected, latest = {}, {}
         for name, rows in following.items():
             older = self.following.get(name, rows[:, 0])
-            expected[name], latest[name] = carried(older, rows, valid)
+            expected[name], latest[name] = previous_valid_rows(older, rows, valid)
         continues = are_equal(schema, expected, steps)
         is_cut = (before == _RUNNING) & is_valid & ~continues
 

@@ -112,7 +112,8 @@ def _pause_main_thread(number: int, _frame: object) -> None:
         _die(number)
         return
     _is_dying = True
-    os.write(_pipes[number][1], b"\0")  # A program that restores this handler drops the one in C.
+    # Wake the watcher here too: if the program has saved and restored this handler, C's is gone.
+    os.write(_pipes[number][1], b"\0")
     wait_if_dying(_PAUSE_SECONDS)
 
 
@@ -169,7 +170,7 @@ def _forget_parent() -> None:
     _writers.clear()
     _remove_handlers()
     for reading, writing in _pipes.values():
-        # A handler in C may still call ours, so the number must not pass to another file.
+        # The descriptor stays open, so that a late handler in C cannot write to another file.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), writing, inheritable=False)
         os.close(reading)

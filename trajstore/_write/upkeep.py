@@ -44,6 +44,7 @@ class Upkeep:
     def __call__(self) -> None:
         source, url, due = self._source, self._source.storage.url, []
         try:
+            # A state has nothing to replay if its commit wrote a checkpoint.
             wrote_checkpoint = not source.log.committed.replay_cost
             if wrote_checkpoint and time.time() - self._last_search > _ORPHAN_SECONDS:
                 self._last_search = time.time()
@@ -81,7 +82,10 @@ def vacuum(source: Source) -> None:
 
 
 def forget_deleted(source: Source) -> None:
-    """If the log holds anything that was deleted, replace all of it by two new checkpoints."""
+    """If the log holds anything that was deleted, replace all of it by new checkpoints.
+
+    It takes two, since the log is pruned only behind the older of the last two.
+    """
 
     def start_history(state: State) -> Entry:
         settings = replace(state.settings, history_start=state.number + 1)
@@ -95,7 +99,8 @@ def forget_deleted(source: Source) -> None:
         try:
             for propose in (start_history, lambda _: Entry(Header(saved=True))):
                 Transaction(source).commit(propose)
-                source.log.write_checkpoint(source.log.committed)  # A commit hides its failure.
+                # A commit ignores a checkpoint that fails, so it is written again for the error.
+                source.log.write_checkpoint(source.log.committed)
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise

@@ -70,6 +70,11 @@ def copy_camera(
                 f"because {reason}."
             )
         return None
+    if camera.lead_in_frames:
+        notices.add(
+            f"The videos of {name!r} also hold {camera.lead_in_frames:,} frames from before their "
+            "episodes, which begin between keyframes. To leave out trimmed frames, compact() first."
+        )
     if camera.is_too_long:
         notices.add(
             f"An episode of {name!r} lasts over {MAX_SECONDS:,} s and begins between keyframes: "
@@ -94,6 +99,8 @@ class _CameraWriter:
         self.info: dict[str, Any] = {}
         self.addresses: list[dict[str, float]] = []
         self.is_too_long = False
+        self.lead_in_frames = 0
+        """How many frames were written only because an episode begins between keyframes."""
 
     def add(self, part: EpisodePart, cells: list[Any]) -> None:
         if not all(isinstance(cell, Frame) for cell in cells):
@@ -118,6 +125,7 @@ class _CameraWriter:
         ):
             file = self._next_file(first)
         if not file.can_take(first):
+            self.lead_in_frames += first.number
             for earlier in first.group.frames()[: first.number]:
                 file.add(earlier)
         # From 0, the time that LeRobot asks for is rounded just as the frame's is.
