@@ -179,7 +179,7 @@ def _image_columns(selection: Selection, paths: Sequence[str]) -> list[str]:
 
 
 class StepBlock(NamedTuple):
-    """Consecutive rows of a selection, with the episode's id and the step of each."""
+    """Some rows of a selection, with the episode's id and the step of each."""
 
     episode: Ints
     step: Ints
@@ -193,7 +193,12 @@ def rows_per_block(row_bytes: int) -> int:
 
 def read_block(selection: Selection, schema: Schema, first: int, size: int) -> StepBlock:
     """Read up to `size` rows from row `first` on, with all episodes laid end to end."""
-    rows, episodes = np.arange(first, min(first + size, selection.num_steps)), selection.episodes
+    return read_rows(selection, schema, np.arange(first, min(first + size, selection.num_steps)))
+
+
+def read_rows(selection: Selection, schema: Schema, rows: Ints) -> StepBlock:
+    """Read some rows, with all episodes laid end to end."""
+    episodes = selection.episodes
     at = selection.ends.searchsorted(rows, "right")
     ids, steps = episodes.id[at], rows + episodes.stop[at] - selection.ends[at]
     columns = allocate(schema, rows.shape)

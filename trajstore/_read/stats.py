@@ -45,7 +45,7 @@ def stats(
         raise ArgumentError("there are no steps to take statistics of")
     paths = None if paths is None else [paths] if isinstance(paths, str) else list(paths)
     schema = _numeric_columns(selection, paths)
-    summaries = {name: _ColumnSummary(name, column) for name, column in schema.items()}
+    summaries = {name: Summary(summary_shape(name, column)) for name, column in schema.items()}
     # Each value is widened to float64, so a block is sized by its elements.
     size = rows_per_block(sum(8 * math.prod(column.shape) for column in schema.values()))
     with (
@@ -54,7 +54,7 @@ def stats(
     ):
         for block in read_blocks(selection, schema, size):
             for name, rows in block.columns.items():
-                summaries[name].add(kind_of(schema[name]).to_numpy(rows))
+                summaries[name].add(summary_rows(schema[name], rows))
             bar.update(len(block.step))
         found = {name: summary.result(fractions.tolist()) for name, summary in summaries.items()}
     for name, column in schema.items():
@@ -99,32 +99,42 @@ def _numeric_columns(selection: Selection, paths: list[str] | None) -> Schema:
     return columns
 
 
-class _ColumnSummary:
-    """The running statistics of one column, for each element or each channel of an image.
+def summary_shape(name: str, column: Column) -> tuple[int, ...]:
+    """The shape of a column's statistics. An image's are by channel, and broadcast to a frame."""
+    shape, axis = column.shape, channel_axis(column.shape)
+    if kind_of(column).is_image:
+        shape = () if axis is None else (shape[axis], *[1] * (len(shape) - axis - 1))
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise TooLargeError(
+            f"column {name!r} has {math.prod(shape):,} elements, and statistics take up to "
+            f"{MAX_ELEMENTS:,}: leave it out"
+        )
+    return shape
+
+
+def summary_rows(column: Column, rows: Array) -> Array:
+    """A column's rows as NumPy's numbers, with an image's channels last."""
+    numbers, axis = kind_of(column).to_numpy(rows), channel_axis(column.shape)
+    if kind_of(column).is_image and axis is not None:
+        return np.moveaxis(numbers, axis + 1, -1)
+    return numbers
+
+
+class Summary:
+    """The running statistics of each element of some values of one shape.
 
     Means and squared deviations are merged block by block, so a large mean costs no digits.
     """
 
-    def __init__(self, name: str, column: Column) -> None:
-        self._shape, self._is_image = column.shape, kind_of(column).is_image
-        self._axis = axis = channel_axis(column.shape)
-        if self._is_image:  # One value a channel, in a shape that broadcasts to a frame.
-            self._shape = (
-                () if axis is None else (column.shape[axis], *[1] * (len(column.shape) - axis - 1))
-            )
-        if (series := math.prod(self._shape)) > MAX_ELEMENTS:
-            raise TooLargeError(
-                f"column {name!r} has {series:,} elements, and statistics take up to "
-                f"{MAX_ELEMENTS:,}: leave it out"
-            )
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape, series = shape, math.prod(shape)
         self._sketch, self._total = Sketch(series), 0
         self._count = np.zeros(series, np.int64)
         self._mean, self._squares = np.zeros(series), np.zeros(series)
         self._min, self._max = np.full(series, np.nan), np.full(series, np.nan)
 
     def add(self, rows: Array) -> None:
-        if self._is_image and self._axis is not None:
-            rows = np.moveaxis(rows, self._axis + 1, -1)
+        """Add the values in `rows`, whose last axes hold the elements."""
         series = np.ascontiguousarray(rows.reshape(-1, len(self._count)).T)
         self._sketch.add(series)
         self._min = np.fmin(self._min, np.fmin.reduce(series, axis=1))
@@ -197,15 +207,22 @@ class Sketch:
         """The quantiles, `[len(fractions), series]`. `counts` are the sizes without NaNs."""
         parts = [(part, 1 << level) for level, some in enumerate(self._levels) for part in some]
         weights = np.concatenate([np.full(part.shape[1], weight) for part, weight in parts])
-        result = np.full((len(fractions), len(counts)), np.nan)
-        for series in np.flatnonzero(counts):
-            values = np.concatenate([part[series] for part, _ in parts]).astype(np.float64)
-            order = values.argsort()[: max(1, np.count_nonzero(values == values))]
-            ranks, ends = np.multiply(fractions, counts[series] - 1), weights[order].cumsum()
-            low, high = (
-                values[order.take(ends.searchsorted(rank, "right"), mode="clip")]
-                for rank in (np.floor(ranks), np.ceil(ranks))
-            )
-            is_low = (low == high) | np.isinf(low)
-            result[:, series] = np.where(is_low, low, low + (high - low) * (ranks % 1))
+        ranks = np.multiply.outer(fractions, counts - 1)
+        if len(self._levels) == 1:  # Nothing was thinned out, so a rank is a position.
+            values = np.sort(np.concatenate([part for part, _ in parts], axis=1), axis=1)
+            low, high = values[np.arange(len(counts)), _neighbours(ranks)].astype(np.float64)
+        else:
+            low, high = neighbours = np.full((2, *ranks.shape), np.nan)
+            for series in np.flatnonzero(counts):
+                values = np.concatenate([part[series] for part, _ in parts])
+                order = values.argsort()[: max(1, np.count_nonzero(values == values))]
+                at = weights[order].cumsum().searchsorted(_neighbours(ranks[:, series]), "right")
+                neighbours[:, :, series] = values[order.take(at, mode="clip")]
+        between = low + (high - low) * (ranks % 1)
+        result: Floats = np.where((low == high) | np.isinf(low), low, between)
         return result
+
+
+def _neighbours(ranks: Floats) -> Ints:
+    """The whole ranks below and above each of `ranks`, along a new first axis."""
+    return np.stack([np.floor(ranks), np.ceil(ranks)]).astype(np.int64)

@@ -129,7 +129,9 @@ def write_steps(
             for name, key in keys.items():
                 with values.damage_in(name):
                     table[key] = _arrow_column(schema[name], part.columns[name])
-            table |= _counters(selection, part, fps) | {"task_index": tasks.add(part)}
+            steps = np.arange(part.first, part.stop)
+            table |= features.counters(selection, np.full(len(steps), part.episode), steps, fps)
+            table["task_index"] = tasks.add(part)
             files.add(pa.table(table))
             bar.update(part.stop - part.first)
         files.flush()
@@ -138,16 +140,6 @@ def write_steps(
 
 def _has_stored_frames(selection: Selection, name: str) -> bool:
     return features.is_camera(selection.schema[name]) and name not in selection.sizes
-
-
-def _counters(selection: Selection, part: EpisodePart, fps: float) -> dict[str, Array]:
-    rows = np.arange(part.first, part.stop)
-    return {
-        "timestamp": (rows / fps).astype(np.float32),
-        "frame_index": rows,
-        "episode_index": np.full(len(rows), part.episode),
-        "index": rows + (selection.ends[part.episode] - part.length),
-    }
 
 
 def _arrow_column(column: Column, rows: Array) -> Any:

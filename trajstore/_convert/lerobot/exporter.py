@@ -2,13 +2,11 @@
 
 import io
 import json
-import math
 from fractions import Fraction
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from trajstore._columns.kinds import kind_of
@@ -16,55 +14,90 @@ from trajstore._convert import export
 from trajstore._convert.export import Notices, episode_attrs, new_path
 from trajstore._convert.lerobot import data_export, features, video_export
 from trajstore._convert.lerobot.data_export import Tasks, as_list, subtasks_of
+from trajstore._convert.lerobot.statistics import Statistics
 from trajstore._display import keyword, progress_bar
-from trajstore._read.selection import Selection, read_block
-from trajstore._read.stats import MAX_ELEMENTS, stats
+from trajstore._read.selection import Selection
 from trajstore._storage.location import PathLike
 from trajstore.errors import ArgumentError
 
 _MIN_FPS, _MAX_FPS = 0.001, 10_000
 _MAX_DENOMINATOR = 10_000
 
-_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_SAMPLED_FRAMES = 256
-_SAMPLED_SIDE = 150
-
 
 def to_lerobot(selection: Selection, dest: PathLike, fps: float | None) -> None:
-    selection = export.check_exportable(selection, "LeRobot", features.holds)
-    schema, notices, tasks = selection.schema, export.Notices(), Tasks(selection)
-    attrs = [episode_attrs(selection, position) for position in range(selection.num_episodes)]
-    general = _dataset_wide_values(selection, attrs)
-    rate = _check_fps(general.get("fps") if fps is None else fps)
-    _check_clock(selection, float(rate))
-    general["fps"] = features.as_number(rate)
-    keys = features.feature_keys(selection, float(rate), tasks.column is not None, notices)
+    dataset = Description(selection, fps)
+    selection, keys, rate = dataset.selection, dataset.keys, dataset.rate
+    schema = selection.schema
     cameras = [x for x in keys if kind_of(schema[x]).has_files and features.is_camera(schema[x])]
-    total = selection.num_steps * (1 + len(cameras))
+    total = selection.num_steps * (2 + len(cameras))
     with new_path(dest) as root:
         with progress_bar(dest, total, "rows") as bar:
             copies = (
-                video_export.copy_camera(selection, x, root, keys[x], rate, notices, bar)
+                video_export.copy_camera(selection, x, root, keys[x], rate, dataset.notices, bar)
                 for x in cameras
             )
             copied = {name: video for name, video in zip(cameras, copies, strict=True) if video}
             in_tables = {name: key for name, key in keys.items() if name not in copied}
+            tasks = Tasks(selection)
             files = data_export.write_steps(selection, root, in_tables, float(rate), tasks, bar)
+            dataset.scan(bar, by_episode=True)
+        addresses = _addresses(files, {keys[x]: copied[x] for x in copied})
+        dataset.write_meta(root, {name: video.info for name, video in copied.items()}, addresses)
+    dataset.notices.log()
 
-        rows = _episode_rows(selection, tasks, files, {keys[x]: copied[x] for x in copied})
-        _write_episodes(root, rows, attrs, general, notices)
-        tasks.write(root, notices)
-        _write_json(root / "meta/stats.json", _statistics(selection, keys, notices))
+
+class Description:
+    """What a selection is as a LeRobot dataset. Exports and links write it to `meta/`."""
+
+    def __init__(self, selection: Selection, fps: float | None) -> None:
+        self.selection = selection = export.check_exportable(selection, "LeRobot", features.holds)
+        self.notices, self.tasks = Notices(), Tasks(selection)
+        self._attrs = [episode_attrs(selection, at) for at in range(selection.num_episodes)]
+        self._general = _dataset_wide_values(selection, self._attrs)
+        self.rate = _check_fps(self._general.get("fps") if fps is None else fps)
+        _check_clock(selection, float(self.rate))
+        self._general["fps"] = features.as_number(self.rate)
+        has_tasks = self.tasks.column is not None
+        self.keys = features.feature_keys(selection, float(self.rate), has_tasks, self.notices)
+        """LeRobot's name for each column."""
+        self._statistics = Statistics(selection, self.keys, float(self.rate), self.notices)
+
+    def scan(self, bar: Any, by_episode: bool) -> None:
+        """Read the steps once, for their tasks and statistics."""
+        self._statistics.scan(self.tasks, bar, by_episode)
+
+    def write_meta(
+        self,
+        root: Path,
+        videos: dict[str, dict[str, Any]],
+        addresses: list[dict[str, Any]],
+        more_info: dict[str, Any] | None = None,
+    ) -> None:
+        """Write `meta/`, after a `scan`.
+
+        Args:
+            videos: The `info` of each column that is video.
+            addresses: For each episode, the columns that say where its files are.
+            more_info: Further entries for `info.json`.
+        """
+        selection, notices = self.selection, self.notices
+        rows = _episode_rows(selection, self.tasks, addresses)
+        by_episode = self._statistics.episode_columns()
+        _write_episodes(root, rows, by_episode, self._attrs, self._general, notices)
+        self.tasks.write(root, notices)
+        _write_json(root / "meta/stats.json", self._statistics.overall)
         described = {}
-        for name, key in keys.items():
-            video = copied[name].info if name in copied else None
-            described[key] = features.describe(schema[name], selection.names.get(name), video)
+        for name, key in self.keys.items():
+            video = videos.get(name)
+            column = selection.schema[name]
+            described[key] = features.describe(column, selection.names.get(name), video)
             if (depth := _depths(selection).get(name)) is not None:
                 described[key]["info"] = (video or {}) | features.depth_details(depth, bool(video))
-        info = _info(selection, described, rate, general.get("robot_type"), len(tasks.indices))
-        _write_json(root / "meta/info.json", info)  # Last, since nothing opens without it.
-    _note_losses(selection, keys, notices)
-    notices.log()
+        robot = self._general.get("robot_type")
+        info = _info(selection, described, self.rate, robot, len(self.tasks.indices))
+        # Last, since nothing opens without it.
+        _write_json(root / "meta/info.json", info | (more_info or {}))
+        _note_losses(selection, self.keys, notices)
 
 
 def _dataset_wide_values(selection: Selection, attrs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -106,22 +139,27 @@ def _check_clock(selection: Selection, fps: float) -> None:
         )
 
 
+def _addresses(
+    files: list[int], copied: dict[str, video_export.CopiedVideo]
+) -> list[dict[str, Any]]:
+    """For each episode, the columns that say where its steps and videos lie."""
+    rows = []
+    for number, file in enumerate(files):
+        addresses: dict[str, Any] = {"data": features.address(file)}
+        addresses |= {f"videos/{key}": video.addresses[number] for key, video in copied.items()}
+        addresses |= {"meta/episodes": features.address(0)}
+        rows.append({f"{at}/{key}": x for at in addresses for key, x in addresses[at].items()})
+    return rows
+
+
 def _episode_rows(
-    selection: Selection,
-    tasks: Tasks,
-    files: list[int],
-    copied: dict[str, video_export.CopiedVideo],
+    selection: Selection, tasks: Tasks, addresses: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
     rows, first = [], 0
     for number, end in enumerate(selection.ends.tolist()):
         row = {"episode_index": number, "tasks": list(tasks.of_episodes[number])}
         row |= {"length": end - first, "dataset_from_index": first, "dataset_to_index": end}
-        addresses: dict[str, Any] = {"data": features.address(files[number])}
-        addresses |= {f"videos/{key}": video.addresses[number] for key, video in copied.items()}
-        addresses |= {"meta/episodes": features.address(0)}
-        rows.append(
-            row | {f"{at}/{key}": x for at in addresses for key, x in addresses[at].items()}
-        )
+        rows.append(row | addresses[number])
         first = end
     return rows
 
@@ -129,6 +167,7 @@ def _episode_rows(
 def _write_episodes(
     root: Path,
     rows: list[dict[str, Any]],
+    statistics: dict[str, Any],
     attrs: list[dict[str, Any]],
     general: dict[str, Any],
     notices: export.Notices,
@@ -137,6 +176,8 @@ def _write_episodes(
     import pyarrow.parquet
 
     table, taken, mixed = pa.Table.from_pylist(rows), [], []
+    for key, column in statistics.items():
+        table = table.append_column(key, column)
     for key in dict.fromkeys(key for own in attrs for key in own):
         values = [own.get(key) for own in attrs]
         is_general = key in general and all(value in (None, general[key]) for value in values)
@@ -225,46 +266,3 @@ def _note_losses(selection: Selection, keys: dict[str, str], notices: export.Not
     held |= {"subtasks"} if subtasks_of(selection) else set()
     held |= {"depth"} if _depths(selection) else set()
     export.note_descriptions(selection, "LeRobot", notices, held)
-
-
-def _statistics(selection: Selection, keys: dict[str, str], notices: Notices) -> dict[str, Any]:
-    """The contents of `meta/stats.json`, by which LeRobot's policies normalise."""
-    found = {}
-    numeric: list[str] = []
-    too_wide: list[str] = []
-    for name, key in keys.items():
-        column = selection.schema[name]
-        if features.is_camera(column):
-            found[key] = _camera_statistics(selection, name)
-        elif column._is_array:
-            fits = kind_of(column).is_image or math.prod(column.shape) <= MAX_ELEMENTS
-            (numeric if fits else too_wide).append(name)
-    notices.add_list(too_wide, f"There are no statistics of columns over {MAX_ELEMENTS:,} wide")
-    summaries = stats(selection, numeric, list(_QUANTILES.values())) if numeric else {}
-    for name, summary in summaries.items():
-        wanted = ("min", "max", "mean", "std", *_QUANTILES)
-        found[keys[name]] = {x: np.atleast_1d(summary[x]).tolist() for x in wanted}
-        found[keys[name]]["count"] = [selection.num_steps]
-    return found
-
-
-def _camera_statistics(selection: Selection, name: str) -> dict[str, Any]:
-    """Statistics by channel from a sample of pixels, with uint8 scaled to 0..1 as in LeRobot."""
-    column = selection.schema[name]
-    levels, channels = np.iinfo(column._array_dtype).max + 1, [*column.shape, 1][2]
-    stride = max(1, max(column.shape[:2]) // _SAMPLED_SIDE)
-    frames = min(selection.num_steps, _SAMPLED_FRAMES)
-    counts = np.zeros((channels, levels), np.int64)
-    for row in np.linspace(0, selection.num_steps - 1, frames).round():
-        [frame] = read_block(selection, {name: column}, int(row), 1).columns[name]
-        for channel, pixels in enumerate(frame[::stride, ::stride].reshape(-1, channels).T):
-            counts[channel] += np.bincount(pixels, minlength=levels)
-
-    values = np.arange(levels) / (255 if column.dtype == "uint8" else 1)
-    total, ranks = counts[0].sum(), counts.cumsum(axis=1)
-    mean = counts @ values / total
-    variance = (counts * (values - mean[:, None]) ** 2).sum(axis=1) / total
-    found = {"mean": mean, "std": np.sqrt(variance)}
-    for label, fraction in {"min": 0, "max": 1, **_QUANTILES}.items():
-        found[label] = values[(ranks > fraction * (total - 1)).argmax(axis=1)]
-    return {label: x.reshape(-1, 1, 1).tolist() for label, x in found.items()} | {"count": [frames]}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trajstore._arrays import Array, Ints
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column
 from trajstore._convert import export
@@ -109,6 +110,17 @@ def _is_counted_from_0(selection: Selection, replaced: list[str]) -> bool:
             return False
         first += len(counted)
     return True
+
+
+def counters(selection: Selection, episodes: Ints, steps: Ints, fps: float) -> dict[str, Array]:
+    """LeRobot's index columns but `task_index`, at some steps of episodes. Both count from 0."""
+    firsts = np.where(episodes > 0, selection.ends[episodes - 1], 0)
+    return {
+        "timestamp": (steps / fps).astype(np.float32),
+        "frame_index": steps,
+        "episode_index": episodes,
+        "index": firsts + steps,
+    }
 
 
 def describe(

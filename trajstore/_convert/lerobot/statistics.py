@@ -1,0 +1,129 @@
+"""The statistics of a LeRobot dataset.
+
+Its policies normalise by those of all steps. Its tools for splitting, merging and recording make
+new ones out of those of each episode.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trajstore._arrays import Array, Ints
+from trajstore._columns.kinds import kind_of, nested_lists
+from trajstore._convert.export import EpisodePart, Notices, episode_parts
+from trajstore._convert.lerobot import data_export, features
+from trajstore._read.selection import Selection, read_rows, rows_per_block
+from trajstore._read.stats import MAX_ELEMENTS, Summary, summary_rows, summary_shape
+
+_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_SAMPLED_FRAMES = 256  # Of each camera. Its episodes share as many again.
+_LEAST_FRAMES_OF_EPISODE = 4
+_SAMPLED_SIDE = 150
+
+
+class Statistics:
+    """Numbers count at every step. Cameras count by channel, from a sample of their pixels."""
+
+    def __init__(
+        self, selection: Selection, keys: dict[str, str], fps: float, notices: Notices
+    ) -> None:
+        self._selection, self._keys, self._fps = selection, keys, fps
+        self._cameras = [name for name in keys if features.is_camera(selection.schema[name])]
+        self._numbers, too_wide = {}, []
+        for name in keys:
+            column = selection.schema[name]
+            if name in self._cameras or not column._is_array:
+                continue
+            if kind_of(column).is_image or math.prod(column.shape) <= MAX_ELEMENTS:
+                self._numbers[name] = column
+            else:
+                too_wide.append(name)
+        notices.add_list(too_wide, f"There are no statistics of columns over {MAX_ELEMENTS:,} wide")
+        self.overall: dict[str, dict[str, Any]] = {}
+        """The contents of `meta/stats.json`."""
+        self.episodes: list[dict[str, dict[str, Array]]] = []
+        """The same for each episode, as arrays, if the scan was asked for them."""
+
+    def scan(self, tasks: data_export.Tasks, bar: Any, by_episode: bool) -> None:
+        """Read the steps. `tasks` numbers their tasks meanwhile."""
+        selection = self._selection
+        overall, episode = self._new_summaries(), self._new_summaries()
+        with np.errstate(all="ignore"):
+            for part, values in self._parts(tasks):
+                for key, rows in values.items():
+                    overall[key].add(rows)
+                    if by_episode:
+                        episode[key].add(rows)
+                if by_episode and part.stop == part.length:
+                    first = int(selection.ends[part.episode]) - part.length
+                    frames = _SAMPLED_FRAMES // selection.num_episodes
+                    frames = max(frames, _LEAST_FRAMES_OF_EPISODE)
+                    self.episodes.append(self._results(episode, first, part.length, frames))
+                    episode = self._new_summaries()
+                bar.update(part.stop - part.first)
+            results = self._results(overall, 0, selection.num_steps, _SAMPLED_FRAMES)
+        self.overall = as_lists(results)
+
+    def episode_columns(self) -> dict[str, Any]:
+        """The statistics of the episodes, as Arrow columns for the list of episodes."""
+        columns = defaultdict(list)
+        for episode in self.episodes:
+            for key, results in episode.items():
+                for label, value in results.items():
+                    columns[f"stats/{key}/{label}"].append(value)
+        return {name: nested_lists(np.stack(values)) for name, values in columns.items()}
+
+    def _new_summaries(self) -> dict[str, Summary]:
+        shapes = {self._keys[x]: summary_shape(x, column) for x, column in self._numbers.items()}
+        shapes |= dict.fromkeys(features.OWN_COLUMNS, ())
+        return {key: Summary(shape or (1,)) for key, shape in shapes.items()}
+
+    def _parts(self, tasks: data_export.Tasks) -> Iterator[tuple[EpisodePart, dict[str, Array]]]:
+        """The parts of the episodes, each with its numbers and counters under LeRobot's names."""
+        selection = self._selection
+        schema = {name: selection.schema[name] for name in [*self._numbers, tasks.column] if name}
+        # Each value is widened to float64, so a block is sized by its elements.
+        size = rows_per_block(sum(8 * math.prod(column.shape) for column in schema.values()))
+        for part in episode_parts(selection, schema, size):
+            values = {
+                self._keys[name]: summary_rows(column, part.columns[name])
+                for name, column in self._numbers.items()
+            }
+            episodes = np.full(part.stop - part.first, part.episode)
+            steps = np.arange(part.first, part.stop)
+            values |= features.counters(selection, episodes, steps, self._fps)
+            yield part, values | {"task_index": tasks.add(part)}
+
+    def _results(
+        self, summaries: dict[str, Summary], first: int, count: int, frames: int
+    ) -> dict[str, dict[str, Array]]:
+        """The statistics of `count` rows from `first` on, which `summaries` have seen."""
+        found = {key: _result(summary) for key, summary in summaries.items()}
+        sample = np.linspace(first, first + count - 1, min(count, frames)).round().astype(np.int64)
+        found |= {self._keys[name]: self._of_camera(name, sample) for name in self._cameras}
+        return {key: results | {"count": np.array([count])} for key, results in found.items()}
+
+    def _of_camera(self, name: str, rows: Ints) -> dict[str, Array]:
+        """A camera's statistics at some rows. As in LeRobot, uint8 is scaled to 0..1."""
+        column = self._selection.schema[name]
+        summary = Summary(([*column.shape, 1][2], 1, 1))
+        stride = max(1, max(column.shape[:2]) // _SAMPLED_SIDE)
+        size = rows_per_block(column._row_bytes)
+        for first in range(0, len(rows), size):
+            block = read_rows(self._selection, {name: column}, rows[first : first + size])
+            summary.add(block.columns[name][:, ::stride, ::stride])
+        scale = 255 if column.dtype == "uint8" else 1
+        return {label: value / scale for label, value in _result(summary).items()}
+
+
+def _result(summary: Summary) -> dict[str, Array]:
+    result = summary.result(list(_QUANTILES.values()))
+    return {label: result[label] for label in ("min", "max", "mean", "std", *_QUANTILES)}
+
+
+def as_lists(results: dict[str, dict[str, Array]]) -> dict[str, dict[str, Any]]:
+    """Statistics as JSON values."""
+    return {key: {label: x.tolist() for label, x in some.items()} for key, some in results.items()}
