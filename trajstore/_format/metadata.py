@@ -77,7 +77,12 @@ def element_names(metadata: Metadata, schema: Schema) -> dict[str, list[str]]:
 def fit_to_schema(
     metadata: Metadata, schema: Schema, renamed: Mapping[str, str] = {}
 ) -> dict[str, Any]:
-    """`metadata` with its `names` moved to the `renamed` columns, and cut down to fit `schema`."""
+    """`metadata` with `names` and `depth` moved to the `renamed` columns, and cut to fit."""
+    if isinstance(depth := metadata.get("depth"), Mapping):
+        touched = {*renamed, *renamed.values()}
+        kept = {name: x for name, x in depth.items() if name not in touched}
+        moved = {new: depth[name] for name, new in renamed.items() if name in depth}
+        metadata = {**metadata, "depth": kept | moved}
     if not schema or not isinstance(metadata.get("names"), Mapping):
         return dict(metadata)
     moved = {renamed.get(name, name): labels for name, labels in metadata["names"].items()}

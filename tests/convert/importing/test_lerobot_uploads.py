@@ -27,7 +27,7 @@ def taken(source, lengths=LENGTHS, **options):
         assert episode["action"].tolist() == [100 * e + t for t in range(lengths[e])]
         if "exclude" not in options:
             assert sources.frame_numbers(episode[CAMERA]) == episode["action"].tolist()
-        assert episode.attrs.get("tasks", [f"tâche {e % 2}"]) == [f"tâche {e % 2}"]
+        assert "tasks" not in episode.attrs
     return found
 
 

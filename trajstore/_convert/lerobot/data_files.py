@@ -11,6 +11,7 @@ from trajstore._arrays import run_starts
 from trajstore._columns import images, stills
 from trajstore._columns.schema import Column
 from trajstore._convert import arrow_tables, convention
+from trajstore._convert.lerobot import language
 from trajstore._convert.parquet_file import ParquetColumn, ParquetTable
 from trajstore._convert.reader import OpenFiles, check_not_pointer, check_size, read_errors
 from trajstore._storage.location import Location
@@ -122,6 +123,8 @@ def column_values(key: str, array: Any, shape: tuple[int, ...], root: Location) 
         return (
             _read_tiffs(key, files) if files[0].startswith(_TIFF) else convention.frames(key, files)
         )
+    if key in language.FIELDS and hasattr(array.type, "value_type"):
+        return language.from_arrow(key, array)
     rows = arrow_tables.to_rows(key, array)
     is_flat = isinstance(rows, np.ndarray) and rows.ndim == 2 and len(shape) > 1
     return rows.reshape(-1, *shape) if is_flat and rows.shape[1] == np.prod(shape) else rows

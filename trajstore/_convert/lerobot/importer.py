@@ -19,9 +19,11 @@ from trajstore._convert.lerobot.data_files import DataFile, EpisodeRows
 from trajstore._convert.lerobot.meta import Info
 from trajstore._convert.reader import Choices, Leaf, OpenFiles, Reader, SourceRecord
 from trajstore._convert.video_files import Clip, VideoFile
-from trajstore._display import keyword
+from trajstore._display import format_names, keyword
 from trajstore._storage.location import Location
 from trajstore.errors import CorruptionError, MissingFileError, UnsupportedError
+
+_TASK_KEYS = ("tasks", "task")
 
 logger = logging.getLogger("trajstore")
 
@@ -58,6 +60,7 @@ class LeRobot(Reader):
         }
         self.metadata = meta.store_metadata(info, stored)
         self._warn_of_done()
+        meta.warn_of_unread_files(info)
 
     def _spans_in_steps(self) -> dict[str, list[VideoSpan]]:
         """The videos of version 1, where a camera's column holds a video's path and a time."""
@@ -157,8 +160,8 @@ class LeRobot(Reader):
         names = data_files.column_names([*keys, *self._spans]) | self._names
         leaves = {names[key]: Leaf(partial(column, key)) for key in keys}
         self._check_length(entry, leaves)
-        if self._tasks and "task_index" in leaves and "task" not in leaves:
-            leaves["task"] = Leaf(partial(self._task_texts, entry, leaves["task_index"]))
+        if "task" not in leaves:
+            leaves |= self._task_column(entry, leaves.get("task_index"))
 
         def clip(key: str) -> Clip:
             span, times = self._spans[key][at], np.arange(entry.length) / self._info.fps
@@ -175,7 +178,8 @@ class LeRobot(Reader):
 
         leaves |= {names[key]: Leaf(partial(clip, key)) for key in self._spans}
         attrs = {k: x for k, x in entry.row.values.items() if "/" not in k and "dataset_" not in k}
-        attrs.pop("length", None)
+        for key in ("length", *(_TASK_KEYS if "task" in leaves else ())):
+            attrs.pop(key, None)
         attrs |= {"episode_index": entry.number, "fps": self._info.fps}
         return SourceRecord(
             leaves, attrs | {"robot_type": self._info.fields.values.get("robot_type")}
@@ -230,18 +234,43 @@ class LeRobot(Reader):
             raise CorruptionError(f"{mismatch}, and no 'frame_index' shows that they are all")
         self._warn_once("length", f"{mismatch}. Their 'frame_index' has no gap, so they are taken.")
 
+    def _task_column(self, entry: EpisodeEntry, indices: Leaf | None) -> dict[str, Leaf]:
+        """The column `task`: by `task_index`, or else from the list of episodes, if that tells."""
+        if self._tasks and indices is not None:
+            return {"task": Leaf(partial(self._task_texts, entry, indices))}
+        if self._has_one_task_each:
+            return {"task": Leaf(lambda: _listed_tasks(entry) * entry.length)}
+        return {}
+
+    @cached_property
+    def _has_one_task_each(self) -> bool:
+        return all(len(_listed_tasks(entry)) == 1 for entry in self._entries)
+
     def _task_texts(self, entry: EpisodeEntry, indices: Leaf) -> list[Any]:
-        numbers = np.ravel(indices.load()).tolist()
+        numbers, own = np.ravel(indices.load()).tolist(), _listed_tasks(entry)
         if not (unknown := set(numbers) - self._tasks.keys()):
-            return [self._tasks[number] for number in numbers]
+            texts = [self._tasks[number] for number in numbers]
+            if unused := [task for task in own if task not in texts]:
+                self._warn_once(
+                    "unused task",
+                    f"{entry.row.where} lists {format_names(unused)}, which is no step's task. "
+                    "As in LeRobot, 'task_index' counts, so that text is left out.",
+                )
+            return texts
         lack = f"{self._tasks_file} has no 'task_index' {min(unknown)}"
-        own = entry.row.values.get("tasks")
-        if len(set(numbers)) > 1 or not isinstance(own, list) or len(own) != 1:
+        if len(set(numbers)) > 1 or len(own) != 1:
             raise CorruptionError(lack)
         self._warn_once(
             "task", f"{lack}, so episode {entry.number} has its task from {entry.row.where}."
         )
         return own * len(numbers)
+
+
+def _listed_tasks(entry: EpisodeEntry) -> list[str]:
+    """The tasks that the list of episodes gives. Some datasets give a single one as plain text."""
+    given = [entry.row.values.get(key) for key in _TASK_KEYS]
+    each = [task for x in given for task in (x if isinstance(x, list) else [x])]
+    return list(dict.fromkeys(task for task in each if isinstance(task, str)))
 
 
 def _open_data_file(files: OpenFiles, file: Location, slot: int = 0) -> DataFile:

@@ -10,6 +10,7 @@ from typing import Any
 
 from trajstore._convert.json_fields import Fields
 from trajstore._convert.reader import files_in, list_names, read_errors
+from trajstore._display import format_names
 from trajstore._format.metadata import MAX_BYTES
 from trajstore._storage.location import Location
 from trajstore.errors import CorruptionError, UnsupportedError
@@ -21,6 +22,7 @@ _FIRST_FILE = "chunk-000/file-000.parquet"
 _PANDAS_INDEX = "__index_level_0__"
 
 _DEPTH_NUMBERS = ("depth_min", "depth_max", "shift")
+_DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
 
 logger = logging.getLogger("trajstore")
 
@@ -34,6 +36,7 @@ class Info:
         if is_old:
             self.file = location / "meta_data/info.json"
         self.fields = fields = Fields.read(self.file)
+        _check_storage_format(location, fields)
         self.version = 1 if is_old else _major_version(fields)
         self.fps = fields.number("fps")
         if self.fps <= 0:
@@ -93,6 +96,20 @@ class Info:
             if name not in _NUMBERS and (name, spec) != ("video_key", ""):
                 raise CorruptionError(f"{key!r} in {self.file} has the unknown field {{{name}}}")
         return template
+
+
+def _check_storage_format(location: Location, fields: Fields) -> None:
+    """Raise unless the steps are in LeRobot's own layout. Other layouts have the same `meta/`."""
+    layout = fields.text("storage_format", "") or "lerobot"
+    if layout == "trajstore":
+        raise UnsupportedError(
+            f"{location} is a link to a store, and holds no steps itself: open that store instead"
+        )
+    if layout != "lerobot":
+        raise UnsupportedError(
+            f"{location} is a LeRobot dataset whose 'storage_format' is {layout!r}. Only the "
+            "layout of Parquet and mp4 files is read: import the dataset that it was converted from"
+        )
 
 
 def _major_version(fields: Fields) -> int:
@@ -171,8 +188,20 @@ def store_metadata(info: Info, columns: Mapping[str, str]) -> dict[str, Any]:
         "names": {columns[key]: x for key in info.features if (x := _element_names(info, key))},
         "depth": {columns[key]: _depth(info, key) for key in info.features if info.is_depth(key)},
         "subtasks": _subtasks(info),
+        "tools": info.fields.items("tools", []),
     }
     return {key: value for key, value in found.items() if value}
+
+
+def warn_of_unread_files(info: Info) -> None:
+    """Name the files that other tools have put beside the steps."""
+    unread = [f"scores/{name}" for name in list_names(info.location / "scores")]
+    if (info.location / "meta/modality.json").exists():
+        unread.append("meta/modality.json")
+    if unread:
+        logger.warning(
+            "These files of %s are not imported: %s.", info.location, format_names(unread)
+        )
 
 
 def _element_names(info: Info, key: str) -> list[str]:
@@ -205,8 +234,13 @@ def _flatten_names(names: Any) -> list[str]:
 
 
 def _depth(info: Info, key: str) -> dict[str, Any]:
-    details = info.details(key)
-    found: dict[str, Any] = {x: details.number(x) for x in _DEPTH_NUMBERS if x in details}
+    """A depth camera's unit and, if it holds codes and not distances, what those stand for."""
+    is_video = key in info.cameras
+    # An image holds distances, whatever its "video." keys say.
+    details = info.details(key) if is_video else info.features[key].object("info", {})
+    has_codes = details.values.get("pix_fmt") == "gray12le"
+    found: dict[str, Any] = dict(_DEPTH_DEFAULTS) if has_codes else {}
+    found |= {x: details.number(x) for x in _DEPTH_NUMBERS if x in details}
     if "use_log" in details:
         found["use_log"] = details.flag("use_log")
     if "depth_unit" in details:

@@ -1,0 +1,73 @@
+"""LeRobot's language annotations: lists of structs there, and columns of JSON in a store."""
+
+import json
+import reprlib
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trajstore._arrays import Ints
+from trajstore._columns.schema import Column
+from trajstore._convert import convention
+from trajstore.errors import SchemaError
+
+_TEXT = pa.string()
+_EVENT = {"role": _TEXT, "content": _TEXT, "style": _TEXT}
+_DETAILS = {"camera": _TEXT, "tool_calls": pa.list_(_TEXT)}  # Each call is JSON text.
+
+FIELDS = {
+    "language_persistent": _EVENT | {"timestamp": pa.float32()} | _DETAILS,
+    "language_events": _EVENT | _DETAILS,
+}
+"""The fields of an annotation in each column. LeRobot knows the columns by these names alone."""
+
+
+def from_arrow(key: str, array: Any) -> Any:
+    """A column of annotations as JSON. LeRobot writes tool calls as structs or as JSON text."""
+    steps = convention.to_json(array.to_pylist())
+    for annotation in (x for step in steps for x in step or () if isinstance(x, dict)):
+        if calls := annotation.get("tool_calls"):
+            annotation["tool_calls"] = [json.loads(x) if isinstance(x, str) else x for x in calls]
+    return convention.as_column(key, Column("json"), steps)
+
+
+def to_arrow(key: str, texts: list[str], trimmed: Ints, fps: float) -> Any:
+    """Steps of JSON text as a column of annotations.
+
+    `trimmed` is, for each step, how many steps its episode has lost from its beginning. The
+    export's clock starts after those, so the annotations' times are moved with it.
+    """
+    try:
+        pairs = zip(map(json.loads, texts), trimmed.tolist(), strict=True)
+        steps = [_as_structs(key, step, lost, fps) for step, lost in pairs]
+        return pa.array(steps, pa.list_(pa.struct(FIELDS[key])))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise SchemaError(
+            f"LeRobot keeps the name {key!r} for lists of annotations with the keys "
+            f"{', '.join(FIELDS[key])}. Rename the column, or correct it: {error}"
+        ) from None
+
+
+def _as_structs(key: str, annotations: Any, trimmed: int, fps: float) -> Any:
+    if annotations is None:
+        return None
+    if not isinstance(annotations, list) or not all(
+        isinstance(x, dict) and x.keys() <= FIELDS[key].keys() for x in annotations
+    ):
+        raise ValueError(f"a step holds {reprlib.repr(annotations)}")
+    for annotation in annotations:
+        if (calls := annotation.get("tool_calls")) is not None:
+            if not isinstance(calls, list):
+                raise ValueError(f"'tool_calls' is {reprlib.repr(calls)}, not a list")
+            annotation["tool_calls"] = [x if isinstance(x, str) else json.dumps(x) for x in calls]
+        if trimmed and annotation.get("timestamp") is not None:
+            annotation["timestamp"] = _earlier(annotation["timestamp"], trimmed, fps)
+    return annotations
+
+
+def _earlier(time: float, steps: int, fps: float) -> float:
+    """`time`, less some steps. LeRobot compares times exactly, so that of a step stays one."""
+    step = round(time * fps)
+    is_on_step = np.float32(step / fps) == np.float32(time)
+    return (step - steps) / fps if is_on_step else time - steps / fps
