@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
-MODULES = ["trajstore", *(f"trajstore.{x}" for x in ("torch", "numpy", "gym", "torchrl", "sb3"))]
+ADAPTERS = ("torch", "numpy", "lerobot", "gym", "torchrl", "sb3")
+MODULES = ["trajstore", *(f"trajstore.{name}" for name in ADAPTERS)]
 INTRODUCTION = """\
 # API reference
 

@@ -84,6 +84,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from trajstore import gym as gym
+    from trajstore import lerobot as lerobot
     from trajstore import numpy as numpy
     from trajstore import sb3 as sb3
     from trajstore import torch as torch
@@ -92,6 +93,6 @@ else:
 
     def __getattr__(name: str) -> object:
         """These modules import heavy libraries, so they load when they are first used."""
-        if name in ("gym", "numpy", "sb3", "torch", "torchrl"):
+        if name in ("gym", "lerobot", "numpy", "sb3", "torch", "torchrl"):
             return import_module(f"trajstore.{name}")
         raise AttributeError(f"module 'trajstore' has no attribute {name!r}")

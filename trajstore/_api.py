@@ -13,7 +13,7 @@ from trajstore._convert.import_source import ImportSource
 from trajstore._display import format_names
 from trajstore._format import metadata, versions
 from trajstore._format.header import Settings
-from trajstore._read.source import CACHE_BYTES, Options, Source
+from trajstore._read.source import CACHE_BYTES, DISK_CACHE_BYTES, Options, Source
 from trajstore._storage import storage_at
 from trajstore._storage.disk_cache import DiskCache
 from trajstore._storage.location import PathLike
@@ -44,7 +44,7 @@ def open(
     trusted: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     disk_cache: PathLike | None = None,
-    disk_cache_bytes: int = 10 << 30,
+    disk_cache_bytes: int = DISK_CACHE_BYTES,
     at: str | int | None = None,
 ) -> Store:
     """Open the store in a folder, or at a URL.
@@ -79,7 +79,13 @@ def open(
         capacity = whole_number("capacity", capacity, least=1)
         if mode == "r":
             raise ArgumentError("capacity= changes the store, so it needs the mode 'a' or 'x'")
-    options = Options(whole_number("cache_bytes", cache_bytes, least=0), bool(trusted), parsed.ids)
+    options = Options(
+        cache_bytes=whole_number("cache_bytes", cache_bytes, least=0),
+        trusted=bool(trusted),
+        codecs=parsed.ids,
+        disk_cache=None if disk_cache is None else DiskCache.at(disk_cache, limit).folder,
+        disk_cache_bytes=limit,
+    )
     source, is_new = open_source(
         storage, options, mode, Settings(pending_encodings=parsed.record())
     )

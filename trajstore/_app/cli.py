@@ -13,6 +13,7 @@ from trajstore._app.cli_report import Report
 from trajstore._convert.detect import FORMATS
 from trajstore._display import shell_advice, truncate
 from trajstore._format import compiled
+from trajstore._read.source import DISK_CACHE_BYTES
 from trajstore.errors import ArgumentError, CorruptionError, Error
 
 DAMAGED, BAD_USAGE, FAILED, INTERRUPTED = 1, 2, 3, 130
@@ -139,6 +140,12 @@ def _build_parser() -> ArgumentParser:
     option = command(cli_commands.export, "store", "dest", columns=True)
     option("--format", choices=cli_commands.EXPORTS, help="by default, as DEST ends")
     option("--fps", type=float, help="for lerobot; by default, the metadata's")
+
+    option = command(cli_commands.link, "store", "dest", columns=True)
+    option("--fps", type=float, help="by default, the metadata's")
+    option("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="resize every camera")
+    option("--disk-cache", metavar="FOLDER", help="as for trajstore.open")
+    option("--disk-cache-bytes", type=int, default=DISK_CACHE_BYTES, metavar="N")
 
     option = command(cli_commands.copy, "store", "dest", columns=True)
     option("--skip-damaged", action="store_true", help="leave out the episodes that verify names")

@@ -1,6 +1,7 @@
 """The commands of `trajstore`. Each one's docstring is its help."""
 
 import json
+import shlex
 from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict
@@ -13,17 +14,19 @@ import trajstore
 from trajstore import Store, View
 from trajstore._app import cli_labels, pictures
 from trajstore._app.cli_report import Report, table
+from trajstore._columns.kinds import kind_of
 from trajstore._convert.csv_file import Sheet
 from trajstore._convert.export import new_path
+from trajstore._convert.lerobot.link import write_link
 from trajstore._display import format_bytes, truncate
 from trajstore._read.sizes import sizes
 from trajstore._read.verify import verify as verify_store
 from trajstore.errors import ArgumentError, CorruptionError, needs_extra, storage_errors
 
 
-def open_store(args: Namespace, mode: Literal["r", "a"] = "r") -> Store:
+def open_store(args: Namespace, mode: Literal["r", "a"] = "r", **options: Any) -> Store:
     """Open the existing store that the arguments name, at the version of --at if there is one."""
-    options = {"trusted": args.trusted, "storage_options": args.storage_options}
+    options |= {"trusted": args.trusted, "storage_options": args.storage_options}
     store = trajstore.open(args.store, **options)  # Fails where "a" would create a store.
     if mode == "a":
         return trajstore.open(args.store, mode, **options)
@@ -252,6 +255,27 @@ def export(args: Namespace) -> Report:
         writers = {"minari": view.to_minari, "zarr": view.to_zarr, "parquet": view.to_parquet}
         writers[format](args.dest)
     return _file_report(args.dest)
+
+
+def link(args: Namespace) -> Report:
+    """Make a LeRobot dataset that reads its steps from the store, for lerobot-train."""
+    store = open_store(args, disk_cache=args.disk_cache, disk_cache_bytes=args.disk_cache_bytes)
+    view = _select_columns(store, args)
+    if args.size:
+        cameras = [name for name, column in view.schema.items() if kind_of(column).has_files]
+        if not cameras:
+            raise ArgumentError("--size is for image columns, and there is none")
+        view = view.resized(dict.fromkeys(cameras, args.size))
+    write_link(view._selection, args.dest, args.fps)
+    train = shlex.join(
+        [
+            "lerobot-train",
+            "--dataset.repo_id=local/link",
+            f"--dataset.root={args.dest}",
+            "--dataset.discover_packages_path=trajstore.lerobot",
+        ]
+    )
+    return Report({"path": args.dest}, lambda: f"Wrote {args.dest}. Train on it with:\n{train} ...")
 
 
 def copy(args: Namespace) -> Report:

@@ -34,6 +34,7 @@ Result = TypeVar("Result")
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 CACHE_BYTES = 1 << 30
+DISK_CACHE_BYTES = 10 << 30
 
 _SPAN_ROWS = 1 << 18  # Rows in one gather. Their addresses take more memory than a narrow column.
 
@@ -50,6 +51,9 @@ class Options:
     """Whether the store is open at an earlier version, and so never catches up."""
     keeps_retired: bool = False
     """Whether commits leave the files that are no longer needed, so that they can be undone."""
+    disk_cache: str | None = None
+    """The absolute path of the folder that the user gave."""
+    disk_cache_bytes: int = DISK_CACHE_BYTES
 
     def trusts(self, codec: str) -> bool:
         return self.trusted or codec in self.codecs

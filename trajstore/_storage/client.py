@@ -101,6 +101,23 @@ class Client:
         return text
 
 
+def public_options(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that hold no credential, and cannot send one elsewhere.
+
+    S3 only signs its requests, but the other services send the token itself to their endpoint.
+    """
+    is_s3 = EXTRAS.get(protocol) == "s3"
+    names = [name for name in _PUBLIC_OPTIONS if is_s3 or not name.startswith("endpoint")]
+    found: dict[str, Any] = {}
+    for key, value in options.items():
+        is_plain = key in names and isinstance(value, str) and not re.search("[@?]", value)
+        if is_plain or (key, value) in (("anon", True), ("token", "anon")):
+            found[key] = value
+        elif key == "client_kwargs" and is_s3 and value:
+            found[key] = public_options(protocol, value)
+    return found
+
+
 def _secret_values(options: Mapping[str, Any]) -> Iterator[str]:
     for key, value in options.items():
         if isinstance(value, Mapping):

@@ -127,6 +127,11 @@ class Location:
         return f"{url}?{query}" if query else url
 
     @property
+    def public_options(self) -> dict[str, Any]:
+        """The storage options that may be written to a file."""
+        return client.public_options(self.protocol, self._client.options)
+
+    @property
     def ignores_ranges(self) -> bool:
         """Whether the server has been seen to send a whole file when asked for a part."""
         return self._client.ignores_ranges

@@ -128,9 +128,11 @@ def write_steps(
             table = {}
             for name, key in keys.items():
                 with values.damage_in(name):
-                    table[key] = _arrow_column(schema[name], part.columns[name])
+                    table[key] = arrow_column(schema[name], part.columns[name])
             steps = np.arange(part.first, part.stop)
-            table |= features.counters(selection, np.full(len(steps), part.episode), steps, fps)
+            table |= features.counters(
+                selection.ends, np.full_like(steps, part.episode), steps, fps
+            )
             table["task_index"] = tasks.add(part)
             files.add(pa.table(table))
             bar.update(part.stop - part.first)
@@ -142,7 +144,7 @@ def _has_stored_frames(selection: Selection, name: str) -> bool:
     return features.is_camera(selection.schema[name]) and name not in selection.sizes
 
 
-def _arrow_column(column: Column, rows: Array) -> Any:
+def arrow_column(column: Column, rows: Array) -> Any:
     if features.is_camera(column):
         return pa.array(
             [{"bytes": file, "path": None} for file in _image_files(column, rows)], _PICTURE

@@ -112,9 +112,12 @@ def _is_counted_from_0(selection: Selection, replaced: list[str]) -> bool:
     return True
 
 
-def counters(selection: Selection, episodes: Ints, steps: Ints, fps: float) -> dict[str, Array]:
-    """LeRobot's index columns but `task_index`, at some steps of episodes. Both count from 0."""
-    firsts = np.where(episodes > 0, selection.ends[episodes - 1], 0)
+def counters(ends: Ints, episodes: Ints, steps: Ints, fps: float) -> dict[str, Array]:
+    """LeRobot's index columns but `task_index`, at some steps of episodes. Both count from 0.
+
+    `ends` says where each episode ends, if all are laid end to end.
+    """
+    firsts = np.where(episodes > 0, ends[episodes - 1], 0)
     return {
         "timestamp": (steps / fps).astype(np.float32),
         "frame_index": steps,

@@ -22,6 +22,7 @@ _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLED_FRAMES = 256  # Of each camera. Its episodes share as many again.
 _LEAST_FRAMES_OF_EPISODE = 4
 _SAMPLED_SIDE = 150
+_JOINED_BYTES = 1 << 20  # Short episodes are joined, since each `Summary.add` has a fixed cost.
 
 
 class Statistics:
@@ -51,12 +52,16 @@ class Statistics:
         """Read the steps. `tasks` numbers their tasks meanwhile."""
         selection = self._selection
         overall, episode = self._new_summaries(), self._new_summaries()
+        waiting, waiting_bytes = [], 0
         with np.errstate(all="ignore"):
             for part, values in self._parts(tasks):
-                for key, rows in values.items():
-                    overall[key].add(rows)
-                    if by_episode:
-                        episode[key].add(rows)
+                waiting.append(values)
+                waiting_bytes += sum(rows.nbytes for rows in values.values())
+                if waiting_bytes >= _JOINED_BYTES:
+                    _add(overall, waiting)
+                    waiting, waiting_bytes = [], 0
+                if by_episode:
+                    _add(episode, [values])
                 if by_episode and part.stop == part.length:
                     first = int(selection.ends[part.episode]) - part.length
                     frames = _SAMPLED_FRAMES // selection.num_episodes
@@ -64,6 +69,7 @@ class Statistics:
                     self.episodes.append(self._results(episode, first, part.length, frames))
                     episode = self._new_summaries()
                 bar.update(part.stop - part.first)
+            _add(overall, waiting)
             results = self._results(overall, 0, selection.num_steps, _SAMPLED_FRAMES)
         self.overall = as_lists(results)
 
@@ -94,7 +100,7 @@ class Statistics:
             }
             episodes = np.full(part.stop - part.first, part.episode)
             steps = np.arange(part.first, part.stop)
-            values |= features.counters(selection, episodes, steps, self._fps)
+            values |= features.counters(selection.ends, episodes, steps, self._fps)
             yield part, values | {"task_index": tasks.add(part)}
 
     def _results(
@@ -117,6 +123,11 @@ class Statistics:
             summary.add(block.columns[name][:, ::stride, ::stride])
         scale = 255 if column.dtype == "uint8" else 1
         return {label: value / scale for label, value in _result(summary).items()}
+
+
+def _add(summaries: dict[str, Summary], parts: list[dict[str, Array]]) -> None:
+    for key, summary in summaries.items() if parts else ():
+        summary.add(np.concatenate([part[key] for part in parts]))
 
 
 def _result(summary: Summary) -> dict[str, Array]:

@@ -1,0 +1,255 @@
+"""A link: a LeRobot dataset that has only `meta/`, and whose steps stay in a store.
+
+`meta/trajstore.json` names the store and the key of each column, and the list of episodes names
+their steps. A step under one key never changes its value, so any version of the store that has
+those steps and keys gives what was linked.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trajstore._arrays import Array, Ints
+from trajstore._columns.kinds import kind_of
+from trajstore._columns.schema import Schema
+from trajstore._columns.video import Frame
+from trajstore._convert.export import new_path
+from trajstore._convert.lerobot import features
+from trajstore._convert.lerobot.exporter import Description
+from trajstore._display import format_names, progress_bar
+from trajstore._format import versions
+from trajstore._format.state import State
+from trajstore._read.selection import Selection, read_block
+from trajstore._read.source import Options, Source, allocate
+from trajstore._storage import storage_at
+from trajstore._storage.client import public_options
+from trajstore._storage.location import Location, PathLike
+from trajstore._storage.remote import RemoteStorage
+from trajstore._write.folder import open_source
+from trajstore.errors import (
+    ArgumentError,
+    CorruptionError,
+    MissingEpisodeError,
+    StoreNotFoundError,
+)
+
+STORAGE_FORMAT = "trajstore"
+ID_COLUMN, START_COLUMN = "trajstore/episode", "trajstore/start"
+"""In the list of episodes: each one's id in the store, and the number of its first step."""
+
+_FILE = "meta/trajstore.json"
+
+
+@dataclass(frozen=True)
+class LinkRecord:
+    """The contents of `meta/trajstore.json`."""
+
+    url: str
+    storage_options: dict[str, Any]
+    store: str
+    """The id that the store got when it was made."""
+    commit: int
+    keys: dict[str, str]
+    """The key of the column behind each feature, and behind `task` if that is a column."""
+    sizes: dict[str, tuple[int, int]]
+    """The height and width of each feature that is resized."""
+    cache_bytes: int
+    disk_cache: str | None
+    disk_cache_bytes: int
+
+    @classmethod
+    def read(cls, root: Path) -> "LinkRecord":
+        file = root / _FILE
+        try:
+            return cls(**json.loads(file.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError) as error:
+            raise CorruptionError(
+                f"{file} describes no link ({error}): link the store again", file=str(file)
+            ) from None
+
+
+def write_link(selection: Selection, dest: PathLike, fps: float | None) -> None:
+    dataset = Description(selection, fps)
+    selection, episodes = dataset.selection, selection.episodes
+    names = {key: name for name, key in dataset.keys.items()}
+    if dataset.tasks.column:
+        names["task"] = dataset.tasks.column
+    _check_readable_without_trust(selection, list(names.values()))
+    addresses = [
+        {ID_COLUMN: episode_id, START_COLUMN: start}
+        for episode_id, start in zip(episodes.id.tolist(), episodes.start.tolist(), strict=True)
+    ]
+    with new_path(dest) as root:
+        with progress_bar(dest, selection.num_steps, "steps") as bar:
+            dataset.scan(bar, by_episode=False)
+        videos = {name: info for name in dataset.keys if (info := _video_info(dataset, name))}
+        dataset.write_meta(root, videos, addresses, {"storage_format": STORAGE_FORMAT})
+        (root / _FILE).write_text(json.dumps(asdict(_record(selection, names)), indent=4))
+    dataset.notices.log()
+
+
+def _check_readable_without_trust(selection: Selection, names: list[str]) -> None:
+    """Raise now what the trainer would: opening a link never runs a codec that needs trust."""
+    untrusted = Source(selection.source.storage, Options(), selection.state)
+    schema = {name: selection.schema[name] for name in names}
+    read_block(replace(selection, source=untrusted), schema, 0, 1)
+
+
+def _video_info(dataset: Description, name: str) -> dict[str, Any] | None:
+    """The `info` of a camera that an export would write as video. LeRobot gives those as uint8."""
+    selection = dataset.selection
+    column = selection.schema[name]
+    if not kind_of(column).has_files or name in selection.sizes or column.bgr:
+        return None
+    [first] = read_block(selection, {name: column._as_stored}, 0, 1).columns[name]
+    if not isinstance(first, Frame):
+        return None
+    stream = first.group.stream
+    if column.shape != (stream.height, stream.width, 3):
+        return None
+    return {
+        "video.height": stream.height,
+        "video.width": stream.width,
+        "video.codec": stream.codec,
+        "video.fps": features.as_number(dataset.rate),
+        "video.channels": 3,
+    }
+
+
+def _record(selection: Selection, names: dict[str, str]) -> LinkRecord:
+    storage, options, state = selection.source.storage, selection.source.options, selection.state
+    return LinkRecord(
+        url=storage.url,
+        storage_options=(
+            storage.location.public_options if isinstance(storage, RemoteStorage) else {}
+        ),
+        store=state.store,
+        commit=state.number,
+        keys={feature: state.key_of(name) for feature, name in names.items()},
+        sizes={
+            key: selection.sizes[name] for key, name in names.items() if name in selection.sizes
+        },
+        cache_bytes=options.cache_bytes,
+        disk_cache=options.disk_cache,
+        disk_cache_bytes=options.disk_cache_bytes,
+    )
+
+
+class LinkedSteps:
+    """Reads a link's steps from its store. Picklable.
+
+    Args:
+        root: The link's folder.
+        ids, starts, lengths: Of each linked episode.
+        storage_options: Credentials, and any other options that the link does not hold.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        ids: Ints,
+        starts: Ints,
+        lengths: Ints,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._root, self._ids, self._starts, self._lengths = root, ids, starts, lengths
+        self._record = record = LinkRecord.read(root)
+        self._source = self._open_store(storage_options or {})
+        self._state = state = self._linked_version()
+        if state is not self._source.log.state:
+            options = replace(self._source.options, is_frozen=True)
+            self._source = Source(self._source.storage, options, state)
+        self._source.expect_workers()
+
+        name_of_key = {state.key_of(name): name for name in state.schema}
+        self._names = {feature: name_of_key[key] for feature, key in record.keys.items()}
+        sizes = {self._names[feature]: size for feature, size in record.sizes.items()}
+        schema = Selection(self._source, state, sizes=sizes).schema
+        self.columns: Schema = {feature: schema[name] for feature, name in self._names.items()}
+        """The column behind each feature, as it is read."""
+
+    def read(
+        self, wanted: list[str], episodes: Ints, steps: Ints, threads: int
+    ) -> dict[str, Array]:
+        """The stored form of some features at `steps` `[B, T]` of `episodes` `[B]`, from 0."""
+        schema = {self._names[feature]: self.columns[feature] for feature in wanted}
+        outs = allocate(schema, steps.shape)
+        ids, steps = self._ids[episodes], steps + self._starts[episodes, None]
+        try:
+            self._source.gather(self._state, ids, [steps], [outs], cache=True, threads=threads)
+        except MissingEpisodeError:
+            raise self._edited_error() from None
+        return {feature: outs[self._names[feature]] for feature in wanted}
+
+    def _open_store(self, storage_options: Mapping[str, Any]) -> Source:
+        record = self._record
+        # A link may come from a stranger, who must not choose where the user's token is sent.
+        linked_options = public_options(Location.of(record.url).protocol, record.storage_options)
+        storage = storage_at(
+            record.url,
+            linked_options | dict(storage_options),
+            writes=False,
+            cache_folder=record.disk_cache,
+            cache_bytes=record.disk_cache_bytes,
+        )
+        options = Options(
+            record.cache_bytes,
+            disk_cache=record.disk_cache,
+            disk_cache_bytes=record.disk_cache_bytes,
+        )
+        try:
+            source, _ = open_source(storage, options, "r")
+        except StoreNotFoundError as error:
+            raise StoreNotFoundError(
+                f"{self._root} is a link to a store, but {error}. If the store has moved, change "
+                f"`url` in {_FILE}"
+            ) from None
+        if source.log.state.store != record.store:
+            raise StoreNotFoundError(
+                f"{self._root} is a link to a store that was at {record.url}, where another one "
+                "is now: link that one anew"
+            )
+        return source
+
+    def _linked_version(self) -> State:
+        for state in self._versions():
+            if not self._lost_features(state) and not len(self._lost_episodes(state)):
+                return state
+        raise self._edited_error()
+
+    def _versions(self) -> Iterator[State]:
+        """The versions that may have the linked steps. Tags come first, as no edit harms them."""
+        files, newest, commit = self._source.log.files, self._source.log.state, self._record.commit
+        tagged = sorted(tag.number for tag in newest.tags.by_name.values())
+        before = [number for number in tagged if number < commit][-1:]
+        after = [number for number in tagged if number >= commit][:1]
+        for number in after + before:
+            yield versions.load_version(files, newest, number)
+        yield newest
+        with suppress(ArgumentError):  # Its files are kept only for a while.
+            yield versions.load_version(files, newest, commit)
+
+    def _lost_features(self, state: State) -> list[str]:
+        return [feature for feature, key in self._record.keys.items() if key not in state.stored]
+
+    def _lost_episodes(self, state: State) -> Ints:
+        ends = np.stack([self._starts, self._starts + self._lengths - 1], axis=1)
+        lost: Ints = self._ids[~state.index.joined.holds(self._ids, [ends], False)]
+        return lost
+
+    def _edited_error(self) -> MissingEpisodeError:
+        newest = self._source.log.refresh()
+        if lost := self._lost_features(newest):
+            edit = f"the columns behind {format_names(lost)} were changed or dropped"
+        else:
+            episodes = format_names(self._lost_episodes(newest).tolist())
+            edit = f"the episodes {episodes} were deleted or trimmed"
+        return MissingEpisodeError(
+            f"{self._root} is a link to commit {self._record.commit} of {self._record.url}, where "
+            f"{edit} since. Link the store again. To keep a link through edits, tag the store first"
+        )
