@@ -368,8 +368,8 @@ class View:
         """
         zarr_buffer.to_zarr(self._selection, dest)
 
-    def to_lerobot(self, dest: PathLike, fps: float | None = None) -> None:
-        """Write a new LeRobot v3.0 dataset. Video is copied, and no frame loses detail.
+    def to_lerobot(self, dest: PathLike, fps: float | None = None, version: str = "3.0") -> None:
+        """Write a new LeRobot dataset. Video is copied, and no frame loses detail.
 
         What the format cannot hold is logged, or refused.
 
@@ -377,8 +377,9 @@ class View:
             dest: A folder on a disk, where nothing is yet.
             fps: The steps in a second. By default, the `fps` of the store's metadata. It must agree
                 with a column `timestamp` or `time`.
+            version: That of the format: "3.0", or "2.1" for openpi and GR00T.
         """
-        exporter.to_lerobot(self._selection, dest, fps)
+        exporter.to_lerobot(self._selection, dest, fps, version)
 
     def to_minari(self, dest: PathLike) -> None:
         """Write a new Minari dataset, in a folder such as `~/.minari/datasets/name-v0`.

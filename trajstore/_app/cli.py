@@ -140,6 +140,7 @@ def _build_parser() -> ArgumentParser:
     option = command(cli_commands.export, "store", "dest", columns=True)
     option("--format", choices=cli_commands.EXPORTS, help="by default, as DEST ends")
     option("--fps", type=float, help="for lerobot; by default, the metadata's")
+    option("--version", help="for lerobot: 3.0 by default, or 2.1 for openpi and GR00T")
 
     option = command(cli_commands.link, "store", "dest", columns=True)
     option("--fps", type=float, help="by default, the metadata's")

@@ -247,10 +247,11 @@ def export(args: Namespace) -> Report:
     format = args.format or Path(args.dest).suffix[1:]
     if format not in EXPORTS:
         raise ArgumentError(f"{args.dest} ends in neither .zarr nor .parquet: give --format")
+    options = {key: x for key in ("fps", "version") if (x := getattr(args, key)) is not None}
     if format == "lerobot":
-        view.to_lerobot(args.dest, args.fps)
-    elif args.fps is not None:
-        raise ArgumentError(f"--fps is for --format lerobot, not {format}")
+        view.to_lerobot(args.dest, **options)
+    elif options:
+        raise ArgumentError(f"--{next(iter(options))} is for --format lerobot, not {format}")
     else:
         writers = {"minari": view.to_minari, "zarr": view.to_zarr, "parquet": view.to_parquet}
         writers[format](args.dest)

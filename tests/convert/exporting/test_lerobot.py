@@ -104,7 +104,7 @@ def test_depth_subtasks_and_flags_come_back(path, tmp_path):
     store.append(
         {"observation/depth": depth, "subtask_index": [1, 0, 1], "terminated": [False, False, True]}
     )
-    parameters = {"observation/depth": {"depth_min": 0.1, "depth_max": 4.0, "use_log": True}}
+    parameters = {"observation/depth": {"depth_unit": "mm"}}
     store.set_metadata({"fps": 5, "depth": parameters, "subtasks": ["reach", "grasp"]})
     back = round_trip(store, tmp_path)
     assert_columns(back, store)
@@ -166,6 +166,7 @@ def test_a_task_that_an_attribute_contradicts_is_named(store, tmp_path, caplog):
         store.append({"action": [0.0, 1.0], "task": ["lift"] * 2}, attrs=attrs)
     back = round_trip(store, tmp_path, fps=10)
     assert back[1]["task"] == ["lift"] * 2
-    assert "An attribute names another task in the episodes: 1." in caplog.text
+    assert back[1].attrs["source_task"] == "drop"
+    assert "'task' is not the steps' task" in caplog.text
     assert "not of one type: 'success'" in caplog.text
     assert "'tasks'" not in caplog.text

@@ -1,6 +1,8 @@
 """Writes a LeRobot dataset's steps under `data/`, with their tasks and any still images."""
 
 import io
+import json
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,9 @@ from trajstore._arrays import Array, Ints
 from trajstore._columns import images, values
 from trajstore._columns.kinds import kind_of, nested_lists
 from trajstore._columns.schema import Column
-from trajstore._convert.export import EpisodePart, Notices, episode_attrs, episode_parts
-from trajstore._convert.lerobot import features
+from trajstore._convert.export import EpisodePart, episode_attrs, episode_parts
+from trajstore._convert.lerobot import features, language
+from trajstore._convert.lerobot.depth import Depth, is_depth
 from trajstore._read import step_table
 from trajstore._read.selection import Selection, rows_per_block
 from trajstore.errors import needs_extra
@@ -41,7 +44,8 @@ class Tasks:
         self.indices: dict[str, int] = {}
         """The `task_index` of each task, in the order of first use."""
         self.of_episodes: list[dict[str, None]] = []
-        self._without: dict[int, None] = {}
+        self.missing: dict[int, None] = {}
+        """The ids of the episodes that have no task."""
 
     def add(self, part: EpisodePart) -> Ints:
         """Note the tasks of some steps, and return the `task_index` of each."""
@@ -56,42 +60,11 @@ class Tasks:
 
     def _attribute(self, position: int) -> str:
         attrs = episode_attrs(self._selection, position)
-        listed = attrs.get("tasks")
-        only = listed if isinstance(listed, list) and len(listed) == 1 else []
-        for value in [*map(attrs.get, _NAMES), *only]:
+        for value in map(attrs.get, _NAMES):
             if isinstance(value, str):
                 return value
-        self._without[int(self._selection.episodes.id[position])] = None
+        self.missing[int(self._selection.episodes.id[position])] = None
         return ""
-
-    def write(self, root: Path, notices: Notices) -> None:
-        _write_texts(root, "task", list(self.indices))
-        if subtasks := subtasks_of(self._selection):
-            _write_texts(root, "subtask", subtasks)
-        notices.add_list(
-            self._without,
-            "No text column or attribute is named 'task', so the task is empty in the episodes",
-        )
-        notices.add_list(
-            self._overruled(),
-            f"The tasks are those of the column {self.column!r}, which add_columns(replace=True) "
-            "can change. An attribute names another task in the episodes",
-        )
-
-    def _overruled(self) -> list[int]:
-        """The episodes with an attribute that names none of the tasks of their steps."""
-        found = []
-        for position, tasks in enumerate(self.of_episodes if self.column else ()):
-            attrs = episode_attrs(self._selection, position)
-            named = [as_list(attrs[key]) for key in (*_NAMES, "tasks") if attrs.get(key)]
-            if any(not any(task in texts for task in tasks) for texts in named):
-                found.append(int(self._selection.episodes.id[position]))
-        return found
-
-
-def as_list(tasks: Any) -> list[Any]:
-    """An episode's tasks as a list. Some datasets give a single task as plain text."""
-    return tasks if isinstance(tasks, list) else [tasks]
 
 
 def subtasks_of(selection: Selection) -> list[str | None]:
@@ -102,33 +75,58 @@ def subtasks_of(selection: Selection) -> list[str | None]:
     return []
 
 
-def _write_texts(root: Path, noun: str, texts: list[Any]) -> None:
-    """Write the tasks or subtasks. LeRobot takes each text from pandas' index, by position."""
-    import pandas as pd
-
-    table = pd.DataFrame({f"{noun}_index": np.arange(len(texts))}, pd.Index(texts, dtype=object))
-    table.to_parquet(root / f"meta/{noun}s.parquet", write_page_checksum=True)
+def depths_of(selection: Selection) -> dict[str, Depth]:
+    """The columns of depth, by name."""
+    metadata = selection.state.settings.metadata
+    return {
+        name: Depth.of(name, column, metadata)
+        for name, column in selection.schema.items()
+        if is_depth(column)
+    }
 
 
 def write_steps(
-    selection: Selection, root: Path, keys: dict[str, str], fps: float, tasks: Tasks, bar: Any
+    selection: Selection,
+    root: Path,
+    layout: features.Layout,
+    keys: dict[str, str],
+    fps: float,
+    bar: Any,
 ) -> list[int]:
     """Write the columns that `keys` names. Returns the number of each episode's file."""
+    tasks, depths = Tasks(selection), depths_of(selection)
     schema = {name: selection.schema[name] for name in [*keys, tasks.column] if name}
     size = rows_per_block(step_table.row_bytes(selection, schema))
+    # Only a frame whose stored file LeRobot can use is read without being decoded.
+    as_tiff = {x for x in depths if layout.is_v21 or selection.schema[x].dtype == "float32"}
+    decoded = {*selection.sizes, *as_tiff, *(x for x in depths if depths[x].has_codes)}
     read_as = {
-        name: column._as_stored if _has_stored_frames(selection, name) else column
+        name: column._as_stored if features.is_camera(column) and name not in decoded else column
         for name, column in schema.items()
     }
+    annotations = [name for name in keys if features.is_language(keys[name], schema[name], layout)]
+    clocks = language.clock_starts(selection, fps) if annotations else []
+
+    def to_arrow(name: str, part: EpisodePart) -> Any:
+        column, rows = schema[name], part.columns[name]
+        if name in annotations:
+            texts = arrow_column(column, rows).to_pylist()
+            return language.to_arrow(keys[name], texts, clocks[part.episode], fps)
+        if name in depths and name in decoded:
+            # LeRobot's releases for v2.1 take the pixels of a 16-bit PNG for signed.
+            distances = depths[name].distances(rows)
+            return _depth_pictures(distances.astype(np.float32) if layout.is_v21 else distances)
+        return arrow_column(column, rows)
+
     numbers = []
-    with closing(_DataWriter(root)) as files:
+    with closing(_DataWriter(root, layout)) as files:
         for part in episode_parts(selection, read_as, size):
             if not part.first:
                 numbers.append(files.begin_episode())
             table = {}
             for name, key in keys.items():
                 with values.damage_in(name):
-                    table[key] = arrow_column(schema[name], part.columns[name])
+                    table[key] = to_arrow(name, part)
             steps = np.arange(part.first, part.stop)
             table |= features.counters(
                 selection.ends, np.full_like(steps, part.episode), steps, fps
@@ -140,19 +138,28 @@ def write_steps(
     return numbers
 
 
-def _has_stored_frames(selection: Selection, name: str) -> bool:
-    return features.is_camera(selection.schema[name]) and name not in selection.sizes
-
-
 def arrow_column(column: Column, rows: Array) -> Any:
+    """A column's rows as the Parquet files hold them, unless they are annotations or codes."""
     if features.is_camera(column):
-        return pa.array(
-            [{"bytes": file, "path": None} for file in _image_files(column, rows)], _PICTURE
-        )
+        return _pictures(_image_files(column, rows))
     if not column._is_array:
         return pa.array(rows.tolist(), pa.string())
     numbers = kind_of(column).to_numpy(rows)
     return nested_lists(numbers[:, 0] if column.shape == (1,) else numbers)
+
+
+def _pictures(files: Iterable[bytes]) -> Any:
+    return pa.array([{"bytes": file, "path": None} for file in files], _PICTURE)
+
+
+def _depth_pictures(frames: Array) -> Any:
+    """Frames of uint16 as PNG files, and of float32 as TIFF files."""
+    if frames.dtype == np.uint16:
+        return _pictures(_image_files(Column("image", "uint16", frames.shape[1:]), frames))
+    with needs_extra("images"):
+        from imagecodecs import tiff_encode
+    planes = frames.reshape(frames.shape[:3])
+    return _pictures(bytes(tiff_encode(plane, compression="deflate")) for plane in planes)
 
 
 def _image_files(column: Column, rows: Array) -> Array:
@@ -182,17 +189,23 @@ def _reads_alike(column: Column, cell: Any) -> bool:
         return picture.mode == mode and not is_turned
 
 
+def _with_pictures_marked(schema: Any) -> Any:
+    """Mark the columns that Hugging Face's `datasets` is to decode. v2.1 has no other way."""
+    pictures = {field.name: {"_type": "Image"} for field in schema if field.type == _PICTURE}
+    return schema.with_metadata({"huggingface": json.dumps({"info": {"features": pictures}})})
+
+
 class _DataWriter:
     """Writes the Parquet files. An episode lies in one file, and short ones share a row group."""
 
-    def __init__(self, root: Path) -> None:
-        self._root, self._number = root, 0
+    def __init__(self, root: Path, layout: features.Layout) -> None:
+        self._root, self._layout, self._number = root, layout, 0
         self._writer: Any = None
         self._waiting: list[Any] = []
         self._waiting_bytes = self._file_bytes = 0
 
     def begin_episode(self) -> int:
-        if self._file_bytes >= features.DATA_FILE_BYTES:
+        if self._file_bytes >= (1 if self._layout.is_v21 else features.DATA_FILE_BYTES):
             self.flush()
             self.close()
             self._number, self._file_bytes = self._number + 1, 0
@@ -212,9 +225,9 @@ class _DataWriter:
             return
         table = pa.concat_tables(self._waiting)
         if self._writer is None:
-            file = features.new_file(self._root, features.DATA_PATH, self._number)
+            file = features.new_file(self._root, self._layout.data_path, self._number)
             self._writer = pyarrow.parquet.ParquetWriter(
-                file, table.schema, write_page_checksum=True
+                file, _with_pictures_marked(table.schema), write_page_checksum=True
             )
         self._writer.write_table(table)
         self._waiting, self._waiting_bytes = [], 0

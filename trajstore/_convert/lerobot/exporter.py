@@ -12,10 +12,11 @@ import pyarrow as pa
 from trajstore._columns.kinds import kind_of
 from trajstore._convert import export
 from trajstore._convert.export import Notices, episode_attrs, new_path
-from trajstore._convert.lerobot import data_export, features, video_export
-from trajstore._convert.lerobot.data_export import Tasks, as_list, subtasks_of
+from trajstore._convert.lerobot import data_export, depth, features, meta_v21, video_export
+from trajstore._convert.lerobot.data_export import Tasks, subtasks_of
+from trajstore._convert.lerobot.features import LAYOUTS, V30, Layout
 from trajstore._convert.lerobot.statistics import Statistics
-from trajstore._display import keyword, progress_bar
+from trajstore._display import format_names, keyword, progress_bar
 from trajstore._read.selection import Selection
 from trajstore._storage.location import PathLike
 from trajstore.errors import ArgumentError
@@ -24,8 +25,10 @@ _MIN_FPS, _MAX_FPS = 0.001, 10_000
 _MAX_DENOMINATOR = 10_000
 
 
-def to_lerobot(selection: Selection, dest: PathLike, fps: float | None) -> None:
-    dataset = Description(selection, fps)
+def to_lerobot(selection: Selection, dest: PathLike, fps: float | None, version: str) -> None:
+    if not isinstance(version, str) or (layout := LAYOUTS.get(version.removeprefix("v"))) is None:
+        raise ArgumentError(f"version must be one of {format_names(LAYOUTS)}, not {version!r}")
+    dataset = Description(selection, fps, layout)
     selection, keys, rate = dataset.selection, dataset.keys, dataset.rate
     schema = selection.schema
     cameras = [x for x in keys if kind_of(schema[x]).has_files and features.is_camera(schema[x])]
@@ -33,13 +36,14 @@ def to_lerobot(selection: Selection, dest: PathLike, fps: float | None) -> None:
     with new_path(dest) as root:
         with progress_bar(dest, total, "rows") as bar:
             copies = (
-                video_export.copy_camera(selection, x, root, keys[x], rate, dataset.notices, bar)
+                video_export.copy_camera(
+                    selection, x, root, layout, keys[x], rate, dataset.notices, bar
+                )
                 for x in cameras
             )
             copied = {name: video for name, video in zip(cameras, copies, strict=True) if video}
             in_tables = {name: key for name, key in keys.items() if name not in copied}
-            tasks = Tasks(selection)
-            files = data_export.write_steps(selection, root, in_tables, float(rate), tasks, bar)
+            files = data_export.write_steps(selection, root, layout, in_tables, float(rate), bar)
             dataset.scan(bar, by_episode=True)
         addresses = _addresses(files, {keys[x]: copied[x] for x in copied})
         dataset.write_meta(root, {name: video.info for name, video in copied.items()}, addresses)
@@ -49,7 +53,8 @@ def to_lerobot(selection: Selection, dest: PathLike, fps: float | None) -> None:
 class Description:
     """What a selection is as a LeRobot dataset. Exports and links write it to `meta/`."""
 
-    def __init__(self, selection: Selection, fps: float | None) -> None:
+    def __init__(self, selection: Selection, fps: float | None, layout: Layout = V30) -> None:
+        self._layout = layout
         self.selection = selection = export.check_exportable(selection, "LeRobot", features.holds)
         self.notices, self.tasks = Notices(), Tasks(selection)
         self._attrs = [episode_attrs(selection, at) for at in range(selection.num_episodes)]
@@ -60,6 +65,7 @@ class Description:
         has_tasks = self.tasks.column is not None
         self.keys = features.feature_keys(selection, float(self.rate), has_tasks, self.notices)
         """LeRobot's name for each column."""
+        self.depths = data_export.depths_of(selection)
         self._statistics = Statistics(selection, self.keys, float(self.rate), self.notices)
 
     def scan(self, bar: Any, by_episode: bool) -> None:
@@ -80,24 +86,76 @@ class Description:
             addresses: For each episode, the columns that say where its files are.
             more_info: Further entries for `info.json`.
         """
-        selection, notices = self.selection, self.notices
-        rows = _episode_rows(selection, self.tasks, addresses)
-        by_episode = self._statistics.episode_columns()
-        _write_episodes(root, rows, by_episode, self._attrs, self._general, notices)
-        self.tasks.write(root, notices)
+        selection, layout = self.selection, self._layout
+        self._write_episodes(root, addresses)
+        write_texts = meta_v21.write_texts if layout.is_v21 else _write_texts
+        write_texts(root, "task", list(self.tasks.indices))
+        if subtasks := subtasks_of(selection):
+            write_texts(root, "subtask", subtasks)
         _write_json(root / "meta/stats.json", self._statistics.overall)
-        described = {}
-        for name, key in self.keys.items():
-            video = videos.get(name)
-            column = selection.schema[name]
-            described[key] = features.describe(column, selection.names.get(name), video)
-            if (depth := _depths(selection).get(name)) is not None:
-                described[key]["info"] = (video or {}) | features.depth_details(depth, bool(video))
-        robot = self._general.get("robot_type")
-        info = _info(selection, described, self.rate, robot, len(self.tasks.indices))
+        described = {key: self._describe(name, videos.get(name)) for name, key in self.keys.items()}
+        if layout.is_v21:
+            _write_json(root / "meta/modality.json", meta_v21.modality(described))
         # Last, since nothing opens without it.
-        _write_json(root / "meta/info.json", info | (more_info or {}))
-        _note_losses(selection, self.keys, notices)
+        _write_json(root / "meta/info.json", self._info(described) | (more_info or {}))
+        self.notices.add_list(
+            self.tasks.missing,
+            "No text column or attribute is named 'task', so the task is empty in the episodes",
+        )
+        _note_losses(selection, self.keys, layout, self.notices)
+
+    def _write_episodes(self, root: Path, addresses: list[dict[str, Any]]) -> None:
+        """Write the list of episodes. Attributes become further fields, which LeRobot ignores."""
+        rows = _episode_rows(self.selection, self.tasks, addresses)
+        attrs = _further_attributes(rows, self._attrs, self._general, self.notices)
+        if not self._layout.is_v21:
+            _write_episode_table(
+                root, rows, self._statistics.episode_columns(), attrs, self.notices
+            )
+            return
+        lines = [
+            {key: row[key] for key in ("episode_index", "tasks", "length")}
+            | {key: values[at] for key, values in attrs.items() if values[at] is not None}
+            for at, row in enumerate(rows)
+        ]
+        meta_v21.write_episodes(root, lines, self._statistics.episodes)
+
+    def _describe(self, name: str, video: dict[str, Any] | None) -> dict[str, Any]:
+        """A column's entry in `meta/info.json`."""
+        column = self.selection.schema[name]
+        entry = features.describe(column, self.selection.names.get(name), video)
+        if features.is_language(self.keys[name], column, self._layout):
+            return entry | {"dtype": "language"}
+        return entry | {"info": self.depths[name].info} if name in self.depths else entry
+
+    def _info(self, described: dict[str, Any]) -> dict[str, Any]:
+        selection, layout = self.selection, self._layout
+        own = {
+            key: {"dtype": dtype, "shape": [1], "names": None}
+            for key, dtype in features.OWN_COLUMNS.items()
+        }
+        videos = sum(feature["dtype"] == "video" for feature in described.values())
+        info = {
+            "codebase_version": f"v{layout.version}",
+            "robot_type": self._general.get("robot_type"),
+            "total_episodes": selection.num_episodes,
+            "total_frames": selection.num_steps,
+            "total_tasks": len(self.tasks.indices),
+            "chunks_size": features.FILES_A_CHUNK,
+            "fps": features.as_number(self.rate),
+            "splits": {"train": f"0:{selection.num_episodes}"},
+            "data_path": layout.data_path,
+            "video_path": layout.video_path if videos else None,
+        }
+        if layout.is_v21:
+            info["total_videos"] = videos * selection.num_episodes
+            info["total_chunks"] = -(-selection.num_episodes // features.FILES_A_CHUNK)
+        else:
+            info["data_files_size_in_mb"] = features.DATA_FILE_BYTES >> 20
+            info["video_files_size_in_mb"] = features.VIDEO_FILE_BYTES >> 20
+        if tools := _tools(selection):
+            info["tools"] = tools
+        return info | {"features": described | own}
 
 
 def _dataset_wide_values(selection: Selection, attrs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -109,13 +167,6 @@ def _dataset_wide_values(selection: Selection, attrs: list[dict[str, Any]]) -> d
         elif all(own.get(key) == attrs[0].get(key) for own in attrs):
             found[key] = attrs[0].get(key)
     return found
-
-
-def _depths(selection: Selection) -> dict[str, dict[str, Any]]:
-    """The settings of each depth camera, such as its range, as an import stored them."""
-    found = selection.state.settings.metadata.get("depth")
-    is_by_column = isinstance(found, dict) and all(isinstance(x, dict) for x in found.values())
-    return dict(found or {}) if is_by_column else {}
 
 
 def _check_fps(fps: Any) -> Fraction:
@@ -164,46 +215,63 @@ def _episode_rows(
     return rows
 
 
-def _write_episodes(
-    root: Path,
+def _further_attributes(
     rows: list[dict[str, Any]],
-    statistics: dict[str, Any],
     attrs: list[dict[str, Any]],
     general: dict[str, Any],
-    notices: export.Notices,
-) -> None:
-    """Write the list of episodes. Attributes become further columns, which LeRobot ignores."""
-    import pyarrow.parquet
-
-    table, taken, mixed = pa.Table.from_pylist(rows), [], []
-    for key, column in statistics.items():
-        table = table.append_column(key, column)
+    notices: Notices,
+) -> dict[str, list[Any]]:
+    """Each episode's value of the attributes that LeRobot's own fields do not hold already."""
+    found, taken = {}, []
     for key in dict.fromkeys(key for own in attrs for key in own):
         values = [own.get(key) for own in attrs]
         is_general = key in general and all(value in (None, general[key]) for value in values)
-        is_renewed = key == "tasks" and all(map(_are_tasks_of, values, rows))
+        is_task = key in ("task", "tasks")
         is_numbering = key == "episode_index" and values == list(range(len(rows)))
-        if is_general or is_renewed or is_numbering:
+        if is_general or is_numbering or (is_task and all(map(_are_tasks_of, values, rows))):
             continue
-        if key in rows[0] or key == "fps" or "/" in key:
+        if is_task:
+            found.setdefault(f"source_{key}", values)
+            notices.add(
+                f"The attribute {key!r} is not the steps' task, so it was written as "
+                f"'source_{key}'. To correct a task, use set_values on the column 'task'."
+            )
+        elif key in rows[0] or key == "fps" or "/" in key:
             taken.append(key)
-        elif (column := _as_column(values)) is None:
-            mixed.append(key)
         else:
-            table = table.append_column(key, column)
+            found[key] = values
     notices.add_list(
         taken, "These attributes were left out, since LeRobot keeps such names for itself"
     )
+    return found
+
+
+def _are_tasks_of(value: Any, row: dict[str, Any]) -> bool:
+    """Whether an attribute has all of an episode's tasks. A trim may have left it with more."""
+    listed = value if isinstance(value, list) else [value]
+    return value is None or all(task in listed for task in row["tasks"])
+
+
+def _write_episode_table(
+    root: Path,
+    rows: list[dict[str, Any]],
+    statistics: dict[str, Any],
+    attrs: dict[str, list[Any]],
+    notices: Notices,
+) -> None:
+    import pyarrow.parquet
+
+    columns = statistics | {key: _as_column(values) for key, values in attrs.items()}
+    mixed = [key for key, column in columns.items() if column is None]
     notices.add_list(
         mixed, "These attributes were left out, since their values are not of one type"
     )
+    table = pa.Table.from_pylist(rows)
+    for key, column in columns.items():
+        if column is not None:
+            table = table.append_column(key, column)
     file = features.new_file(root, features.EPISODES_PATH, 0)
     pyarrow.parquet.write_table(table, file, write_page_checksum=True)
-
-
-def _are_tasks_of(listed: Any, row: dict[str, Any]) -> bool:
-    """Whether an attribute is LeRobot's own list, from which a trim may have taken some."""
-    return listed is None or all(task in as_list(listed) for task in row["tasks"])
 
 
 def _as_column(values: list[Any]) -> Any:
@@ -220,49 +288,39 @@ def _as_column(values: list[Any]) -> Any:
     return column if back == values or json.dumps(back) == json.dumps(values) else None
 
 
-def _info(
-    selection: Selection, described: dict[str, Any], rate: Fraction, robot: Any, tasks: int
-) -> dict[str, Any]:
-    own = {
-        key: {"dtype": x, "shape": [1], "names": None} for key, x in features.OWN_COLUMNS.items()
-    }
-    has_videos = any(feature["dtype"] == "video" for feature in described.values())
-    return {
-        "codebase_version": "v3.0",
-        "robot_type": robot,
-        "total_episodes": selection.num_episodes,
-        "total_frames": selection.num_steps,
-        "total_tasks": tasks,
-        "chunks_size": features.FILES_A_CHUNK,
-        "data_files_size_in_mb": features.DATA_FILE_BYTES >> 20,
-        "video_files_size_in_mb": features.VIDEO_FILE_BYTES >> 20,
-        "fps": features.as_number(rate),
-        "splits": {"train": f"0:{selection.num_episodes}"},
-        "data_path": features.DATA_PATH,
-        "video_path": features.VIDEO_PATH if has_videos else None,
-        "features": described | own,
-    }
+def _write_texts(root: Path, noun: str, texts: list[Any]) -> None:
+    """Write the tasks or subtasks. LeRobot takes each text from pandas' index, by position."""
+    import pandas as pd
+
+    table = pd.DataFrame({f"{noun}_index": range(len(texts))}, pd.Index(texts, dtype=object))
+    table.to_parquet(root / f"meta/{noun}s.parquet", write_page_checksum=True)
+
+
+def _tools(selection: Selection) -> list[dict[str, Any]]:
+    """The schemas of the tools that annotations may call, as an import keeps them."""
+    tools = selection.state.settings.metadata.get("tools")
+    return tools if isinstance(tools, list) and all(isinstance(x, dict) for x in tools) else []
 
 
 def _write_json(file: Path, value: Any) -> None:
     file.write_text(json.dumps(value, indent=4))
 
 
-def _note_losses(selection: Selection, keys: dict[str, str], notices: export.Notices) -> None:
+def _note_losses(
+    selection: Selection, keys: dict[str, str], layout: Layout, notices: Notices
+) -> None:
     schema = selection.schema
-    export.note_conversions(schema, notices)
+    kept = [name for name in keys if features.is_language(keys[name], schema[name], layout)]
+    export.note_conversions({name: schema[name] for name in schema if name not in kept}, notices)
     finals = [name for name, column in schema.items() if column.final]
     notices.add_list(finals, "LeRobot has no place for the final values of")
     single = [name for name in keys if schema[name].shape == (1,)]
     notices.add_list(single, "Columns of the shape [1] are scalars in LeRobot")
     pictures = [name for name in keys if features.is_camera(schema[name])]
-    deep = [name for name in pictures if schema[name].dtype == "uint16"]
-    notices.add_list(
-        deep, "LeRobot 0.4 reads 16-bit PNG as int16, so view as uint16 what it gives for"
-    )
     arrays = [name for name in keys if kind_of(schema[name]).has_files and name not in pictures]
     notices.add_list(arrays, "LeRobot's pictures cannot hold these, so they were written as arrays")
     held = {"fps", "robot_type", "names"}
     held |= {"subtasks"} if subtasks_of(selection) else set()
-    held |= {"depth"} if _depths(selection) else set()
+    held |= {"depth"} if depth.settings_by_column(selection.state.settings.metadata) else set()
+    held |= {"tools"} if _tools(selection) else set()
     export.note_descriptions(selection, "LeRobot", notices, held)

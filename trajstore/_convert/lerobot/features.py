@@ -3,7 +3,7 @@
 from collections import Counter
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from trajstore._arrays import Array, Ints
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column
 from trajstore._convert import export
+from trajstore._convert.lerobot import depth, language
 from trajstore._display import format_names
 from trajstore._read.selection import Selection, read_blocks, rows_per_block
 from trajstore.errors import SchemaError
@@ -30,8 +31,32 @@ _COUNTERS = ("frame_index", "episode_index", "index")
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
 _MAX_AXES = 5
 
-DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+
+class Layout(NamedTuple):
+    """A version of the format, and how it names its files."""
+
+    version: str
+    data_path: str
+    video_path: str
+
+    @property
+    def is_v21(self) -> bool:
+        """Whether each episode has its own files, and `meta/` is JSON Lines."""
+        return self.version == "2.1"
+
+
+V30 = Layout(
+    "3.0",
+    "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+    "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+)
+V21 = Layout(
+    "2.1",
+    "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+    "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+)
+LAYOUTS = {layout.version: layout for layout in (V30, V21)}
+
 EPISODES_PATH = "meta/episodes/chunk-000/file-000.parquet"
 FILES_A_CHUNK = 1000
 DATA_FILE_BYTES = 100 << 20
@@ -48,8 +73,12 @@ def is_camera(column: Column) -> bool:
     if column._is_array and not kind_of(column).has_files:
         is_frame = len(column.shape) == 3 and column.shape[2] in (1, 3)
         return column.dtype == "uint8" and is_frame
-    is_depth = column.dtype == "uint16" and column.shape[2:] in ((), (1,))
-    return kind_of(column).has_files and (column.dtype == "uint8" or is_depth)
+    return (kind_of(column).has_files and column.dtype == "uint8") or depth.is_depth(column)
+
+
+def is_language(key: str, column: Column, layout: Layout = V30) -> bool:
+    """Whether a column is exported as LeRobot's language annotations, which v2.1 lacks."""
+    return key in language.FIELDS and column.kind == "json" and not layout.is_v21
 
 
 def feature_keys(
@@ -75,8 +104,11 @@ def feature_keys(
         key = f"next.{name}" if name in _OUTCOMES else name.replace("/", ".")
         if name == "terminated" and not schema.keys() & {"done", "next.done"}:
             key = "next.done"  # LeRobot's learners read this, and an import undoes it.
-        if key in OWN_COLUMNS or key == "task":
-            while key in OWN_COLUMNS or key == "task" or key in schema:
+        if key in (*OWN_COLUMNS, "task") or (
+            key in language.FIELDS and not is_language(key, schema[name])
+        ):
+            key = f"source_{key}"
+            while key in schema:
                 key = f"source_{key}"
             notices.add(f"LeRobot has its own {name!r}, so the store's was written as {key!r}.")
         found[name] = key
@@ -138,18 +170,14 @@ def describe(
     return {"dtype": dtype, "shape": list(column.shape or [1]), "names": names}
 
 
-def depth_details(parameters: dict[str, Any], is_video: bool) -> dict[str, Any]:
-    """The `info` of a depth camera's entry in `meta/info.json`."""
-    return parameters | {"is_depth_map": True} | ({"video.is_depth_map": True} if is_video else {})
-
-
 def address(number: int) -> dict[str, int]:
     """The chunk index and file index of the file with that number."""
     return {"chunk_index": number // FILES_A_CHUNK, "file_index": number % FILES_A_CHUNK}
 
 
 def new_file(root: Path, template: str, number: int, camera: str = "") -> Path:
-    file = root / template.format(video_key=camera, **address(number))
+    in_v21 = {"episode_chunk": number // FILES_A_CHUNK, "episode_index": number}
+    file = root / template.format(video_key=camera, **address(number), **in_v21)
     file.parent.mkdir(parents=True, exist_ok=True)
     return file
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trajstore._arrays import Ints
 from trajstore._columns.schema import Column
 from trajstore._convert import convention
+from trajstore._read.selection import Selection, read_rows
 from trajstore.errors import SchemaError
 
 _TEXT = pa.string()
@@ -32,15 +32,20 @@ def from_arrow(key: str, array: Any) -> Any:
     return convention.as_column(key, Column("json"), steps)
 
 
-def to_arrow(key: str, texts: list[str], trimmed: Ints, fps: float) -> Any:
-    """Steps of JSON text as a column of annotations.
+def clock_starts(selection: Selection, fps: float) -> list[int]:
+    """For each episode, the steps that the store's clock has counted when the export's shows 0."""
+    clock = selection.schema.get("timestamp")
+    if clock is None or clock.dtype not in ("float32", "float64") or clock.shape not in ((), (1,)):
+        return list(selection.episodes.start.tolist())
+    firsts = np.append(0, selection.ends[:-1])
+    times = read_rows(selection, {"timestamp": clock}, firsts).columns["timestamp"]
+    return [round(time * fps) for time in np.nan_to_num(times).ravel().tolist()]
 
-    `trimmed` is, for each step, how many steps its episode has lost from its beginning. The
-    export's clock starts after those, so the annotations' times are moved with it.
-    """
+
+def to_arrow(key: str, texts: list[str], clock_start: int, fps: float) -> Any:
+    """Steps of one episode, in JSON text, as annotations whose times follow the export's clock."""
     try:
-        pairs = zip(map(json.loads, texts), trimmed.tolist(), strict=True)
-        steps = [_as_structs(key, step, lost, fps) for step, lost in pairs]
+        steps = [_as_structs(key, json.loads(text), clock_start, fps) for text in texts]
         return pa.array(steps, pa.list_(pa.struct(FIELDS[key])))
     except (TypeError, ValueError, OverflowError) as error:
         raise SchemaError(
@@ -49,7 +54,7 @@ def to_arrow(key: str, texts: list[str], trimmed: Ints, fps: float) -> Any:
         ) from None
 
 
-def _as_structs(key: str, annotations: Any, trimmed: int, fps: float) -> Any:
+def _as_structs(key: str, annotations: Any, clock_start: int, fps: float) -> Any:
     if annotations is None:
         return None
     if not isinstance(annotations, list) or not all(
@@ -61,8 +66,8 @@ def _as_structs(key: str, annotations: Any, trimmed: int, fps: float) -> Any:
             if not isinstance(calls, list):
                 raise ValueError(f"'tool_calls' is {reprlib.repr(calls)}, not a list")
             annotation["tool_calls"] = [x if isinstance(x, str) else json.dumps(x) for x in calls]
-        if trimmed and annotation.get("timestamp") is not None:
-            annotation["timestamp"] = _earlier(annotation["timestamp"], trimmed, fps)
+        if clock_start and annotation.get("timestamp") is not None:
+            annotation["timestamp"] = _earlier(annotation["timestamp"], clock_start, fps)
     return annotations
 
 

@@ -33,6 +33,7 @@ class Statistics:
     ) -> None:
         self._selection, self._keys, self._fps = selection, keys, fps
         self._cameras = [name for name in keys if features.is_camera(selection.schema[name])]
+        self._depths = data_export.depths_of(selection)
         self._numbers, too_wide = {}, []
         for name in keys:
             column = selection.schema[name]
@@ -120,7 +121,8 @@ class Statistics:
         size = rows_per_block(column._row_bytes)
         for first in range(0, len(rows), size):
             block = read_rows(self._selection, {name: column}, rows[first : first + size])
-            summary.add(block.columns[name][:, ::stride, ::stride])
+            pixels = block.columns[name][:, ::stride, ::stride]
+            summary.add(self._depths[name].distances(pixels) if name in self._depths else pixels)
         scale = 255 if column.dtype == "uint8" else 1
         return {label: value / scale for label, value in _result(summary).items()}
 

@@ -39,6 +39,7 @@ def copy_camera(
     selection: Selection,
     name: str,
     root: Path,
+    layout: features.Layout,
     key: str,
     rate: Fraction,
     notices: Notices,
@@ -47,12 +48,13 @@ def copy_camera(
     """Copy a camera's packets. Returns None, and leaves no file, if it must become pictures."""
     column, done = selection.schema[name], 0
     schema = {name: column._as_stored}
+    camera = _CameraWriter(column, root, layout, key, rate)
     try:
         if name in selection.sizes:
             raise _NotCopyableError("it is resized")
         if column.bgr:
             raise _NotCopyableError("red and blue are swapped in its files")
-        with values.damage_in(name), closing(_CameraWriter(column, root, key, rate)) as camera:
+        with values.damage_in(name), closing(camera):
             for part in episode_parts(
                 selection, schema, rows_per_block(column._row_bytes // _LEAST_SHRINKAGE)
             ):
@@ -60,7 +62,7 @@ def copy_camera(
                 done += part.stop - part.first
                 bar.update(part.stop - part.first)
     except _NotCopyableError as reason:
-        if (folder := root / "videos" / key).exists():
+        for folder in camera.folders:
             shutil.rmtree(folder)
         bar.update(selection.num_steps - done)
         is_as_stored = not column.bgr and name not in selection.sizes
@@ -92,7 +94,11 @@ def _has_video(selection: Selection, name: str) -> bool:
 class _CameraWriter:
     """Appends each episode's packets to a camera's mp4 files, and notes where they went."""
 
-    def __init__(self, column: Column, root: Path, key: str, rate: Fraction) -> None:
+    def __init__(
+        self, column: Column, root: Path, layout: features.Layout, key: str, rate: Fraction
+    ) -> None:
+        self._layout = layout
+        self.folders: set[Path] = set()
         self._column, self._root, self._key, self._rate = column, root, key, rate
         self._file: Mp4 | None = None
         self._number = -1
@@ -115,8 +121,11 @@ class _CameraWriter:
 
     def _begin(self, first: Frame, length: int) -> "Mp4":
         file, longest = self._file, MAX_SECONDS * self._rate
+        if self._layout.is_v21 and first.number:
+            raise _NotCopyableError("an episode begins between keyframes, which v2.1 cannot say")
         if (
             file is None
+            or self._layout.is_v21
             or file.stream != first.group.stream
             # HEVC counts pictures on across keyframes, so two videos cannot simply be joined.
             or file.stream.codec == "hevc"
@@ -145,7 +154,8 @@ class _CameraWriter:
             )
         self.close()
         self._number += 1
-        path = features.new_file(self._root, features.VIDEO_PATH, self._number, self._key)
+        path = features.new_file(self._root, self._layout.video_path, self._number, self._key)
+        self.folders.add(path.parent)
         self._file = file = Mp4(path, first.group, self._rate)
         self.info = self.info or {
             "video.height": stream.height,
