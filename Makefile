@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+NATIVE := $(wildcard trajstore/_format/native/*)
 CONDA ?= micromamba
+CREATE := $(CONDA) create --yes --quiet --override-channels --channel conda-forge
 LEROBOT := .venv/lerobot
+OPENPI := .venv/openpi
 RUNS_CAMERAS := $(and $(TRAJSTORE_CAMERA_DATASET),$(filter cameras,$(or $(ONLY),cameras)))
 
-.PHONY: demo test test-lerobot check docs fuzz bench release $(LEROBOT)
+.PHONY: demo test test-lerobot test-openpi check docs fuzz bench release $(LEROBOT)
+.DELETE_ON_ERROR:
 
 demo: .venv/atari.installed
 	$(BIN)/python examples/atari.py
@@ -13,8 +17,11 @@ demo: .venv/atari.installed
 test: .venv/dev.installed
 	$(BIN)/python -m pytest -q
 
-test-lerobot: .venv/dev.installed $(LEROBOT)
-	TRAJSTORE_LEROBOT_PYTHON=$(abspath $(LEROBOT))/bin/python $(BIN)/python -m pytest -q tests/convert/exporting
+test-lerobot: $(LEROBOT)/trajstore.installed
+	HF_HUB_OFFLINE=1 $(LEROBOT)/bin/python -m pytest -q $(TESTS)
+
+test-openpi: $(OPENPI)/trajstore.installed
+	$(OPENPI)/bin/python -m pytest -q $(TESTS)
 
 check: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -37,18 +44,27 @@ release:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/%.installed: pyproject.toml setup.py $(wildcard trajstore/_format/native/*) | $(BIN)/python
+.venv/%.installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[$*]'
 	touch $@
 
-# LeRobot pins versions that trajstore cannot share. conda-forge has torch, torchvision and torchcodec
-# for the CPU alone, with the FFmpeg that they need. Of the rest, only what datasets use is installed.
+# Other projects' environments. conda-forge has torch, torchvision and torchcodec for the CPU alone,
+# with the FFmpeg that they need. Each `installed` lists the packages from before trajstore came.
 $(LEROBOT): $(LEROBOT)/installed
 
-$(LEROBOT)/installed:
-	$(CONDA) create --yes --quiet --prefix ./$(LEROBOT) --override-channels --channel conda-forge \
-		python=3.11 pip 'pytorch=2.10=cpu_generic*' 'torchvision=0.25=cpu*' 'torchcodec=0.10=cpu*'
-	$(LEROBOT)/bin/python -m pip install --quiet \
-		'accelerate>=1.10,<2' 'av>=15,<16' 'datasets>=4,<5' 'huggingface-hub>=0.34.2,<0.36'
-	$(LEROBOT)/bin/python -m pip install --quiet --no-deps lerobot==0.4.4
+$(LEROBOT)/installed: .ci/lerobot.txt
+	rm -rf $(@D)
+	$(CREATE) --prefix ./$(@D) python=3.12 pip \
+		'pytorch=2.10=cpu_generic*' 'torchvision=0.25=cpu*' 'torchcodec=0.10=cpu*'
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	$(@D)/bin/python -m pip list --format=freeze >$@
+
+$(OPENPI)/installed: .ci/openpi.txt
+	rm -rf $(@D)
+	$(CREATE) --prefix ./$(@D) python=3.11 pip 'pytorch=2.7.1=cpu_generic*' numpy=1.26.4
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	$(@D)/bin/python -m pip list --format=freeze >$@
+
+.venv/%/trajstore.installed: .venv/%/installed pyproject.toml setup.py $(NATIVE) .ci/install-beside
+	.ci/install-beside $(@D)
 	touch $@

@@ -16,10 +16,6 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-import boto3
-from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
-
 KEY, SECRET = "test-key", "test-secret"
 
 
@@ -280,6 +276,9 @@ def free_ports(count):
 @contextmanager
 def s3_server(kind, folder):
     """The endpoint of a real S3 server, "moto" or "seaweedfs", that has the bucket `bucket`."""
+    import boto3
+    from botocore.config import Config
+
     port, *others = free_ports(8)
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     if kind == "seaweedfs":
@@ -319,6 +318,8 @@ def s3_server(kind, folder):
 
 
 def _is_ready(client):
+    from botocore.exceptions import BotoCoreError, ClientError
+
     try:
         if not client.list_buckets()["Buckets"]:
             client.create_bucket(Bucket="bucket")

@@ -115,6 +115,18 @@ def test_odd_sizes_and_grey_frames_keep_their_colours(path, codec, shape):
     assert psnr(found, frames) > 35
 
 
+@pytest.mark.parametrize("shape", [(16, 16), (15, 17, 1)])
+def test_grey_levels_stay_as_they_are(path, shape):
+    levels = np.arange(256, dtype=np.uint8)
+    frames = np.stack([np.full(shape, level) for level in levels])
+    store = trajstore.open(path, "x", encodings={"camera": Video(crf=0)})
+    store.append({"camera": frames})
+    for view in (store, store.resized({"camera": (8, 8)})):
+        found = view[0]["camera"].reshape(256, -1).astype(int)
+        assert np.abs(found - levels[:, None]).max() <= 1  # Video has 220 levels.
+        assert found[[0, 10, 128, 245, 255], 0].tolist() == [0, 10, 128, 245, 255]
+
+
 def test_a_writer_keeps_environments_apart_through_eviction_and_compaction(path, no_sync):
     store = trajstore.open(path, "x", encodings={"camera": Video()}, capacity=60)
     with store.writer(2) as writer:

@@ -19,7 +19,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import zstandard
-from google_crc32c import value as crc32c
+
+from trajstore._checksums import crc32c
 
 SOURCES = Path(__file__).parents[2] / "trajstore/_format/native"
 CODECS = ["raw", "zstd", "dictionary"]  # In the order of their ids.

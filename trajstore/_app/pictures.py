@@ -16,6 +16,7 @@ import numpy as np
 
 from trajstore._arrays import Array, Ints
 from trajstore._columns.kinds import kind_of
+from trajstore._columns.pyav import import_av
 from trajstore._columns.schema import flatten
 from trajstore._columns.values import damage_in
 from trajstore._display import format_bytes, progress_bar, truncate
@@ -339,8 +340,7 @@ def _plot_column(axes: Any, steps: Ints, values: Array, span: tuple[float, float
 
 def write_video(view: View, episode_id: int, file: Path, fps: float | None) -> None:
     """Write an episode's cameras, side by side, as H.264."""
-    with needs_extra("plot"):
-        import av
+    av = import_av("plot")
     if not cameras(view):
         raise ArgumentError("there is no camera to make a video of: ask for a .png")
     episode = view[episode_id]

@@ -18,9 +18,10 @@ import numpy as np
 from trajstore._arrays import Array
 from trajstore._columns.codecs import ImageCodec
 from trajstore._columns.malformed import MalformedError
+from trajstore._columns.pyav import BT601, LIMITED_RANGE, Converter, import_av
 from trajstore._columns.schema import Column
 from trajstore._system import THREADS, Lock
-from trajstore.errors import UnsupportedError, needs_extra
+from trajstore.errors import UnsupportedError
 
 DECODERS = {"h264": "h264", "hevc": "hevc", "av1": "libdav1d", "vp9": "vp9", "mpeg4": "mpeg4"}
 """FFmpeg's decoder for each codec. A store cannot make it run any other."""
@@ -97,13 +98,6 @@ def _can_hold(column: Column) -> bool:
     return column.dtype == "uint8" and is_picture and max(shape) <= MAX_SIDE
 
 
-def import_av() -> Any:
-    """PyAV, which is imported when it is first needed."""
-    with needs_extra("video"):
-        import av
-    return av
-
-
 MAX_IDLE = 4 * THREADS
 """The most decoders that are kept open for later reads."""
 
@@ -158,8 +152,7 @@ class _Decoder:
         context.color_range, context.colorspace = stream.color_range, stream.colorspace
         max_pixels = (stream.height + _CODED_MARGIN) * (stream.width + _CODED_MARGIN)
         context.options = {"max_pixels": str(max_pixels)}
-        self._converter = self._av.video.reformatter.VideoReformatter()
-        self._scaler = self._av.video.reformatter.VideoReformatter()
+        self._converter, self._scaler = Converter(), Converter()
 
     def pictures(self, packets: list[bytes]) -> Iterator[Any]:
         """A PyAV frame for each packet. FFmpeg conceals damage, so each frame is checked."""
@@ -193,10 +186,9 @@ class _Decoder:
         """`picture` as an array of `size`. Scaling comes before the conversion to RGB."""
         layout, (height, width) = pixel_format(column), column.shape[:2]
         if (picture.height, picture.width) != (height, width):
-            padded = self._converter.reformat(picture, format=layout, threads=1).to_ndarray()
+            padded = self._converter.from_video(picture, layout).to_ndarray()
             picture = self._av.VideoFrame.from_ndarray(padded[:height, :width], layout)
-        scaled = self._scaler.reformat(picture, size[1], size[0], layout, threads=1)
-        pixels: Array = scaled.to_ndarray()
+        pixels: Array = self._scaler.from_video(picture, layout, size).to_ndarray()
         return pixels
 
 
@@ -229,7 +221,6 @@ ENCODERS = {
     ),
 }
 
-_LIMITED_RANGE, _BT601 = 1, 6
 _RATE = 30  # Frames a second. It affects only the encoder's quality, as frames are found by row.
 
 
@@ -286,17 +277,11 @@ class VideoCodec(ImageCodec):
     def encode(self, column: Column, groups: Iterable[Iterable[Array]]) -> list[Any]:
         av, context = import_av(), self._open_encoder(column)
         size = context.height, context.width
-        converter = av.video.reformatter.VideoReformatter()
+        converter = Converter()
         packets, count = [], 0
         for group in groups:
             for number, pixels in enumerate(group):
-                picture = converter.reformat(
-                    _padded_picture(column, pixels, *size),
-                    format="yuv420p",
-                    dst_colorspace="ITU601",
-                    dst_color_range=_LIMITED_RANGE,
-                    threads=1,
-                )
+                picture = converter.to_video(_padded_picture(column, pixels, *size))
                 picture.pts = count
                 count += 1
                 if number == 0:
@@ -306,7 +291,7 @@ class VideoCodec(ImageCodec):
         if [packet.pts for packet in packets] != list(range(count)):
             raise RuntimeError(f"{context.name} dropped or reordered frames")
         setup = bytes(context.extradata or b"")
-        stream = VideoStream(self.config["codec"], setup, *size, _LIMITED_RANGE, _BT601)
+        stream = VideoStream(self.config["codec"], setup, *size, LIMITED_RANGE, BT601)
         return frames_of(stream, packets)
 
     def _open_encoder(self, column: Column) -> Any:
@@ -317,7 +302,7 @@ class VideoCodec(ImageCodec):
         sides = (max(side + side % 2, encoder.min_side) for side in column.shape[:2])
         context.height, context.width = sides
         context.pix_fmt = "yuv420p"
-        context.color_range, context.colorspace = _LIMITED_RANGE, _BT601
+        context.color_range, context.colorspace = LIMITED_RANGE, BT601
         context.time_base, context.framerate = Fraction(1, _RATE), Fraction(_RATE)
         context.gop_size = self.config["keyframe_interval"]
         context.thread_count = 1

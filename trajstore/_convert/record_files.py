@@ -8,8 +8,7 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from google_crc32c import value as crc32c
-
+from trajstore._checksums import crc32c
 from trajstore._storage.location import Location
 from trajstore.errors import UnsupportedError, needs_extra
 
@@ -62,7 +61,7 @@ class TfRecordFile:
 
 
 def _masked_crc(data: bytes) -> int:
-    crc: int = crc32c(data)
+    crc = crc32c(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 

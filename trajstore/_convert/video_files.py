@@ -1,7 +1,7 @@
 """Reads video files with PyAV: as packets where a store can keep those, or else as pixels."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, dropwhile
 from typing import Any
@@ -12,12 +12,13 @@ from trajstore._arrays import Array, Floats, Ints
 from trajstore._columns import images
 from trajstore._columns.codec_table import codec_of
 from trajstore._columns.codecs import Config
+from trajstore._columns.pyav import Converter, import_av
 from trajstore._columns.schema import Column
 from trajstore._columns.values import StoredValues
 from trajstore._columns.video import DECODERS, MAX_SIDE, VideoStream, frames_of
 from trajstore._convert.reader import check_size, read_errors
 from trajstore._storage.location import Location
-from trajstore.errors import SchemaError, needs_extra
+from trajstore.errors import SchemaError
 
 _BLOCK_BYTES = 32 << 20
 # Other containers, such as playlists, can make FFmpeg open files that the user never named.
@@ -26,7 +27,9 @@ _CONTAINERS = "mov,mp4,matroska,webm,avi"
 MAX_KEPT_GROUP = 32
 """The most frames between keyframes in a copied video. A random read decodes half as many."""
 
-_IDR = 5
+_SLICE, _IDR = 1, 5  # Types of H.264's NAL units.
+_B_SLICES = (1, 6)
+_HEAD_BYTES = 2  # Enough for the type of a unit, and that of its slice.
 _EMPTY_FRAME_BYTES = 8  # MPEG-4 can say "no frame here" in a packet as small as that.
 
 
@@ -34,15 +37,17 @@ class VideoFile:
     """An open video. `times` are those of its frames, in seconds from the first."""
 
     def __init__(self, location: Location, is_depth: bool = False) -> None:
-        av = _import_av()
+        import_av("formats")
         self.location = location
         with _video_errors(location):
             self._file = location.open()
             try:
-                self._container = av.open(self._file, options={"format_whitelist": _CONTAINERS})
+                self._container = _open(self._file)
                 self._stream = stream = self._container.streams.video[0]
                 if stream.codec_context is None or not stream.time_base:
                     raise ValueError("its video has no known codec, or no unit of time")
+                # LeRobot reads depth with PyAV alone, which ignores the rotation flag.
+                self._turns = 0 if is_depth else _quarter_turns(location)
                 self._index = index = PacketIndex(stream, self._packets())
                 if (count := len(index.stamps)) < stream.frames or not count:
                     raise ValueError(f"it is cut short: {count} of {stream.frames} frames")
@@ -53,10 +58,12 @@ class VideoFile:
             self.times: Floats = (self._stamps - self._stamps[0]) * float(stream.time_base)
         self.why_not_copyable = "they hold depth" if is_depth else index.why_not_copyable
         """Why a store cannot keep the packets, or None if it can."""
+        if self._turns:
+            self.why_not_copyable = f"their rotation flag turns them by {90 * self._turns} degrees"
         codec = stream.codec_context
         codec.thread_type = "AUTO"
-        self._converter = av.video.reformatter.VideoReformatter()
-        self._format, size = "rgb24", (codec.height, codec.width)
+        self._converter, self._format = Converter(), "rgb24"
+        size = (codec.width, codec.height) if self._turns % 2 else (codec.height, codec.width)
         self.column = Column("image", "uint8", (*size, 3))
         if is_depth and codec.format and (bits := codec.format.components[0].bits) > 8:
             self._format, self.column = f"gray{bits}le", Column("image", "uint16", (*size, 1))
@@ -90,7 +97,7 @@ class VideoFile:
         return np.fromiter((frames[at] for at in wanted - first), object, len(wanted))
 
     def frames(self, numbers: Ints) -> Iterator[Array]:
-        """The frames with these ascending `numbers`, as pixels."""
+        """The frames with these ascending `numbers`, as upright pixels."""
         wanted = self._stamps[numbers].tolist()
         decoded = self._decode_from(wanted[0])
         frame = next(decoded, None)
@@ -99,8 +106,8 @@ class VideoFile:
                 frame = next(decoded, None)
             if frame is None or frame.pts != stamp:
                 raise ValueError(f"its frame at {float(stamp * self._stream.time_base)} s is lost")
-            pixels = self._converter.reformat(frame, format=self._format).to_ndarray()
-            yield pixels.reshape(self.column.shape)
+            pixels = self._converter.from_video(frame, self._format).to_ndarray()
+            yield np.rot90(pixels, self._turns).reshape(self.column.shape)
 
     def _decode_from(self, stamp: int) -> Iterator[Any]:
         """Decode from `stamp` or earlier. With open GOPs a seek can land late, so it backs off."""
@@ -128,7 +135,7 @@ def _video_errors(location: Location) -> Iterator[None]:
     with read_errors(location):
         try:
             yield
-        except _import_av().FFmpegError as error:
+        except import_av("formats").FFmpegError as error:
             if isinstance(error, MemoryError):
                 raise
             raise ValueError(error.strerror) from error
@@ -136,19 +143,30 @@ def _video_errors(location: Location) -> Iterator[None]:
 
 def frame_count(location: Location) -> int:
     """The number of frames that a video's header declares, or 0."""
-    options = {"format_whitelist": _CONTAINERS}
-    with (
-        _video_errors(location),
-        location.open() as file,
-        _import_av().open(file, options=options) as container,
-    ):
+    with _video_errors(location), location.open() as file, _open(file) as container:
         return int(container.streams.video[0].frames)
 
 
-def _import_av() -> Any:
-    with needs_extra("formats"):
-        import av
-    return av
+def _open(file: Any) -> Any:
+    return import_av("formats").open(file, options={"format_whitelist": _CONTAINERS})
+
+
+def _quarter_turns(location: Location) -> int:
+    """How often a video's rotation flag says to turn its frames by 90 degrees, anticlockwise.
+
+    PyAV shows the flag only on a decoded frame, so this decodes the first keyframe that is sound.
+    """
+    with location.open() as file, _open(file) as container:
+        stream = container.streams.video[0]
+        codec = stream.codec_context
+        codec.thread_count = 1
+        for packet in container.demux(stream):
+            if packet.is_keyframe:
+                with suppress(import_av().FFmpegError):  # Reading its episode will report it.
+                    for frame in codec.decode(packet) + codec.decode(None):
+                        return int(round(frame.rotation / 90) % 4)
+                codec.flush_buffers()
+    return 0
 
 
 @dataclass(frozen=True)
@@ -206,13 +224,18 @@ class PacketIndex:
             color_range=int(context.color_range),
             colorspace=int(context.colorspace),
         )
-        seen = [(x.pts, not x.is_discard, x.is_keyframe, self._is_independent(x)) for x in packets]
-        stamps, is_shown, is_keyframe, is_plain = np.array(seen, np.int64).reshape(-1, 4).T
+        self._allows_reordering = bool(context.has_b_frames)
+        seen = [
+            (x.pts, not x.is_discard, x.is_keyframe, self._is_independent(x), self._may_reorder(x))
+            for x in packets
+        ]
+        table = np.array(seen, np.int64).reshape(-1, 5)
+        stamps, is_shown, is_keyframe, is_plain, may_reorder = table.T
         self.stamps, self.is_shown = stamps, is_shown > 0
         """For each packet in the file's order, its time and whether its frame is shown."""
         self.keyframes = np.flatnonzero(is_keyframe)
         self.why_not_copyable = self._why_not_copyable(
-            bool(context.has_b_frames), bool(is_plain.all())
+            bool(may_reorder.any()), bool(is_plain.all())
         )
 
     def _why_not_copyable(self, may_reorder: bool, are_plain: bool) -> str | None:
@@ -233,16 +256,39 @@ class PacketIndex:
             return bool(packet.size > _EMPTY_FRAME_BYTES)
         if self.stream.codec == "h264" and packet.is_keyframe:
             # Containers also mark frames from which a decoder only recovers gradually.
-            return _IDR in _unit_types(self.stream.setup, bytes(packet))
+            return any(unit[0] & 31 == _IDR for unit in _unit_heads(self.stream.setup, packet))
         return True
 
+    def _may_reorder(self, packet: Any) -> bool:
+        """Whether a packet's frame may be shown before an earlier packet's, whatever its time.
 
-def _unit_types(setup: bytes, packet: bytes) -> Iterator[int]:
-    """The types of an H.264 packet's NAL units, which follow their sizes or start codes."""
+        x264 allows reordering in its header even if keyframes are too close for any B-frame, as
+        in LeRobot's recordings. So for H.264 the packet itself is asked.
+        """
+        if not self._allows_reordering or self.stream.codec != "h264":
+            return self._allows_reordering
+        units = _unit_heads(self.stream.setup, packet)
+        return any(unit[0] & 31 == _SLICE and _slice_type(unit) in _B_SLICES for unit in units)
+
+
+def _unit_heads(setup: bytes, packet: Any) -> Iterator[bytes]:
+    """The first bytes of an H.264 packet's NAL units, which follow their sizes or start codes."""
+    data = bytes(packet)
     if setup[:1] != b"\x01":
-        yield from (unit[0] & 31 for unit in packet.split(b"\0\0\1")[1:] if unit)
+        yield from (unit[:_HEAD_BYTES] for unit in data.split(b"\0\0\1")[1:] if unit)
         return
     width, at = (setup[4] & 3) + 1, 0
-    while at + width < len(packet):
-        yield packet[at + width] & 31
-        at += width + int.from_bytes(packet[at : at + width])
+    while at + width < len(data):
+        yield data[at + width : at + width + _HEAD_BYTES]
+        at += width + int.from_bytes(data[at : at + width])
+
+
+def _slice_type(unit: bytes) -> int | None:
+    """The type of a frame's first H.264 slice. None for a later slice, or a damaged one."""
+    # After the unit's own byte come two Exp-Golomb numbers. The first is the slice's position,
+    # and "1" is 0. The second is its type: n zeros, and then n + 1 bits that hold the type plus 1.
+    bits = f"{int.from_bytes(unit[1:]):08b}"
+    zeros = bits.find("1", 1) - 1
+    if bits[0] != "1" or zeros < 0:
+        return None
+    return int(bits[1 : 2 * zeros + 2], 2) - 1

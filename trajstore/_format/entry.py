@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field
 from operator import itemgetter
 from typing import Any
 
-import google_crc32c
 import numpy as np
 import pyarrow as pa
 
 from trajstore._arrays import run_lengths, run_starts
+from trajstore._checksums import crc32c
 from trajstore._columns.malformed import ARROW_ERRORS, JSON_ERRORS, MalformedError, malformed_on
 from trajstore._columns.schema import TIME_DTYPES, Column, Schema, check_names
 from trajstore._format.header import (
@@ -120,7 +120,7 @@ def _footer_offset(file: bytes | memoryview) -> int:
 
 
 def _checksum(head: memoryview, tail: memoryview) -> bytes:
-    return int(google_crc32c.extend(google_crc32c.value(head), tail)).to_bytes(8, "little")
+    return crc32c(tail, crc32c(head)).to_bytes(8, "little")
 
 
 def decode(data: bytes) -> Entry:

@@ -11,8 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from google_crc32c import value as crc32c
-
+from trajstore._checksums import crc32c
 from trajstore._columns import codec_table
 from trajstore._columns.codecs import Config
 from trajstore._format import tags

@@ -13,8 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from uuid import uuid4
 
-from google_crc32c import value as crc32c
-
+from trajstore._checksums import crc32c
 from trajstore._columns.malformed import MalformedError
 from trajstore._format.entry import Entry, check_checksum, decode, encode, features_of
 from trajstore._format.header import MAX_WRITERS, Header, Settings, writer_name

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from google_crc32c import value as crc32c
-
+from trajstore._checksums import crc32c
 from trajstore._columns.codec_table import codec_of_chain
 from trajstore._columns.codecs import Chain, TensorCodec
 from trajstore._columns.malformed import JSON_ERRORS, MalformedError, malformed_on

@@ -15,9 +15,9 @@ from operator import call
 from typing import Any, Protocol
 
 import numpy as np
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints
+from trajstore._checksums import crc32c
 from trajstore._columns.codecs import Codec, TensorCodec
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.malformed import MalformedError

@@ -9,9 +9,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints
+from trajstore._checksums import crc32c
 from trajstore._columns.codecs import ZARR_BYTES, Buffer, Config, TensorCodec
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.malformed import MalformedError

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints, run_starts
+from trajstore._checksums import crc32c
 from trajstore._columns.cells import cell_sizes, raw_bytes
 from trajstore._columns.codecs import Codec
 from trajstore._columns.kinds import kind_of

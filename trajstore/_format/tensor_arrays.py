@@ -6,9 +6,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints
+from trajstore._checksums import crc32c
 from trajstore._columns.codecs import DEFAULT, RAW, TASK_BYTES, Buffer, Codec, TensorCodec
 from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import Column

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import zstandard
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints
+from trajstore._checksums import crc32c
 from trajstore._columns.codecs import Buffer
 from trajstore._columns.malformed import MalformedError, malformed_on
 from trajstore._columns.video import MAX_GROUP, Frame, PacketGroup, VideoStream

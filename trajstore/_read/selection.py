@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Array, Ints, find, integers
+from trajstore._checksums import crc32c
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema, expand, flatten, is_under
 from trajstore._columns.video import MAX_SIDE
@@ -132,7 +132,7 @@ class Selection:
 
 def digest_of(episodes: Table) -> int:
     """A checksum of the episodes' ids and ranges of steps."""
-    return int(crc32c(np.stack([episodes.id, episodes.start, episodes.stop]).tobytes()))
+    return crc32c(np.stack([episodes.id, episodes.start, episodes.stop]).tobytes())
 
 
 def encoded(selection: Selection, paths: Sequence[str]) -> Selection:

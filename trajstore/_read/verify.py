@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Ints, ranges
+from trajstore._checksums import crc32c
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema
 from trajstore._display import format_names, truncate

@@ -15,8 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from google_crc32c import value as crc32c
-
+from trajstore._checksums import crc32c
 from trajstore._storage import disk
 from trajstore._storage.location import Location, PathLike
 from trajstore._system import Lock, concurrently

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import find
+from trajstore._checksums import crc32c
 from trajstore._read.selection import Selection
 from trajstore.errors import MissingEpisodeError
 

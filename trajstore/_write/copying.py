@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from google_crc32c import value as crc32c
 
+from trajstore._checksums import crc32c
 from trajstore._display import progress_bar, python_or_shell
 from trajstore._format import versions
 from trajstore._format.entry import Entry

@@ -9,9 +9,9 @@ from typing import Any
 from uuid import uuid4
 
 import numpy as np
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Ints, integer, integers, run_lengths, run_starts
+from trajstore._checksums import crc32c
 from trajstore._columns.encodings import Encodings
 from trajstore._display import format_names
 from trajstore._format import metadata, tags, versions

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from google_crc32c import value as crc32c
 
 from trajstore._arrays import Ints
+from trajstore._checksums import crc32c
 from trajstore._columns.schema import as_mapping
 from trajstore._display import format_names
 from trajstore._read.selection import Selection, digest_of

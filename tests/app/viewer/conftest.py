@@ -2,6 +2,9 @@ import threading
 from contextlib import ExitStack
 
 import pytest
+
+pytest.importorskip("playwright")
+
 from playwright.sync_api import expect
 
 from tests.app.viewer.browser import LAPTOP, chromium, chromium_path

@@ -139,6 +139,15 @@ def write_video(file, numbers, codec="libx264", rate=30):
         container.mux(stream.encode())
 
 
+def set_rotation(file, degrees):
+    """Give an mp4 file the flag that turns its frames anticlockwise, as a phone's has."""
+    cos, sin = (round(f(np.radians(degrees))) << 16 for f in (np.cos, np.sin))
+    matrix = np.array([cos, -sin, 0, sin, cos, 0, 0, 0, 1 << 30], ">i4").tobytes()
+    data = file.read_bytes()
+    at = data.index(b"tkhd") + 44
+    file.write_bytes(data[:at] + matrix + data[at + len(matrix) :])
+
+
 def write_table(file, rows, **options):
     file.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.Table.from_pylist(rows), file, **options)

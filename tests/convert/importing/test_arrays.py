@@ -84,6 +84,15 @@ def test_a_real_robots_videos_are_paired_with_its_steps(tmp_path, imported):
     assert (first, second) == ([0, 3, 6, 9, 12], [0, 3, 6, 9, 12, 15, 18, 20])
 
 
+def test_a_real_robots_video_is_turned_as_its_flag_says(tmp_path):
+    replay_buffer(tmp_path / "replay_buffer.zarr", (5,), timestamp=np.arange(5) / 30)
+    sources.write_video(file := tmp_path / "videos/0/0.mp4", range(5))
+    [plain] = trajstore.stream(tmp_path)
+    sources.set_rotation(file, 90)
+    [turned] = trajstore.stream(tmp_path)
+    assert_same(turned["camera_0"], np.rot90(plain["camera_0"], 1, (1, 2)))
+
+
 def dreamer(tag, length, last_discount=1.0):
     codes = code(tag, range(length + 1))
     led_to = np.append(0, codes[:-1] + 1)[:, None]

@@ -1,3 +1,7 @@
+import gc
+import multiprocessing
+from contextlib import closing
+from itertools import product
 from unittest import mock
 
 import av
@@ -8,13 +12,21 @@ import trajstore
 from tests.columns.frames import psnr, scene
 from tests.convert.importing import sources
 from tests.episodes import assert_same
+from trajstore import Video
 from trajstore._app.cli import main
 from trajstore._convert.video_files import VideoFile
 from trajstore._read.sizes import sizes
+from trajstore._storage.location import Location
 
 CAMERA = "observation/images/top"
 LENGTHS = [31, 1, 17, 2, 29]
 PLAIN = {"g": "12", "bf": "0"}
+
+
+def shown(frame):
+    """A frame as RGB. PyAV before 17 heeds its matrix and range only if asked for another range."""
+    ranges = {"src_color_range": frame.color_range, "dst_color_range": 2 - frame.color_range // 2}
+    return frame.to_ndarray(format="rgb24", **ranges)
 
 
 def source_with(folder, codec, options, **settings):
@@ -31,7 +43,7 @@ def source_with(folder, codec, options, **settings):
                 new.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
             new.mux(stream.encode())
         with av.open(str(file)) as new:
-            frames += [frame.to_ndarray(format="rgb24") for frame in new.decode()]
+            frames += map(shown, new.decode())
     return source, np.stack(frames)
 
 
@@ -43,6 +55,9 @@ def frames_in(episodes):
     ("codec", "options", "settings"),
     [
         ("libx264", PLAIN, {}),
+        ("libx264", {"g": "2"}, {}),  # The header allows B-frames, but there is no room for one.
+        ("libx264", {"g": "2", "slices": "3"}, {}),
+        ("libx264", PLAIN, {"color_range": 1, "colorspace": 1}),
         ("libx264", PLAIN, {"color_range": 2, "colorspace": 1}),
         ("libx264", PLAIN, {"pix_fmt": "yuv444p"}),
         ("libx265", {"x265-params": "keyint=12:bframes=0:log-level=none"}, {}),
@@ -60,6 +75,30 @@ def test_packets_are_kept_and_give_the_sources_pixels(tmp_path, caplog, codec, o
         assert_same(frames_in(trajstore.stream(source)), frames)
     assert_same(frames_in(store), frames)
     assert "once more" not in caplog.text
+    store.to_lerobot(tmp_path / "export")
+    assert any((tmp_path / "export").rglob("*.mp4"))
+    assert_same(frames_in(trajstore.stream(tmp_path / "export")), frames)
+
+
+@pytest.mark.parametrize(
+    ("color_range", "colorspace", "expected"),
+    [(1, 6, (165, 79, 21)), (1, 1, (173, 84, 18)), (2, 6, (159, 83, 33)), (2, 1, (166, 87, 29))],
+    ids=["limited BT.601", "limited BT.709", "full BT.601", "full BT.709"],
+)
+def test_colours_follow_the_videos_matrix_and_range(tmp_path, color_range, colorspace, expected):
+    """`expected` is what the standards' formulas give for Y = 100, U = 90 and V = 170."""
+    source = sources.toy_lerobot(tmp_path / "toy", "v3.0", [1])
+    planes = np.repeat(np.uint8([100, 90, 170]), [64 * 64, 32 * 32, 32 * 32]).reshape(96, 64)
+    frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+    frame.color_range, frame.colorspace = color_range, colorspace
+    with av.open(str(next(source.rglob("*.mp4"))), "w") as container:
+        colours = {"color_range": color_range, "colorspace": colorspace}
+        stream = container.add_stream("libx264", 30, {"qp": "0"}, width=64, height=64, **colours)
+        container.mux(stream.encode(frame) + stream.encode())
+    for name, encodings in {"packets": None, "decoded": {CAMERA: trajstore.Png()}}.items():
+        store = trajstore.import_dataset(source, tmp_path / name, encodings=encodings)
+        for view in (store, store.resized({CAMERA: (32, 32)})):
+            assert np.abs(frames_in(view) - np.array(expected)).max() <= 3
 
 
 @pytest.mark.parametrize(
@@ -78,6 +117,76 @@ def test_other_videos_keep_their_pixels_with_a_notice(tmp_path, caplog, codec, o
     assert caplog.text.count("once more") == 1
     assert cause in caplog.text
     assert_same(frames_in(trajstore.stream(source)), frames)
+
+
+def test_reordered_frames_are_found_although_their_times_hide_it(tmp_path):
+    source, _ = source_with(tmp_path / "toy", "libx264", {"g": "12", "bf": "2", "b_strategy": "0"})
+    [file] = source.rglob("*.mp4")
+    file.write_bytes(file.read_bytes().replace(b"ctts", b"free"))  # The offsets of the times.
+    with closing(VideoFile(Location.of(file))) as video:
+        assert "reordered" in video.why_not_copyable
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_a_rotation_flag_turns_the_frames(tmp_path, caplog, degrees):
+    source, frames = source_with(tmp_path / "toy", "libx264", PLAIN)
+    sources.set_rotation(next(source.rglob("*.mp4")), degrees)
+    upright = np.rot90(frames, degrees // 90, (1, 2))
+    store = trajstore.import_dataset(source, tmp_path / "store")
+    assert f"rotation flag turns them by {degrees} degrees" in caplog.text
+    assert_same(frames_in(store), upright)
+    assert_same(frames_in(trajstore.stream(source)), upright)
+    small = trajstore.import_dataset(source, tmp_path / "small", encodings={CAMERA: Video(crf=12)})
+    assert psnr(frames_in(small), upright) > 35
+    for name, view in {"from-png": store, "from-video": small}.items():
+        view.to_lerobot(tmp_path / name)
+        assert_same(frames_in(trajstore.stream(tmp_path / name)), frames_in(view))
+
+
+def test_a_forked_child_can_collect_what_an_import_left(tmp_path):
+    source, _ = source_with(tmp_path / "toy", "libx264", {"g": "12", "bf": "2"})
+    child = multiprocessing.get_context("fork").Process(target=gc.collect)
+    gc.collect()
+    gc.disable()
+    try:
+        frames_in(trajstore.stream(source))
+        child.start()
+    finally:
+        gc.enable()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_lerobots_own_h264_keeps_its_packets_both_ways(tmp_path, caplog, streaming):
+    dataset_class = pytest.importorskip("lerobot.datasets.lerobot_dataset").LeRobotDataset
+    from lerobot.configs import RGBEncoderConfig
+
+    key, source = CAMERA.replace("/", "."), tmp_path / "recording"
+    feature = {"dtype": "video", "shape": (64, 96, 3), "names": ["height", "width", "channels"]}
+    options = {"rgb_encoder": RGBEncoderConfig(vcodec="h264"), "streaming_encoding": streaming}
+    recording = dataset_class.create("local/toy", 30, {key: feature}, source, **options)
+    for length in (7, 2, 12):
+        for pixels in scene(length, 64, 96):
+            recording.add_frame({key: pixels, "task": "look"})
+        recording.save_episode()
+    recording.finalize()
+
+    store = trajstore.import_dataset(source, tmp_path / "store")
+    assert sizes(store._selection)[CAMERA].encodings == ["h264"]
+    store.to_lerobot(tmp_path / "export")
+    assert packets_in(tmp_path / "export") == packets_in(source)
+    for root, backend in product((source, tmp_path / "export"), ("pyav", "torchcodec")):
+        dataset = dataset_class("local/toy", root, video_backend=backend, return_uint8=True)
+        found = np.stack([dataset[step][key].permute(1, 2, 0) for step in range(len(dataset))])
+        assert_same(found, frames_in(store))
+
+
+def packets_in(folder):
+    [file] = folder.rglob("*.mp4")
+    with av.open(str(file)) as container:
+        return [bytes(packet) for packet in container.demux() if packet.size]
 
 
 def test_raw_frames_that_follow_an_import_lose_nothing(tmp_path):

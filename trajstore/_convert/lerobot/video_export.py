@@ -6,6 +6,7 @@ frames of an episode must follow each other there, but others may lie between tw
 
 import io
 import shutil
+import struct
 from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
@@ -13,8 +14,9 @@ from typing import Any, NamedTuple
 
 from trajstore._columns import values
 from trajstore._columns.kinds import DamagedValueError
+from trajstore._columns.pyav import import_av
 from trajstore._columns.schema import Column
-from trajstore._columns.video import DECODERS, Frame, PacketGroup, import_av
+from trajstore._columns.video import DECODERS, Frame, PacketGroup
 from trajstore._convert.export import EpisodePart, Notices, episode_parts
 from trajstore._convert.lerobot import features
 from trajstore._read.selection import Selection, rows_per_block
@@ -23,6 +25,8 @@ MAX_SECONDS = 1000
 """LeRobot compares times as float32, which from 1,024 s on is coarser than its tolerance."""
 
 _LEAST_SHRINKAGE = 8  # Packets are taken to be this much smaller than pixels, to size a block.
+_RAW_FORMATS = {"h264": "h264", "hevc": "hevc", "mpeg4": "m4v"}
+_IVF_TAGS = {"av1": b"AV01", "vp9": b"VP90"}
 
 
 class CopiedVideo(NamedTuple):
@@ -188,12 +192,12 @@ class Mp4:
         # Some codecs leave it to the container to say how colours are coded.
         self._container = av.open(str(path.absolute()), "w", "mp4", {"movflags": "write_colr"})
         # PyAV starts an encoder for a new stream, which would put in its own set-up bytes. It
-        # starts none for a copy of a stream.
-        with av.open(io.BytesIO(), "w", "mp4") as unused:
-            template = unused.add_stream(self.stream.codec, rate)
-            self._track = self._container.add_stream_from_template(template, opaque=True)
+        # starts none for a copy of a stream that is being read.
+        with _open_empty_video(self.stream.codec) as empty:
+            self._track = self._container.add_stream_from_template(empty.streams[0], opaque=True)
         self._track.time_base = self._tick
         context = self._track.codec_context
+        context.thread_count = 1
         context.height, context.width = self.stream.height, self.stream.width
         context.pix_fmt, context.extradata = self.pixel_format, self.stream.setup or None
         context.color_range, context.colorspace = self.stream.color_range, self.stream.colorspace
@@ -215,6 +219,17 @@ class Mp4:
 
     def close(self) -> None:
         self._container.close()
+
+
+def _open_empty_video(codec: str) -> Any:
+    """A video of this codec that has no frames: an empty file, or the header of an IVF file."""
+    if codec in _RAW_FORMATS:
+        return import_av().open(io.BytesIO(), "r", _RAW_FORMATS[codec])
+    version, size, side, rate = 0, 32, 16, (30, 1)
+    header = struct.pack(
+        "<4sHH4sHHII8x", b"DKIF", version, size, _IVF_TAGS[codec], side, side, *rate
+    )
+    return import_av().open(io.BytesIO(header), "r", "ivf")
 
 
 def _pixel_format(group: PacketGroup) -> str:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-from google_crc32c import extend as extend_crc32c
 
 from trajstore._arrays import run_starts
+from trajstore._checksums import crc32c
 from trajstore._convert import convention, flat
 from trajstore._convert.named import file_kinds, records, resets, runs, spellings
 from trajstore._convert.named.boundaries import Cuts
@@ -174,5 +174,5 @@ class InMemory(Named):
         for batch in table.to_batches(4 * flat.rows_in_block(table.nbytes / max(len(table), 1))):
             with pa.ipc.new_stream(sink := io.BytesIO(), table.schema) as stream:
                 stream.write_batch(batch)
-            checksum = extend_crc32c(checksum, sink.getvalue())
+            checksum = crc32c(sink.getvalue(), checksum)
         super().__init__(Location.placeholder(f"the table {checksum:08x}"), choices, table)
