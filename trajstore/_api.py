@@ -17,9 +17,9 @@ from trajstore._read.source import CACHE_BYTES, DISK_CACHE_BYTES, Options, Sourc
 from trajstore._storage import storage_at
 from trajstore._storage.disk_cache import DiskCache
 from trajstore._storage.location import PathLike
-from trajstore._write import edits, folder, jobs
+from trajstore._write import edits, folder, jobs, task_numbers
 from trajstore._write.folder import open_source
-from trajstore._write.mapping import MapWork
+from trajstore._write.mapping import MergeWork
 from trajstore._write.packing import pickled_columns
 from trajstore._write.transaction import Transaction
 from trajstore.errors import (
@@ -123,7 +123,8 @@ def merge(
 ) -> Store:
     """A new store with the episodes of each store, view or path in turn, numbered from 0.
 
-    They must have the same columns.
+    They must have the same columns. `task_index` and `subtask_index` are renumbered where the
+    sources disagree, so that each number stands for one text.
 
     Args:
         sources: Stores, views, or the paths of stores.
@@ -147,9 +148,13 @@ def merge(
     for selection in selections:
         # In the new store, nobody could tell a stranger's pickles from the caller's own.
         selection.source.check_readable(selection.state, pickled_columns(selection.schema))
-    work = MapWork(selections, None, sum(len(selection.episodes) for selection in selections))
     target = jobs.Target.of(dest, storage_options, encodings, workers)
-    common, disputed = metadata.common_metadata([view.metadata for view in views])
+    renumbering = task_numbers.Renumbering.of(selections)
+    count = sum(len(selection.episodes) for selection in selections)
+    work = MergeWork(selections, None, count, renumbering)
+    common, disputed = metadata.common_metadata(
+        [{**view.metadata, **renumbering.metadata} for view in views]
+    )
     if "fps" in common and not all("fps" in view.metadata for view in views if len(view)):
         del common["fps"]  # Nothing says that the other sources have the same rate.
         disputed.append("fps")

@@ -35,6 +35,7 @@ from trajstore._write import (
     jobs,
     mapping,
     upkeep,
+    value_edits,
 )
 from trajstore._write.mapping import MapWork
 from trajstore._write.reset_rows import Autoreset
@@ -524,6 +525,16 @@ class Store(View):
             drop: Keys to remove from the episodes in `attrs` or, without that, from all.
         """
         self._edit(lambda transaction: edits.set_attrs(transaction, self._selection, attrs, drop))
+
+    def set_values(self, values: Mapping[int, Mapping[str, Any]]) -> None:
+        """Correct columns of some episodes. Only those columns, of their files, are written.
+
+        Args:
+            values: By episode id, the new values of some columns. One value fills the episode,
+                and is its final value too; an array has a row for each step. Rows of a column with
+                final values go in an `Episode`, with those.
+        """
+        self._edit(lambda transaction: value_edits.set_values(transaction, values))
 
     def set_capacity(self, capacity: int | None) -> None:
         """Change the most steps that the store keeps, and evict the oldest of any more, for good.

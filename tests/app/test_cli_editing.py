@@ -36,6 +36,12 @@ def saved(delimiter=",", decimal=".", end="\n"):
     return cells.to_csv(sep=delimiter, header=False, index=False).replace("\n", end)
 
 
+def test_a_task_is_corrected(run, path, three):
+    three.rename_columns({"note": "task"})
+    run("set-task", path, "007", 0, 2)
+    assert [x["task"][-1] for x in three.refresh()] == ["007", "é100003", "007"]
+
+
 def test_versions_are_tagged_read_restored_and_freed(run, path, three):
     assert run("tag", path, "raw").split() == ["tag", "commit", "raw", "3"]
     assert "1 episodes" in run("delete", path, 0, 2)

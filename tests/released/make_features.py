@@ -40,6 +40,13 @@ def times(tag, steps):
     return {"time": np.datetime64("2026-01-01", "ms") + columns(tag, steps)["action"]}
 
 
+def make_values(folder):
+    store = filled(folder / "values.traj", lambda _, steps: {"task": ["lift"] * len(steps)})
+    store.compact()
+    store.set_values({1: {"task": "fold", "action": -1}})
+    store.set_values({2: {"task": "push", "reward": np.arange(6.0)}})
+
+
 def make(folder):
     filled(folder / "time.traj", times)
 
@@ -60,6 +67,8 @@ def make(folder):
     store.add_columns(lambda episode: {"twice": 2 * episode["action"]})
     store.rename_columns({"action": "command"})
     store.drop_columns("reward")
+
+    make_values(folder)
 
     store = filled(folder / "versions.traj")
     store.tag("all")

@@ -72,6 +72,14 @@ def test_columns(opened):
     assert_same(opened("columns")[2].read(), {"command": codes, "twice": 2 * codes})
 
 
+def test_values(opened):
+    store = opened("values")
+    check(store[0], range(11))
+    assert [x["task"] for x in store] == [["lift"] * 11, ["fold"] * 4, ["push"] * 6]
+    assert (store[1]["action"].tolist(), store[1].final["action"]) == ([-1] * 4, -1)
+    assert store.episodes().total_reward[2] == store[2]["reward"].sum() == 15
+
+
 def test_versions(opened):
     for at, ids in {None: [0, 2], "all": [0, 1, 2], "fewer": [1, 2]}.items():
         store = opened("versions", at)

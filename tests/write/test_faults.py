@@ -106,6 +106,7 @@ EDITS = {
     "set_attrs": lambda store: store.set_attrs({1: {"a": 1}, 2: {"a": 2}}),
     "set_metadata": lambda store: store.set_metadata({"fps": 30}),
     "trim": lambda store: store.trim({1: (1, 2), 2: (0, 2)}),
+    "set_values": lambda store: store.set_values({1: {"extra": 5}, 2: {"reward": [1, 2, 4]}}),
     "add_columns": lambda store: store.add_columns(added("extra", 2), replace=True),
     "drop_columns": lambda store: store.drop_columns("extra"),
     "rename_columns": lambda store: store.rename_columns({"extra": "more"}),

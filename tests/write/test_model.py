@@ -42,9 +42,13 @@ def rows_of(origins, tag, steps, only_finals=False):
     return {name: values(origin, tag, steps) for name, origin in wanted.items()}
 
 
-def episode_of(origins, tag, start, stop):
-    final = {name: rows[0] for name, rows in rows_of(origins, tag, [stop], True).items()}
-    return trajstore.Episode(rows_of(origins, tag, range(start, stop)), final, {"tag": tag})
+def episode_of(origins, tag, start, stop, corrected={}):  # noqa: B006
+    steps, final = {}, {}
+    for name, origin in origins.items():
+        rows = values(origin, corrected.get(origin, tag), range(start, stop + 1))
+        steps[name] = rows[:-1]
+        final |= {name: rows[-1]} if has_final(origin) else {}
+    return trajstore.Episode(steps, final, {"tag": tag})
 
 
 def computed(origins, stored):
@@ -60,6 +64,8 @@ class Model:
     is_evicted: bool = False
     beginning: int = 0
     attrs: dict = field(default_factory=dict)
+    corrected: dict = field(default_factory=dict)
+    """By origin, the tag whose values `set_values` has given the column."""
     id: int | None = None
     may_be_gone: bool = False
     """For the episodes of a snapshot."""
@@ -68,12 +74,17 @@ class Model:
     def is_cut(self):
         return self.start > self.beginning
 
+    def rows(self, origin, stop=None):
+        tag = self.corrected.get(origin, self.tag)
+        return values(origin, tag, range(self.start, stop or self.stop))
+
 
 @dataclass
 class Version:
     episodes: list
     origins: dict
     metadata: dict
+    revision: int
 
     def check(self, view):
         assert (view.metadata, len(view)) == (self.metadata, len(self.episodes))
@@ -81,7 +92,7 @@ class Version:
             assert (stored.id, stored.attrs) == (one.id, {"tag": one.tag} | one.attrs)
             extent = stored.start, stored.start + stored.length, stored.complete
             assert extent == (one.start, one.stop, one.complete)
-            expected = episode_of(self.origins, one.tag, one.start, one.stop)
+            expected = episode_of(self.origins, one.tag, one.start, one.stop, one.corrected)
             with suppress(*[trajstore.MissingEpisodeError] * one.may_be_gone):
                 assert_same(stored.read(), expected.read())
                 assert_same(stored.final, expected.final)
@@ -89,7 +100,7 @@ class Version:
     def check_totals(self, view):
         origin = self.origins.get("reward")
         if self.episodes and origin not in (None, "note", "obs/image"):
-            rewards = [values(origin, x.tag, range(x.start, x.stop)) for x in self.episodes]
+            rewards = [x.rows(origin) for x in self.episodes]
             assert view.episodes().total_reward.tolist() == [rows.sum() for rows in rewards]
 
 
@@ -100,7 +111,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.episodes, self.tags, self.capacity = [], 0, None
         self.origins, self.metadata = {name: name for name in flatten(columns(0, []))}, {}
         self.snapshots, self.tagged, self.remembered = [], {}, None
-        self.highest_id, self.added = -1, 0
+        self.highest_id, self.added, self.revision = -1, 0, 0
         self.stores, self.writers, self.running = [None] * 2, [None] * 2, [None] * 2
         for handle in (0, 1):
             self.reopen(handle)
@@ -113,7 +124,9 @@ class StoreMachine(RuleBasedStateMachine):
 
     @property
     def version(self):
-        return Version(deepcopy(self.episodes), dict(self.origins), dict(self.metadata))
+        return Version(
+            deepcopy(self.episodes), dict(self.origins), dict(self.metadata), self.revision
+        )
 
     def begin(self, **fields):
         self.tags += 1
@@ -213,6 +226,22 @@ class StoreMachine(RuleBasedStateMachine):
         one.beginning = start if start > one.start else one.beginning
         one.start, one.stop = start, stop
 
+    @precondition(lambda self: self.episodes)
+    @rule(handle=HANDLES, pick=PICKS, names=st.sets(NAMES | st.just("obs/state"), min_size=1))
+    def set_values(self, handle, pick, names):
+        one = self.episodes[pick % len(self.episodes)]
+        origins = {name: self.origins[name] for name in names if name in self.origins}
+        if not origins:
+            return
+        self.tags += 1
+        new = {one.id: episode_of(origins, self.tags, one.start, one.stop)}
+        if one in self.running:
+            self.after_recording(lambda: self.stores[handle].set_values(new))
+        else:
+            self.stores[handle].set_values(new)
+        one.corrected |= dict.fromkeys(origins.values(), self.tags)
+        self.revision = self.tags
+
     def after_recording(self, edit):
         """It is refused while a writer has a running episode. They then begin anew."""
         if any(one and not one.is_evicted for one in self.running):
@@ -277,7 +306,8 @@ class StoreMachine(RuleBasedStateMachine):
     def restore(self, handle, at, version):
         if sum(one.stop - one.start for one in version.episodes) <= (self.capacity or math.inf):
             self.after_recording(lambda: self.stores[handle].restore(at))
-            self.episodes, self.origins, self.metadata = vars(deepcopy(version)).values()
+            fields = vars(deepcopy(version)).values()
+            self.episodes, self.origins, self.metadata, self.revision = fields
 
     @rule(fresh=st.booleans())
     def take_snapshot(self, fresh):
@@ -295,6 +325,7 @@ class StoreMachine(RuleBasedStateMachine):
         by_id = {one.id: one for one in self.episodes}
         for _, version in self.snapshots:
             has_columns = set(version.origins.values()) <= set(self.origins.values())
+            has_columns &= version.revision == self.revision
             for held in version.episodes:
                 now = by_id.get(held.id)
                 has_steps = now and now.start <= held.start and held.stop <= now.stop
@@ -337,13 +368,13 @@ class StoreMachine(RuleBasedStateMachine):
         self.version.check(store)
         self.version.check_totals(store)
         assert set(store.tags) == set(self.tagged)
-        following = [code(x.tag, t) for x in self.episodes for t in range(x.start + 2, x.stop + 1)]
+        following = [row[0] for x in self.episodes for row in x.rows("obs/state", x.stop + 1)[2:]]
         assert len(self.dataset.refresh()) == len(following)
         if following:
             batch = self.dataset.__getitems__(range(len(following))).batch
             assert batch["next"]["obs"]["state"][:, 1, 0].tolist() == following
             for name, origin in self.origins.items():
-                rows = [values(origin, x.tag, range(x.start, x.stop))[:-1] for x in self.episodes]
+                rows = [x.rows(origin)[:-1] for x in self.episodes]
                 firsts = [row[0] for row in flatten(batch)[name]]
                 assert np.array_equal(firsts, [row for some in rows for row in some])
 

@@ -156,6 +156,10 @@ def _build_parser() -> ArgumentParser:
     option("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
     option("--encoding", help="of a file that is not UTF-8, such as cp1252")
 
+    option = command(cli_commands.set_task, "store", writes=True)
+    option("task", metavar="TEXT", help="the task of each of their steps")
+    option("ids", type=int, nargs="+", metavar="EPISODE", help="an id")
+
     option = command(cli_commands.delete, "store", writes=True)
     option("ids", type=int, nargs="+", metavar="EPISODE", help="an id")
 

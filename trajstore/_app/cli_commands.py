@@ -333,6 +333,13 @@ def set_attrs(args: Namespace) -> Report:
     return summary_report(store, f"\n\n{table(header, rows)}", attributes=records)
 
 
+def set_task(args: Namespace) -> Report:
+    """Correct the column `task` of some episodes."""
+    store = open_store(args, "a")
+    store.set_values({episode: {"task": args.task} for episode in args.ids})
+    return summary_report(store)
+
+
 def delete(args: Namespace) -> Report:
     """Remove episodes."""
     store = open_store(args, "a")

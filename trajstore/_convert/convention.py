@@ -112,7 +112,7 @@ def to_episodes(
     """The episode of a record, cut into several where next values show a reset.
 
     Args:
-        loaded: The rows of each column.
+        loaded: The rows of each column, or one text for all of them.
         following: The next values of the columns that have them.
     """
     columns, finals = {}, {}
@@ -123,7 +123,14 @@ def to_episodes(
         elif name in record.leaves and (load_final := record.leaves[name].load_final):
             finals[name] = _normalize_outcome(name, load_final())[0]
         columns[name] = rows
-    length = common_length(columns)
+    texts = {name: rows for name, rows in columns.items() if isinstance(rows, str)}
+    if len(texts) == len(columns):
+        raise ArgumentError(
+            f"the source has {format_names(texts)} once an episode, so it does not count the "
+            "steps: take another column too"
+        )
+    length = common_length({name: rows for name, rows in columns.items() if name not in texts})
+    columns |= {name: [text] * length for name, text in texts.items()}
     is_cut = np.zeros(length - 1, dtype=bool)
     for name, rows in following.items():
         common_length({name: columns[name], f"next {name}": rows})

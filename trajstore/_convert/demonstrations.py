@@ -87,6 +87,8 @@ class Robomimic(Reader):
             problem = json.loads(attrs["problem_info"])
             attrs["language_instruction"] = "".join(problem["language_instruction"])
         attrs |= hdf5.attributes(demo) | hdf5.read_small(initial) | others
+        with suppress(KeyError, TypeError, ValueError):  # Only RoboCasa has it.
+            attrs["language_instruction"] = json.loads(attrs["ep_meta"])["lang"]
         leaves = convention.pair_with_next(leaves, {"obs": "next_obs"})
         return SourceRecord(leaves, {**attrs, "masks": masks} if masks else attrs)
 

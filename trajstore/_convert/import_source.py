@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -14,16 +14,18 @@ from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import check_names, expand, is_under
 from trajstore._columns.values import StoredValues
-from trajstore._convert import convention
+from trajstore._convert import convention, task_column
 from trajstore._convert.detect import reader_for
 from trajstore._convert.reader import (
     Choices,
     EmptyEpisodeError,
+    Leaf,
     OpenFiles,
     SourceRecord,
     read_errors,
 )
 from trajstore._convert.source_stamp import SourceStamp
+from trajstore._convert.task_column import TASK
 from trajstore._convert.video_files import Clip, check_frames
 from trajstore._display import format_names, keyword, python_or_shell
 from trajstore._storage.location import Location
@@ -90,6 +92,7 @@ class ImportSource:
         self._stamp = SourceStamp(self.reader)
         self._warned: set[str] = set()
         self._have_next_rows: set[str] | None = None
+        self._has_task_attribute: bool | None = None
 
     def identity(self, done: int) -> Any:
         """What must be the same for an import to resume after `done` episodes."""
@@ -242,18 +245,52 @@ class ImportSource:
         names = {name: last[standard[first[name]]] for name in record.leaves}
         known = {name: (name, names[name], record.origins.get(name, name)) for name in names}
         for path in self._excluded:
-            if not any(_is_among(its, [path]) for its in [*known.values(), record.left_out]):
+            others = [*record.left_out, TASK]
+            if not any(_is_among(its, [path]) for its in [*known.values(), others]):
                 raise ArgumentError(
                     f"{keyword('exclude')} names {path!r}, but the columns are "
                     f"{format_names(names.values())}"
                 )
         kept = [name for name in names if not _is_among(known[name], self._excluded)]
         leaves = {names[name]: record.leaves[name] for name in kept}
+        if self._lacks_task(names.values()):
+            task = task_column.from_columns(leaves) or self._task_attribute(number, record)
+            leaves |= {TASK: task} if task else {}
         if self._columns:
             paths = [_as_path(path, leaves) for path in self._columns]
             leaves = {name: leaves[name] for name in expand(paths, leaves)}
         check_names(leaves)
-        return SourceRecord(leaves, record.attrs, record.complete)
+        attrs = record.attrs
+        if TASK in leaves:
+            attrs = task_column.without_task(attrs, leaves[TASK])
+        return SourceRecord(leaves, attrs, record.complete)
+
+    def _lacks_task(self, names: Collection[str]) -> bool:
+        """Whether the import wants a column `task`, and the source's `names` leave that free."""
+        is_taken = _is_among(names, [TASK]) or TASK in self.reader.choices.rename
+        return self.wants(TASK) and not is_taken
+
+    def _task_attribute(self, number: int, record: SourceRecord) -> Leaf | None:
+        """An episode's task as one text, if the source has its tasks in attributes.
+
+        All episodes need the same columns, so the first decides. A later one's may be empty.
+        """
+        stated = task_column.stated_in(record.attrs)
+        if self._has_task_attribute is None:
+            first = record.attrs if number == 0 else self._first_attrs()
+            self._has_task_attribute = bool(task_column.stated_in(first))
+        text = next(filter(None, stated.values()), "")
+        return Leaf(lambda: text) if self._has_task_attribute else None
+
+    def _first_attrs(self) -> dict[str, Any]:
+        """The attributes of the source's first episode that can be read."""
+        with closing(OpenFiles()) as files:
+            for number in range(self.reader.count):
+                # Reading the episode will report what is wrong with it.
+                file = self.reader.file(number)
+                with suppress(MissingFileError, CorruptionError), read_errors(file):
+                    return self.reader.record(number, files).attrs
+        return {}
 
     def _columns_with_next_rows(self) -> set[str]:
         """The columns whose stored next values mostly equal their following rows.

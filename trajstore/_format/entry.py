@@ -20,11 +20,12 @@ from trajstore._format.header import (
     MAX_NUMBER,
     TIME_FEATURE,
     TRIM_FEATURE,
+    VALUES_FEATURE,
     VERSIONS_FEATURE,
     Header,
     Settings,
 )
-from trajstore._format.manifest import Segment
+from trajstore._format.manifest import Segment, file_key
 from trajstore._format.pieces import NO_PIECES, PIECE_COLUMNS
 from trajstore._format.table import Table
 from trajstore.errors import SchemaError
@@ -62,6 +63,7 @@ def features_of(entry: Entry) -> frozenset[str]:
         ATTRS_FEATURE: header.attrs,
         COLUMNS_FEATURE: entry.keys or len(parts) > len(entry.segments),
         TRIM_FEATURE: header.replaced or pieces.begins.any() or pieces.slot.min(initial=0) < 0,
+        VALUES_FEATURE: any(key != file_key(key) for key in entry.keys.values()),
         VERSIONS_FEATURE: header.reset or header.tagged,
     }
     used = {feature for feature, is_used in uses.items() if is_used}

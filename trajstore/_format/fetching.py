@@ -120,7 +120,7 @@ class Fetcher:
     """Fetches the manifests, shard indexes and bytes of one column, through a reader's caches."""
 
     name: str
-    """The key under which segments hold the column."""
+    """The column's key, with its revision if it has one."""
     column: Column
     segments: Mapping[int, Segment]
     storage: Storage
@@ -129,6 +129,10 @@ class Fetcher:
     known_shards: ShardCache
     blocks: Cache
     """Decoded blocks of table columns."""
+
+    @property
+    def file_key(self) -> str:
+        return manifest.file_key(self.name)
 
     def read_manifests(
         self, segment_ids: Iterable[int]
@@ -150,7 +154,7 @@ class Fetcher:
         manifests = self.read_manifests(array // 2 for array in arrays)
         members = []
         for array in arrays:
-            member = manifests[array // 2].get((self.name, array))
+            member = manifests[array // 2].get((self.file_key, array))
             if member is None:
                 file = self.segments[array // 2].part_with(self.name).file
                 raise self.damage_error(file, "its manifest lacks the column")
@@ -196,12 +200,12 @@ class Fetcher:
         """The bytes of each (file, offset, size)."""
         if not ranges:
             return []
-        with storage_errors(f"read column {self.name!r} of {self.storage.url}"):
+        with storage_errors(f"read column {self.file_key!r} of {self.storage.url}"):
             try:
                 fetched = self.storage.read_ranges(ranges)
             except FileNotFoundError as error:
                 raise MissingSegmentError(
-                    f"cannot read column {self.name!r}: {error.filename} is missing",
+                    f"cannot read column {self.file_key!r}: {error.filename} is missing",
                     file=error.filename,
                 ) from None
         if sum(map(len, fetched)) != sum(map(itemgetter(2), ranges)):
@@ -221,5 +225,5 @@ class Fetcher:
     def damage_error(self, file: str, cause: object) -> CorruptionError:
         url = f"{self.storage.url}/{file}"
         return CorruptionError(
-            f"cannot read column {self.name!r}: {url} is damaged ({cause})", file=url
+            f"cannot read column {self.file_key!r}: {url} is damaged ({cause})", file=url
         )

@@ -31,6 +31,7 @@ ATTRS_FEATURE = "attrs"
 COLUMNS_FEATURE = "columns"
 METADATA_FEATURE = "metadata"
 TRIM_FEATURE = "trim"
+VALUES_FEATURE = "values"
 VERSIONS_FEATURE = "versions"
 
 KNOWN_FEATURES = frozenset(
@@ -41,6 +42,7 @@ KNOWN_FEATURES = frozenset(
         COLUMNS_FEATURE,
         METADATA_FEATURE,
         TRIM_FEATURE,
+        VALUES_FEATURE,
         VERSIONS_FEATURE,
     }
 )

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple, Self
+from uuid import uuid4
 
 from trajstore._checksums import crc32c
 from trajstore._columns.codec_table import codec_of_chain
@@ -22,6 +23,8 @@ TARGET_BYTES = 64 << 20
 
 FOLDER = "segments"
 FILE_NAME = re.compile(r"([0-9a-f]{32})\.zarr\.zip")
+
+_REVISION_MARK = "/_"  # No part of a column's name begins with "_".
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Segment:
     features: tuple[str, ...] = ()
     """The format features that its arrays need, so that they are known without its manifest."""
     joined: tuple["Segment", ...] = ()
-    """Further files with the same rows, for the columns that were added later."""
+    """Further files with the same rows, for the columns that were added or changed later."""
     columns: tuple[str, ...] = ()
     """In a joined file's record, the keys of the columns that the file holds."""
     unknown: Mapping[str, Any] = field(default_factory=dict, compare=False)
@@ -80,7 +83,7 @@ class Segment:
     def part_with(self, key: str) -> "Segment":
         """The record of the file that holds the column with this `key`."""
         for part in self.joined:
-            if key in part.columns:
+            if file_key(key) in part.columns:
                 return part
         return self
 
@@ -103,6 +106,19 @@ _REQUIRED_FIELDS = [recorded.name for recorded in fields(Segment) if recorded.ty
 
 def file_of(name: str) -> str:
     return f"{FOLDER}/{name}.zarr.zip"
+
+
+def file_key(key: str) -> str:
+    """The key under which files hold a column: its key without the revision."""
+    return key.partition(_REVISION_MARK)[0]
+
+
+def revised_key(key: str) -> str:
+    """A key that was never used, for a column of which some values change.
+
+    Snapshots and caches take it for another column, while the files need not change.
+    """
+    return f"{file_key(key)}{_REVISION_MARK}{uuid4().hex[:12]}"
 
 
 class TableBlock(NamedTuple):

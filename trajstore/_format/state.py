@@ -24,7 +24,7 @@ from trajstore._format.header import (
     WriterRecord,
 )
 from trajstore._format.index import Change, Index
-from trajstore._format.manifest import Segment
+from trajstore._format.manifest import Segment, file_key
 from trajstore._format.tags import Tags
 
 CHECKPOINT_EVERY = 64
@@ -42,7 +42,7 @@ class State:
     uuid: str | None = None
     schema: Schema = field(default_factory=dict)
     keys: Mapping[str, str] = field(default_factory=dict)
-    """The keys in segments of the columns that were renamed or added. No key is used twice."""
+    """The keys of the columns that were renamed, added or changed. No key is used twice."""
     features: frozenset[str] = frozenset()
     """The additions to the format that some commit has needed. None is ever dropped."""
     settings: Settings = field(default_factory=Settings)
@@ -58,7 +58,7 @@ class State:
     writers: Mapping[str, WriterRecord] = field(default_factory=dict)
     tags: Tags = field(default_factory=Tags)
     last_edit: int = -1
-    """The number of the last entry that changed columns, trimmed or restored; -1 if none has.
+    """The number of the last entry that changed columns or values, trimmed or restored, or -1.
 
     A state that was loaded from a checkpoint may give that checkpoint's number instead."""
     last_restore: int = -1
@@ -80,13 +80,18 @@ class State:
         return sum(segment.rows + segment.pieces for segment in self.segments.values())
 
     def key_of(self, name: str) -> str:
-        """The key under which segments hold a column."""
+        """A column's key. A step under one key never changes its value."""
         return self.keys.get(name, name)
 
     @cached_property
     def stored(self) -> Schema:
         """The schema by the columns' keys, as the caches and the segment reader know them."""
         return {self.key_of(name): column for name, column in self.schema.items()}
+
+    @cached_property
+    def in_files(self) -> Schema:
+        """The schema by the keys under which files hold the columns."""
+        return {file_key(key): column for key, column in self.stored.items()}
 
     @cached_property
     def files(self) -> dict[str, Segment]:
@@ -253,5 +258,6 @@ class _Inventory(NamedTuple):
 
 def _has_new_reward(old: State, schema: Schema, keys: Mapping[str, str]) -> bool:
     """Whether the column `reward` was added or replaced, which makes the index's sums wrong."""
-    is_same = "reward" in old.schema and old.key_of("reward") == keys.get("reward", "reward")
+    old_key, new_key = file_key(old.key_of("reward")), file_key(keys.get("reward", "reward"))
+    is_same = "reward" in old.schema and old_key == new_key
     return "reward" in schema and not is_same

@@ -8,6 +8,7 @@ from trajstore._display import format_names
 from trajstore._format import versions
 from trajstore._format.entry import Entry
 from trajstore._format.log import Log
+from trajstore._format.manifest import file_key
 from trajstore._format.state import State
 from trajstore._storage import Storage
 from trajstore.errors import storage_errors
@@ -65,7 +66,8 @@ def _action(before: State, entry: Entry, after: State) -> str:
 def _column_action(before: State, after: State) -> str:
     """The name of the call that changed the schema, with the columns that it changed."""
     if added := [name for name in after.schema if after.key_of(name) not in before.stored]:
-        return f"add_columns {format_names(added)}"
+        is_revision = file_key(after.key_of(added[0])) in before.in_files
+        return f"{'set_values' if is_revision else 'add_columns'} {format_names(added)}"
     if dropped := [name for name in before.schema if before.key_of(name) not in after.stored]:
         return f"drop_columns {format_names(dropped)}"
     moved = [

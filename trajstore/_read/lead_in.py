@@ -11,7 +11,7 @@ from trajstore._arrays import Array, Bools, Ints
 from trajstore._columns import images
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.video import MAX_GROUP, Frame, VideoCodec, mark_as_video
-from trajstore._format.header import TRIM_FEATURE
+from trajstore._format.header import TRIM_FEATURE, VALUES_FEATURE
 from trajstore._format.state import State
 from trajstore._read.selection import rows_per_block
 from trajstore._read.source import Source, allocate
@@ -66,5 +66,6 @@ def _steps_since_cut(state: State, ids: Ints, steps: Ints) -> Ints:
     episodes = state.index.episodes_of(np.unique(ids))
     starts = episodes.start[episodes.id.searchsorted(ids)]
     # An import may begin an episode in the middle of another's group, which may since have gone.
-    has_lost_steps = TRIM_FEATURE in state.features or state.index.num_episodes < state.next_episode
+    was_edited = TRIM_FEATURE in state.features or VALUES_FEATURE in state.features
+    has_lost_steps = was_edited or state.index.num_episodes < state.next_episode
     return np.where((starts > 0) | has_lost_steps, steps - starts, MAX_GROUP)

@@ -219,7 +219,7 @@ class Source:
         names = {key: name for name, key in keys.items()}
         dropped = [names.get(key, key) for key in request.outs[0] if key not in newest.stored]
         if dropped:
-            loss = f"the columns {format_names(dropped)} were dropped or replaced in"
+            loss = f"the columns {format_names(dropped)} were edited, dropped or replaced in"
         else:
             lost = format_names(np.unique(request.ids[~request.found_in(newest)]).tolist())
             loss = f"the steps asked for of episodes {lost} were deleted or evicted from"

@@ -288,7 +288,7 @@ class ColumnAdder:
         self._write_missing(transaction, state)
         names, columns = {name: name for name in state.schema}, self._columns
         entry = _columns_entry(state, names, self.added, columns.keys, columns.configs)
-        in_use = {entry.keys.get(name, name) for name in entry.schema or {}}
+        in_use = {manifest.file_key(entry.keys.get(name, name)) for name in entry.schema or {}}
         segments = []
         for key, segment in state.segments.items():
             # Files whose columns were all replaced or dropped would pile up with each call.

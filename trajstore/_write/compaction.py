@@ -15,7 +15,7 @@ from trajstore._arrays import Array, Floats, Ints, find, ranges, run_lengths, ru
 from trajstore._columns.codec_table import LEARNING_FEATURES, prefers_large_segments
 from trajstore._format import manifest
 from trajstore._format.entry import Entry
-from trajstore._format.header import COLUMNS_FEATURE, TRIM_FEATURE, Header
+from trajstore._format.header import COLUMNS_FEATURE, TRIM_FEATURE, VALUES_FEATURE, Header
 from trajstore._format.manifest import Segment
 from trajstore._format.pieces import from_steps, until_steps
 from trajstore._format.state import State
@@ -84,7 +84,7 @@ def compact(source: Source) -> None:
 
 
 def with_dead_data(source: Source, state: State) -> set[int]:
-    """The ids of the segments that may hold something of deleted steps or dropped columns."""
+    """The ids of the segments that may hold something of deleted steps or former values."""
     if _codecs_may_know_deleted_steps(state):
         return set(state.segments)
     live = _live_rows(state, state.segments)
@@ -93,11 +93,11 @@ def with_dead_data(source: Source, state: State) -> set[int]:
 
 
 def _codecs_may_know_deleted_steps(state: State) -> bool:
-    """Whether some codec keeps excerpts of earlier steps, and any step has ever been removed."""
+    """Whether some codec keeps excerpts of earlier steps, and any step was removed or changed."""
     episodes = state.index.episodes
     has_lost_steps = len(episodes) < state.next_episode or episodes.start.any()
-    was_trimmed = TRIM_FEATURE in state.features
-    return bool(state.features & LEARNING_FEATURES and (has_lost_steps or was_trimmed))
+    was_edited = TRIM_FEATURE in state.features or VALUES_FEATURE in state.features
+    return bool(state.features & LEARNING_FEATURES and (has_lost_steps or was_edited))
 
 
 def _with_old_columns(source: Source, state: State) -> set[int]:
@@ -109,7 +109,7 @@ def _with_old_columns(source: Source, state: State) -> set[int]:
     tidy = set()
     for first in range(0, len(single), _RECENT):
         for key, members in files.read_manifests(single[first : first + _RECENT]).items():
-            if all(column in state.stored for column, _ in members):
+            if all(column in state.in_files for column, _ in members):
                 tidy.add(key)
     return state.segments.keys() - tidy
 

@@ -17,6 +17,7 @@ from trajstore._read.source import Source
 from trajstore._read.stored_episode import StoredEpisode
 from trajstore._write import jobs
 from trajstore._write.jobs import Item
+from trajstore._write.task_numbers import Renumbering
 from trajstore.episode import Episode
 from trajstore.errors import (
     ArgumentTypeError,
@@ -56,16 +57,32 @@ class MapWork:
         return described
 
     def items(self, numbers: Iterable[int]) -> Iterator[Item]:
-        function = self.function
         for number in numbers:
             at = int(self._first_items.searchsorted(number, "right")) - 1
-            selection = self.selections[at]
+            selection, function = self.selections[at], self._function_for(at)
             position = number - self._first_items[at]
             episode = StoredEpisode.at(selection, position, traces_frames=True)
             label = f"episode {episode.id} of {selection.source.storage.url}"
             results = [episode] if function is None else _apply(function, episode, label)
             steps = range(episode.start, episode.start + episode.length)
             yield Item(label, results, steps, bool(selection.episodes.is_cut[position]))
+
+    def _function_for(self, source: int) -> Function | None:
+        """The function for the episodes of `selections[source]`."""
+        return self.function
+
+
+@dataclass(frozen=True)
+class MergeWork(MapWork):
+    """The episodes of some selections as they are, but for the numbers of their tasks."""
+
+    renumbering: Renumbering
+
+    def identity(self, done: int) -> Any:
+        return [super().identity(done), *self.renumbering.identity()]
+
+    def _function_for(self, source: int) -> Function | None:
+        return self.renumbering.function_for(source)
 
 
 def map_episodes(work: MapWork, target: jobs.Target, resume: bool) -> Source:

@@ -64,8 +64,11 @@ class FileColumns(NamedTuple):
     exact: bool
     """Whether the values were stored before, so that not even a lossy codec may change them."""
 
+    def file_key(self, name: str) -> str:
+        return manifest.file_key(self.keys.get(name, name))
+
     def by_key(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
-        return {self.keys.get(name, name): value for name, value in by_name.items()}
+        return {self.file_key(name): value for name, value in by_name.items()}
 
 
 @dataclass
@@ -249,9 +252,9 @@ class Transaction:
         source, state = self.source, self.source.log.state
 
         def earlier(key: str) -> Iterator[TensorCodec]:
-            if key in state.stored:
+            if key in state.in_files:
                 reader = source.reader(state)
-                yield from reader.recent_codecs(key, state.stored[key], state.segments)
+                yield from reader.recent_codecs(key, state.in_files[key], state.segments)
 
         def trusts(codec_id: str) -> bool:
             return source.options.trusts(codec_id) or codec_id in self.validator.encodings.ids
@@ -259,7 +262,7 @@ class Transaction:
         kept = _kept_codecs.setdefault(source, {})
         codecs = codecs_for(columns.by_key(columns.configs), kept, earlier)
         for name in columns.configs:
-            codecs[columns.keys.get(name, name)].check_allowed(name, trusts)
+            codecs[columns.file_key(name)].check_allowed(name, trusts)
         return codecs
 
     # Committing.
@@ -354,8 +357,8 @@ class Transaction:
 
 def reset_codecs(source: Source, state: State) -> None:
     """Give a handle codecs that have learned nothing, not even from the store's segments."""
-    configs = {state.key_of(name): config for name, config in state.settings.encodings.items()}
-    _kept_codecs[source] = codecs_for(configs, {})
+    columns = FileColumns(state.schema, state.keys, state.settings.encodings, exact=True)
+    _kept_codecs[source] = codecs_for(columns.by_key(columns.configs), {})
 
 
 def _is_unused(file: Segment, state: State) -> bool:

@@ -102,7 +102,8 @@ def test_robomimic_is_in_numeric_order_with_masks_as_splits(tmp_path, imported, 
     assert_same(store[2]["observation/arm"], code(10, range(3)))
     assert store[2].final == {"observation": {"arm": code(10, 3)}}
     assert store[2]["terminated"].tolist() == [False, True, True]
-    wanted = {"success": True, "language_instruction": "open it", "initial_state/pose": [[1, 1]]}
+    wanted = {"success": True, "initial_state/pose": [[1, 1]]}
+    assert store[2]["task"] == ["open it"] * 3
     assert store[2].attrs.items() >= wanted.items()
     assert imported(file, split="valid").episodes().demo.tolist() == ["demo_2"]
     assert "names 1 demonstrations" in caplog.text

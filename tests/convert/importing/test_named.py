@@ -207,7 +207,7 @@ def test_a_row_an_episode(tmp_path, imported, is_nested):
     (tmp_path / "train/dataset_info.json").write_text("{}")
     store = imported(tmp_path)
     check(store)
-    assert store.episodes().task.tolist() == ["t0", "t1", "t2"]
+    assert [x["task"][0] for x in store] == ["t0", "t1", "t2"]
 
 
 @pytest.mark.parametrize("mark", ["lengths", "mask", "dones"])

@@ -55,10 +55,12 @@ def test_every_schema_of_open_x_is_read(samples, tmp_path, imported):
         example = {key + end: x for key, stored, _ in leaves for end, x in stored.items()}
         [episode] = imported(sources.write_rlds(tmp_path / str(number), features, [[example]]))
         attrs = flatten(episode.attrs)
+        has_instruction = any(key.endswith("language_instruction") for key, _, _ in leaves)
+        assert "task" in episode or not has_instruction, file
         for key, _, values in leaves:
             if key.startswith("steps/"):
                 assert_same(episode[key[6:].replace("is_terminal", "terminated")], values)
-            else:
+            elif not key.endswith("episode_language_instruction"):
                 assert attrs[key.removeprefix("episode_metadata/")] == convention.to_json(values)
 
 

@@ -30,6 +30,8 @@ ACTS = {
     "set_attrs": lambda store: store.set_attrs({2: {"a": 1}}),
     "set_metadata": lambda store: store.set_metadata({"fps": 30}),
     "trim": lambda store: store.trim({2: (2, 9)}),
+    "set_values": lambda store: store.set_values({2: {"note": "new", "reward": 2}}),
+    "set others": lambda store: store.set_values({1: {"note": "other"}, 2: {"obs/state": [1] * 3}}),
     "add_columns": lambda store: store.add_columns(lambda x: {"twice": 2 * x["action"]}),
     "replace": lambda store: store.add_columns(plus_one, replace=True),
     "drop_columns": lambda store: store.drop_columns("note"),
@@ -39,7 +41,7 @@ ACTS = {
     "restore": lambda store: store.restore("old"),
 }
 
-HEAVY = ("append", "compact", "trim", "add_columns", "replace", "restore")
+HEAVY = ("append", "compact", "trim", "set_values", "add_columns", "replace", "restore")
 """These prepare files or pieces before they commit, so anything may come in between."""
 
 
