@@ -5,8 +5,12 @@ NATIVE := $(wildcard trajstore/_format/native/*)
 CONDA ?= micromamba
 CREATE := $(CONDA) create --yes --quiet --override-channels --channel conda-forge
 LEROBOT := .venv/lerobot
+LEROBOT_V21 := .venv/lerobot-v21
 OPENPI := .venv/openpi
 RUNS_CAMERAS := $(and $(TRAJSTORE_CAMERA_DATASET),$(filter cameras,$(or $(ONLY),cameras)))
+
+# A wheel from PyPI may load the system's C++ library first, which can be too old for conda's torch.
+pytest_in = LD_PRELOAD=$(abspath $1)/lib/libstdc++.so.6 $1/bin/python -m pytest -q $(TESTS)
 
 .PHONY: demo test test-lerobot test-openpi check docs fuzz bench release $(LEROBOT)
 .DELETE_ON_ERROR:
@@ -17,11 +21,12 @@ demo: .venv/atari.installed
 test: .venv/dev.installed
 	$(BIN)/python -m pytest -q
 
-test-lerobot: $(LEROBOT)/trajstore.installed
-	HF_HUB_OFFLINE=1 $(LEROBOT)/bin/python -m pytest -q $(TESTS)
+test-lerobot: $(LEROBOT)/trajstore.installed $(LEROBOT_V21)/installed
+	HF_HUB_OFFLINE=1 TRAJSTORE_LEROBOT_V21_PYTHON=$(abspath $(LEROBOT_V21))/bin/python \
+		$(call pytest_in,$(LEROBOT))
 
 test-openpi: $(OPENPI)/trajstore.installed
-	$(OPENPI)/bin/python -m pytest -q $(TESTS)
+	$(call pytest_in,$(OPENPI))
 
 check: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -58,6 +63,13 @@ $(LEROBOT)/installed: .ci/lerobot.txt
 		'pytorch=2.10=cpu_generic*' 'torchvision=0.25=cpu*' 'torchcodec=0.10=cpu*'
 	$(@D)/bin/python -m pip install --quiet --requirement $<
 	$(@D)/bin/python -m pip list --format=freeze >$@
+
+# The last LeRobot that reads v2.1, with the `datasets` that it needs. It borrows all else, torch
+# included, from the newest LeRobot's environment.
+$(LEROBOT_V21)/installed: $(LEROBOT)/installed
+	$(LEROBOT)/bin/python -m venv --system-site-packages $(LEROBOT_V21)
+	$(LEROBOT_V21)/bin/python -m pip install --quiet --no-deps lerobot==0.3.3 datasets==3.6.0
+	touch $@
 
 $(OPENPI)/installed: .ci/openpi.txt
 	rm -rf $(@D)
