@@ -25,8 +25,7 @@ WINDOWS = {
     KEY: [-2 / 30, 0],
     "observation.state": [0],
     "action": [step / 30 for step in range(-1, 6)],
-    "timestamp": [0, 1 / 30],
-    "task_index": [0, 4 / 30],
+    "frame_index": [0, 1 / 30],
 }
 READINGS = [
     {},
@@ -83,7 +82,31 @@ def with_tasks_as_attributes(path):
     return store.drop("task")
 
 
+def with_depth_codes(path):
+    store = robot(path, trajstore.Png(), camera=lambda *x: frames(*x)[..., :1] * np.uint16(16))
+    scale = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
+    store.set_metadata({"depth": {CAMERA: scale}})
+    return store
+
+
+def with_annotations(path):
+    store = robot(path)
+    plan = {"role": "assistant", "content": "reach", "style": "subtask", "timestamp": 5 / 30}
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "say"}}]}
+    store.add_columns(
+        lambda episode: {
+            "language_persistent": [[plan]] * episode.length,
+            "language_events": [[call] * (step % 2) for step in range(episode.length)],
+        },
+        encodings={"language_persistent": "json", "language_events": "json"},
+    )
+    store.trim({0: (3, None)})
+    return store
+
+
 VIEWS = {
+    "depth codes": with_depth_codes,
+    "annotations": with_annotations,
     "trimmed video": with_odd_columns,
     "filtered and resized": lambda path: (
         edited(path).filter(ids=[0, 1, 3]).resized({CAMERA: (30, 40)})
@@ -131,6 +154,7 @@ def test_indices_are_checked(path, tmp_path):
 EDITS = {
     "delete": (lambda store: store.delete(1), "episodes 1 were deleted"),
     "trim": (lambda store: store.trim({2: (1, None)}), "episodes 2 were deleted or trimmed"),
+    "correct": (lambda store: store.set_values({0: {"task": "fold"}}), "'task' were changed"),
     "drop": (lambda store: store.drop_columns("action"), "'action' were changed"),
     "replace": (
         lambda store: store.add_columns(lambda e: {"action": -e["action"]}, replace=True),

@@ -14,8 +14,8 @@ from torch.utils.data import get_worker_info
 
 from trajstore._arrays import Array, Ints
 from trajstore._columns.kinds import kind_of
-from trajstore._convert.lerobot import data_export, features
-from trajstore._convert.lerobot.link import ID_COLUMN, START_COLUMN, LinkedSteps
+from trajstore._convert.lerobot import features, language
+from trajstore._convert.lerobot.link import CLOCK_COLUMN, ID_COLUMN, START_COLUMN, LinkedSteps
 from trajstore._display import format_names
 from trajstore._system import THREADS
 from trajstore.errors import ArgumentError, OutOfRangeError
@@ -45,6 +45,7 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
             listed[name].to_numpy() for name in (ID_COLUMN, START_COLUMN, "length")
         )
         self._steps = LinkedSteps(Path(meta.root), ids, starts, self._lengths, storage_options)
+        self._clock_starts = listed[CLOCK_COLUMN].to_numpy()
         self._ends = self._lengths.cumsum()
         chosen = np.arange(len(ids)) if self.episodes is None else np.unique(self.episodes)
         self._rows = _ChosenRows(self._lengths, chosen.astype(np.int64))
@@ -119,7 +120,7 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
         threads = 1 if get_worker_info() else THREADS
         stored = [key for key in keys if key not in features.OWN_COLUMNS]
         rows = self._steps.read(stored, episodes, steps, threads) if stored else {}
-        found = {key: self._to_lerobot(key, values) for key, values in rows.items()}
+        found = {key: self._to_lerobot(key, values, episodes) for key, values in rows.items()}
 
         episode_of_step = np.repeat(episodes[:, None], steps.shape[1], axis=1)
         counters = features.counters(self._ends, episode_of_step, steps, self._meta.fps)
@@ -130,23 +131,33 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
             counters["task_index"] = np.vectorize(self._task_indices.get, [np.int64])(texts)
         return found | {key: torch.tensor(counters[key]) for key in keys if key in counters}
 
-    def _to_lerobot(self, key: str, stored: Array) -> Any:
+    def _to_lerobot(self, key: str, stored: Array, episodes: Ints) -> Any:
         """A feature's stored values `[B, T, ...]`, in the type in which LeRobot gives them."""
         column = self._steps.columns[key]
         if features.is_camera(column):
             return self._frames(key, stored if len(column.shape) == 3 else stored[..., None])
+        if features.is_language(key, column):
+            return [self._annotations(key, *pair) for pair in zip(stored, episodes, strict=True)]
         if not column._is_array:
-            return [data_export.arrow_column(column, window).to_pylist() for window in stored]
+            return stored.tolist()
         numbers = kind_of(column).to_numpy(stored)
         numbers = numbers[..., 0] if column.shape == (1,) else numbers
         # LeRobot makes its tensors of Python's numbers.
         dtype = {"b": np.bool_, "f": np.float32}.get(numbers.dtype.kind, np.int64)
         return torch.from_numpy(numbers.astype(dtype, copy=False))
 
+    def _annotations(self, key: str, texts: Array, episode: int) -> list[Any]:
+        """Some steps of an episode's language annotations, decoded as `datasets` does."""
+        clock_start = int(self._clock_starts[episode])
+        structs = language.to_arrow(key, texts.tolist(), clock_start, self._meta.fps)
+        decoder = feature_utils.get_hf_features_from_features({key: self._meta.features[key]})
+        decoded: list[Any] = decoder.decode_column(structs.to_pylist(), key)
+        return decoded
+
     def _frames(self, key: str, pixels: Array) -> torch.Tensor:
         """Frames `[B, T, H, W, C]` with their channels first."""
-        if pixels.dtype != np.uint8:  # Depth stays in its unit.
-            return torch.from_numpy(pixels.astype(np.float32)).movedim(-1, -3)
+        if depth := self._steps.depths.get(key):
+            return torch.from_numpy(depth.distances(pixels).astype(np.float32)).movedim(-1, -3)
         frames = torch.from_numpy(pixels).movedim(-1, -3)
         if self._meta.features[key]["dtype"] == "video":
             return frames if self._return_uint8 else frames / 255

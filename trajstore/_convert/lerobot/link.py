@@ -19,7 +19,7 @@ from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema
 from trajstore._columns.video import Frame
 from trajstore._convert.export import new_path
-from trajstore._convert.lerobot import features
+from trajstore._convert.lerobot import depth, features, language
 from trajstore._convert.lerobot.exporter import Description
 from trajstore._display import format_names, progress_bar
 from trajstore._format import versions
@@ -41,6 +41,8 @@ from trajstore.errors import (
 STORAGE_FORMAT = "trajstore"
 ID_COLUMN, START_COLUMN = "trajstore/episode", "trajstore/start"
 """In the list of episodes: each one's id in the store, and the number of its first step."""
+CLOCK_COLUMN = "trajstore/clock_start"
+"""In that list: the steps by which an episode's annotations lie earlier than in the store."""
 
 _FILE = "meta/trajstore.json"
 
@@ -58,6 +60,8 @@ class LinkRecord:
     """The key of the column behind each feature, and behind `task` if that is a column."""
     sizes: dict[str, tuple[int, int]]
     """The height and width of each feature that is resized."""
+    depths: dict[str, dict[str, Any]]
+    """The metadata's `depth` for each feature of depth."""
     cache_bytes: int
     disk_cache: str | None
     disk_cache_bytes: int
@@ -80,9 +84,10 @@ def write_link(selection: Selection, dest: PathLike, fps: float | None) -> None:
     if dataset.tasks.column:
         names["task"] = dataset.tasks.column
     _check_readable_without_trust(selection, list(names.values()))
+    clock_starts = language.clock_starts(selection, float(dataset.rate))
     addresses = [
-        {ID_COLUMN: episode_id, START_COLUMN: start}
-        for episode_id, start in zip(episodes.id.tolist(), episodes.start.tolist(), strict=True)
+        dict(zip((ID_COLUMN, START_COLUMN, CLOCK_COLUMN), row, strict=True))
+        for row in zip(episodes.id.tolist(), episodes.start.tolist(), clock_starts, strict=True)
     ]
     with new_path(dest) as root:
         with progress_bar(dest, selection.num_steps, "steps") as bar:
@@ -123,6 +128,7 @@ def _video_info(dataset: Description, name: str) -> dict[str, Any] | None:
 
 def _record(selection: Selection, names: dict[str, str]) -> LinkRecord:
     storage, options, state = selection.source.storage, selection.source.options, selection.state
+    depths = depth.settings_by_column(state.settings.metadata)
     return LinkRecord(
         url=storage.url,
         storage_options=(
@@ -134,6 +140,7 @@ def _record(selection: Selection, names: dict[str, str]) -> LinkRecord:
         sizes={
             key: selection.sizes[name] for key, name in names.items() if name in selection.sizes
         },
+        depths={key: depths[name] for key, name in names.items() if name in depths},
         cache_bytes=options.cache_bytes,
         disk_cache=options.disk_cache,
         disk_cache_bytes=options.disk_cache_bytes,
@@ -172,6 +179,11 @@ class LinkedSteps:
         schema = Selection(self._source, state, sizes=sizes).schema
         self.columns: Schema = {feature: schema[name] for feature, name in self._names.items()}
         """The column behind each feature, as it is read."""
+        self.depths = {
+            feature: depth.Depth.of(feature, column, {"depth": record.depths})
+            for feature, column in self.columns.items()
+            if depth.is_depth(column)
+        }
 
     def read(
         self, wanted: list[str], episodes: Ints, steps: Ints, threads: int
