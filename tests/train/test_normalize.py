@@ -9,6 +9,7 @@ import torch
 
 import trajstore
 from tests.episodes import assert_same
+from tests.optional import ABSENT
 from trajstore.torch import EpisodeDataset, Normalize, SliceDataset
 
 METHODS = ["standard", "range", "quantile"]
@@ -234,4 +235,6 @@ assert jax.jit(lambda x: normalize.inverse("x", x))(result).tolist() == [[3, 10]
 
 def test_jax_arrays_stay_jax_arrays_under_jit_too():
     """In a process of its own, since one that has used JAX may not fork."""
+    if "jax" in ABSENT:
+        pytest.skip("jax is not installed")
     assert subprocess.run([sys.executable, "-c", JAX]).returncode == 0

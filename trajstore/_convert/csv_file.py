@@ -357,7 +357,8 @@ def _cast(cells: Any) -> Any:
         return None
     dtypes = [pa.int64(), pa.uint64(), pa.float64()]
     if pc.any(is_empty := pc.equal(cells, "")).as_py():
-        cells, dtypes = pc.if_else(is_empty, None, cells), [pa.float64()]
+        nulls = pa.nulls(len(cells), cells.type)  # With one None, pyarrow 20 garbles a slice.
+        cells, dtypes = pc.if_else(is_empty, nulls, cells), [pa.float64()]
     for dtype in dtypes:
         with suppress(pa.ArrowInvalid):
             cells[:_PROBED_CELLS].cast(dtype)  # A cast that fails still goes through every cell.

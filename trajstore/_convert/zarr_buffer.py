@@ -279,7 +279,8 @@ def to_zarr(selection: Selection, dest: PathLike) -> None:
     # anew. So it writes to memory, and this thread alone to the disk.
     written: dict[str, Any] = {}
     root = zarr.open_group(zarr.storage.MemoryStore(written), mode="w", zarr_format=2)
-    root.create_group("meta").create_array("episode_ends", data=selection.ends, **options)
+    ends, meta = selection.ends, root.create_group("meta")
+    meta.create_array("episode_ends", shape=ends.shape, dtype=ends.dtype, **options)[:] = ends
     root.create_group("data")
 
     def read_steps(one: Schema, first: int, size: int) -> dict[str, Array]:

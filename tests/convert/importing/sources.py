@@ -148,6 +148,10 @@ def set_rotation(file, degrees):
     file.write_bytes(data[:at] + matrix + data[at + len(matrix) :])
 
 
+def add_zarr_array(group, name, values, **options):
+    group.create_array(name, shape=values.shape, dtype=values.dtype, **options)[:] = values
+
+
 def write_table(file, rows, **options):
     file.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.Table.from_pylist(rows), file, **options)

@@ -22,8 +22,8 @@ def replay_buffer(folder, ends=(3, 4, 11), zarr_format=2, **arrays):
     group = zarr.open_group(folder, mode="w", zarr_format=zarr_format)
     data = {"action": np.arange(1, 14), "state": np.arange(26.0).reshape(13, 2)} | arrays
     for name, values in data.items():
-        group.create_array(f"data/{name}", data=values, chunks=(2, *values.shape[1:]))
-    group.create_array("meta/episode_ends", data=np.array(ends))
+        sources.add_zarr_array(group, f"data/{name}", values, chunks=(2, *values.shape[1:]))
+    sources.add_zarr_array(group, "meta/episode_ends", np.array(ends))
     return folder
 
 

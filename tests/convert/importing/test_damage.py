@@ -69,9 +69,9 @@ def test_a_large_npz_array_is_checked_before_any_of_it_is_taken(tmp_path, import
 
 def test_zarr_chunks_with_a_checksum_filter_are_read_and_checked(tmp_path, imported):
     root = zarr.open_group(source := tmp_path / "a.zarr", mode="w", zarr_format=2)
-    root.create_array("meta/episode_ends", data=np.array([4]))
+    sources.add_zarr_array(root, "meta/episode_ends", np.array([4]))
     options = {"filters": [numcodecs.CRC32()], "compressors": None}
-    root.create_array("data/action", data=np.arange(4), **options)
+    sources.add_zarr_array(root, "data/action", np.arange(4), **options)
     assert imported(source)[0]["action"].tolist() == [0, 1, 2, 3]
     chunk = source / "data/action/0"
     chunk.write_bytes(chunk.read_bytes()[:-1] + b"\1")
