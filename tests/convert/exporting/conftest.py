@@ -1,23 +1,15 @@
-import os
-import pickle
-import subprocess
-from pathlib import Path
-
 import pytest
 
 
 @pytest.fixture
-def lerobot(tmp_path):
-    """Reads exports with the real LeRobot, which lives in an environment of its own."""
-    if not (python := os.environ.get("TRAJSTORE_LEROBOT_PYTHON")):
-        pytest.skip("TRAJSTORE_LEROBOT_PYTHON names no Python with LeRobot")
+def lerobot(tmp_path, monkeypatch):
+    """Opens a folder with the real LeRobot: offline, and with its caches in `tmp_path`."""
+    pytest.importorskip("lerobot.datasets.storage")
+    import datasets
+    import huggingface_hub
+    from lerobot.datasets import LeRobotDataset
 
-    def read(*roots, stride=1):
-        script, out = Path(__file__).with_name("read_lerobot.py"), tmp_path / "read.pickle"
-        offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf"), "PYTHONPATH": ""}
-        subprocess.run(
-            [python, script, out, str(stride), *roots], env=os.environ | offline, check=True
-        )
-        return pickle.loads(out.read_bytes())
-
-    return read
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets-cache")
+    return lambda root, **keywords: LeRobotDataset("test/export", root=root, **keywords)
