@@ -24,11 +24,11 @@ def exported(view, folder):
 
 
 def test_codes_become_millimetres_even_after_a_rename(path, tmp_path):
-    codes = np.array([0, 909, 4095], np.uint16).reshape(1, 1, 3, 1)
+    codes = np.array([0, 910, 4095], np.uint16).reshape(1, 1, 3, 1)
     store = depth_store(path, codes, SCALE)
     store.rename_columns({NAME: "observation/far"})
     back = exported(store, tmp_path)
-    assert back[0]["observation/far"].ravel().tolist() == [10, 1234, 10_000]
+    assert back[0]["observation/far"].ravel().tolist() == [10, 1235, 10_000]
     assert back.metadata["depth"] == {"observation/far": {"depth_unit": "mm"}}
 
 
@@ -80,7 +80,8 @@ def test_lerobots_own_depth_comes_back(lerobot, tmp_path, form, scale):
 
     own, out = lerobot(tmp_path / "own"), lerobot(tmp_path / "out")
     before, after = np.array(columns(own)[KEY]), np.array(columns(out)[KEY])
-    np.testing.assert_allclose(after[0], 1234, 1e-6)
+    # A video's codes are 1.6 mm apart there, so LeRobot's own reads as 1,233.
+    np.testing.assert_allclose(after[0], 1233 if form == "video" else 1234, 1e-6)
     # LeRobot works out a video's distances in float32, which rounds a few of them the other way.
     assert np.abs(after - before).max() <= (form == "video")
     assert (after != before).mean() < 0.01

@@ -12,15 +12,14 @@ pytest.importorskip("lerobot.datasets.storage")
 from lerobot.configs import RGBEncoderConfig
 from lerobot.datasets import LeRobotDataset, dataset_tools
 
-NAMES = [CAMERA, "observation/depth", "observation/state", "action", "reward", "grid", "task"]
+NAMES = [CAMERA, "observation/depth", "observation/state", "action", "reward", "task"]
 
 
 def more_columns(episode):
     action = episode["action"]
     depth = np.full((len(action), 16, 24), 1234, np.uint16) + action[:, :1, None].astype(np.uint16)
     flags = np.arange(len(action)) == len(action) - 1
-    grid = action[:, None].repeat(2, 1)
-    return {"observation/depth": depth, "grid": grid, "terminated": flags, "count": flags * 7}
+    return {"observation/depth": depth, "terminated": flags, "count": flags * 7}
 
 
 @pytest.fixture(params=[trajstore.Video(), trajstore.Jpeg()], ids=["video", "jpeg"])
@@ -105,6 +104,18 @@ def test_resume(lerobot, store, tmp_path):
     )
     back = trajstore.import_dataset(tmp_path / "out", tmp_path / "back.traj")
     np.testing.assert_array_equal(joined(back, "action"), joined(episodes, "action"))
+
+
+def test_resume_with_a_column_of_two_axes(lerobot, path, tmp_path):
+    grids = np.arange(36, dtype=np.float32).reshape(2, 3, 2, 3)
+    episodes = [{"grid": grid, "task": ["look"] * 3} for grid in grids]
+    store = trajstore.open(path, "x")
+    store.append(episodes[0])
+    store.to_lerobot(tmp_path / "out", 30)
+    record(LeRobotDataset.resume("test/export", root=tmp_path / "out"), episodes[1])
+    longer = lerobot(tmp_path / "out")
+    assert_read(columns(longer), episodes, ["grid"])
+    np.testing.assert_allclose(longer.meta.stats["grid"]["mean"], grids.mean((0, 1, 2)))
 
 
 def test_visualise(lerobot, store, tmp_path):

@@ -50,8 +50,11 @@ def test_each_episode_has_its_own_files(path, tmp_path, monkeypatch):
     assert back.metadata == store.metadata
 
 
-def test_it_has_what_gr00t_reads(path, tmp_path):
-    robot(path, trajstore.Video()).to_lerobot(tmp_path / "out", version="2.1")
+def test_it_has_what_gr00t_reads(path, tmp_path, caplog):
+    store = robot(path, trajstore.Video())
+    store.add_columns(lambda episode: {"annotation.human.validity": [7] * episode.length})
+    store.to_lerobot(tmp_path / "out", version="2.1")
+    assert "in place of: 'annotation.human.validity'" in caplog.text
     assert json.loads((tmp_path / "out/meta/modality.json").read_text()) == {
         "state": {"state": {"start": 0, "end": 2, "original_key": "observation.state"}},
         "action": {"action": {"start": 0, "end": 3, "original_key": "action"}},

@@ -1,6 +1,7 @@
 """Reads a LeRobot dataset's tables of steps: Parquet, or the Arrow streams of version 1."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from trajstore._columns import images, stills
 from trajstore._columns.schema import Column
 from trajstore._convert import arrow_tables, convention
 from trajstore._convert.lerobot import language
+from trajstore._convert.lerobot.meta import Info
 from trajstore._convert.parquet_file import ParquetColumn, ParquetTable
 from trajstore._convert.reader import OpenFiles, check_not_pointer, check_size, read_errors
 from trajstore._storage.location import Location
@@ -116,16 +118,21 @@ def has_fields(kind: Any, *names: str) -> bool:
     return bool(pa.types.is_struct(kind)) and set(names) <= {field.name for field in kind}
 
 
-def column_values(key: str, array: Any, shape: tuple[int, ...], root: Location) -> Any:
-    """A column's rows in their declared `shape`. Image paths are relative to `root`."""
+def column_values(key: str, array: Any, info: Info) -> Any:
+    """A column's rows, in the shape that `info` declares."""
     if has_fields(array.type, "bytes"):
-        files = [_image_file(key, cell, root) for cell in array.to_pylist()]
-        return (
-            _read_tiffs(key, files) if files[0].startswith(_TIFF) else convention.frames(key, files)
-        )
+        files = [_image_file(key, cell, info.location) for cell in array.to_pylist()]
+        if files[0].startswith(_TIFF):
+            return _read_tiffs(key, files)
+        frames = convention.frames(key, files)
+        if info.is_depth(key) and len(frames.column.shape) == 2:
+            # As from TIFF, which LeRobot records onto a dataset of PNG.
+            column = replace(frames.column, shape=(*frames.column.shape, 1))
+            return convention.frames(key, files, column)
+        return frames
     if key in language.FIELDS and hasattr(array.type, "value_type"):
         return language.from_arrow(key, array)
-    rows = arrow_tables.to_rows(key, array)
+    rows, shape = arrow_tables.to_rows(key, array), info.shapes.get(key, ())
     is_flat = isinstance(rows, np.ndarray) and rows.ndim == 2 and len(shape) > 1
     return rows.reshape(-1, *shape) if is_flat and rows.shape[1] == np.prod(shape) else rows
 

@@ -319,6 +319,12 @@ def _note_losses(
     pictures = [name for name in keys if features.is_camera(schema[name])]
     arrays = [name for name in keys if kind_of(schema[name]).has_files and name not in pictures]
     notices.add_list(arrays, "LeRobot's pictures cannot hold these, so they were written as arrays")
+    indices = [x for x in keys if keys[x].startswith("annotation.") and schema[x].dtype == "int64"]
+    notices.add_list(
+        indices,
+        "GR00T looks these columns up in the list of tasks, which was numbered anew, so use "
+        "'task_index' in place of",
+    )
     held = {"fps", "robot_type", "names"}
     held |= {"subtasks"} if subtasks_of(selection) else set()
     held |= {"depth"} if depth.settings_by_column(selection.state.settings.metadata) else set()

@@ -149,8 +149,7 @@ class LeRobot(Reader):
 
         def column(key: str) -> Any:
             def read(start: int, stop: int) -> Any:
-                shape = self._info.shapes.get(key, ())
-                return data_files.column_values(key, array(key, start, stop), shape, self.location)
+                return data_files.column_values(key, array(key, start, stop), self._info)
 
             size = flat.rows_in_block(array(key, 0, 1).nbytes)
             return flat.read_in_blocks(read, 0, entry.length, size)

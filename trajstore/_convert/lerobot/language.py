@@ -27,7 +27,7 @@ def from_arrow(key: str, array: Any) -> Any:
     """A column of annotations as JSON. LeRobot writes tool calls as structs or as JSON text."""
     steps = convention.to_json(array.to_pylist())
     for annotation in (x for step in steps for x in step or () if isinstance(x, dict)):
-        if calls := annotation.get("tool_calls"):
+        if isinstance(calls := annotation.get("tool_calls"), list):
             annotation["tool_calls"] = [json.loads(x) if isinstance(x, str) else x for x in calls]
     return convention.as_column(key, Column("json"), steps)
 

@@ -16,7 +16,7 @@ from trajstore._columns.kinds import kind_of, nested_lists
 from trajstore._convert.export import EpisodePart, Notices, episode_parts
 from trajstore._convert.lerobot import data_export, features
 from trajstore._read.selection import Selection, read_rows, rows_per_block
-from trajstore._read.stats import MAX_ELEMENTS, Summary, summary_rows, summary_shape
+from trajstore._read.stats import MAX_ELEMENTS, Summary
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLED_FRAMES = 256  # Of each camera. Its episodes share as many again.
@@ -39,7 +39,7 @@ class Statistics:
             column = selection.schema[name]
             if name in self._cameras or not column._is_array:
                 continue
-            if kind_of(column).is_image or math.prod(column.shape) <= MAX_ELEMENTS:
+            if math.prod(column.shape[-1:]) <= MAX_ELEMENTS:
                 self._numbers[name] = column
             else:
                 too_wide.append(name)
@@ -84,7 +84,8 @@ class Statistics:
         return {name: nested_lists(np.stack(values)) for name, values in columns.items()}
 
     def _new_summaries(self) -> dict[str, Summary]:
-        shapes = {self._keys[x]: summary_shape(x, column) for x, column in self._numbers.items()}
+        # LeRobot pools all axes but the last, and cannot add a recording's statistics to others.
+        shapes = {self._keys[name]: column.shape[-1:] for name, column in self._numbers.items()}
         shapes |= dict.fromkeys(features.OWN_COLUMNS, ())
         return {key: Summary(shape or (1,)) for key, shape in shapes.items()}
 
@@ -96,7 +97,7 @@ class Statistics:
         size = rows_per_block(sum(8 * math.prod(column.shape) for column in schema.values()))
         for part in episode_parts(selection, schema, size):
             values = {
-                self._keys[name]: summary_rows(column, part.columns[name])
+                self._keys[name]: kind_of(column).to_numpy(part.columns[name])
                 for name, column in self._numbers.items()
             }
             episodes = np.full(part.stop - part.first, part.episode)
