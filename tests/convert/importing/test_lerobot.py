@@ -21,7 +21,8 @@ def test_each_episode_has_its_own_frames(tmp_path, imported, caplog, version, co
     lengths = [31, 1, 47, 2, 29, 61, 13, 7]
     source = sources.toy_lerobot(tmp_path / "toy", version, lengths, codec)
     store = imported(source)
-    assert "encoded once more" in caplog.text
+    if codec == "mpeg4":  # x264 chooses for itself whether to reorder frames.
+        assert "encoded once more" in caplog.text
     assert store.episodes().length.tolist() == lengths
     for episode in [*store, *trajstore.stream(source, shuffle=True)]:
         e, steps = episode.attrs["episode_index"], np.arange(episode.length)

@@ -222,7 +222,8 @@ def _further_attributes(
     notices: Notices,
 ) -> dict[str, list[Any]]:
     """Each episode's value of the attributes that LeRobot's own fields do not hold already."""
-    found, taken = {}, []
+    found: dict[str, list[Any]] = {}
+    taken = []
     for key in dict.fromkeys(key for own in attrs for key in own):
         values = [own.get(key) for own in attrs]
         is_general = key in general and all(value in (None, general[key]) for value in values)
