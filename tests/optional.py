@@ -13,6 +13,12 @@ OPTIONAL = """
 ABSENT = {name for name in OPTIONAL.split() if find_spec(name) is None}
 
 
+def needs(*names):
+    """A mark for a test that imports these packages in another process."""
+    absent = sorted(ABSENT.intersection(names))
+    return pytest.mark.skipif(bool(absent), reason=f"{', '.join(absent)} is not installed")
+
+
 @contextmanager
 def _skip_if_absent():
     try:

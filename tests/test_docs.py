@@ -12,6 +12,7 @@ import pytest
 
 from tests.convert.importing.sources import toy_lerobot, toy_rlds
 from tests.episodes import filled
+from tests.optional import needs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -99,12 +100,14 @@ def test_an_edited_stores_log_and_tags_follow_the_schemas(path):
     assert seen >= {"replaced", "reset", "tagged", "untagged", "tags", "pins", "begins"}
 
 
+@needs("gymnasium")
 def test_cartpole_is_learned_online():
     output = subprocess.check_output([sys.executable, ROOT / "examples/cartpole.py"], text=True)
     returns = [float(value) for value in re.findall(r"return (\S+)", output)]
     assert returns[0] < 40 < 150 <= returns[-1]
 
 
+@needs("gymnasium", "ale_py")
 def test_the_demo_learns():
     output = subprocess.check_output([sys.executable, ROOT / "examples/atari.py"], text=True)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]

@@ -92,6 +92,7 @@ def test_frames_slice_pad_and_offset_as_any_column(path, cache_bytes):
 
 
 def test_stock_zarr_sees_the_files(path):
+    pytest.importorskip("zarr", "3.1")
     files = [saved(frame, "PNG") for frame in pictures(3)]
     trajstore.open(path, "x", encodings={"camera": trajstore.Png()}).append({"camera": files})
     with zarr.storage.ZipStore(segment_files(path)[0], mode="r") as zipped:

@@ -9,7 +9,7 @@ import torch
 
 import trajstore
 from tests.episodes import assert_same
-from tests.optional import ABSENT
+from tests.optional import needs
 from trajstore.torch import EpisodeDataset, Normalize, SliceDataset
 
 METHODS = ["standard", "range", "quantile"]
@@ -233,8 +233,7 @@ assert jax.jit(lambda x: normalize.inverse("x", x))(result).tolist() == [[3, 10]
 """
 
 
+@needs("jax")
 def test_jax_arrays_stay_jax_arrays_under_jit_too():
     """In a process of its own, since one that has used JAX may not fork."""
-    if "jax" in ABSENT:
-        pytest.skip("jax is not installed")
     assert subprocess.run([sys.executable, "-c", JAX]).returncode == 0

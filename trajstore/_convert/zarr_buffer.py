@@ -303,6 +303,7 @@ def to_zarr(selection: Selection, dest: PathLike) -> None:
                 shape=(count, *column.shape),
                 chunks=(rows, *(max(1, size) for size in column.shape)),
                 dtype=str if kinds[name].is_text else kinds[name].numpy_dtype,
+                fill_value=None,  # Every chunk is written. zarr 3.0 cannot save a timedelta here.
                 **options,
             )
             # A block is whole chunks, so zarr never needs one that has left its memory.

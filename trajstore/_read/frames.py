@@ -33,7 +33,9 @@ class TracedFrames(np.ndarray[Any, Any]):
         return picked if steps is None else trace(picked, self.origin._replace(steps=steps))
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if return_scalar else array
+        # NumPy 1 passes no `return_scalar`, and has made a new result of this class already.
+        result = array if array is self else np.asarray(array)
+        return result if result.ndim else result[()]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)

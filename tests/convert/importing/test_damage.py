@@ -189,6 +189,7 @@ def test_a_later_file_may_be_fetched_again(tmp_path, path):
 
 
 def test_a_change_at_a_url_is_noticed(tmp_path, path):
+    pytest.importorskip("fsspec", "2025.7")  # Older ones give a file's ETag, but not its time.
     _, file = source_of("npz", tmp_path / "source")
     with WebServer(file.parent) as server:
         interrupt(f"{server.url}/a.npz", path)
