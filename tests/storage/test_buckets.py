@@ -24,6 +24,9 @@ def check_whole_life_cycle(url, options):
         stream(writer, 3, 0, 2)
         writer.flush()
         stream(writer, 3, 2, 6, done=True)
+    store.set_values({3: {"note": "fold it"}})
+    assert trajstore.open(url, **options)[3]["note"] == ["fold it"] * 6
+    store.set_values({3: {"note": episode(3, 6)["note"]}})
     store.delete(1)
     store._source.storage.put(f"segments/{'0' * 32}.zarr.zip", b"an orphan")
     store.compact()

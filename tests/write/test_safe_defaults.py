@@ -154,14 +154,18 @@ def dictionaries(folder):
 
 
 @pytest.mark.parametrize("is_copied", [False, True])
-def test_a_dictionary_forgets_the_frames_of_a_deleted_episode(path, out, is_copied):
+@pytest.mark.parametrize("is_corrected", [False, True], ids=["deleted", "corrected"])
+def test_a_dictionary_forgets_frames_that_are_gone(path, out, is_copied, is_corrected):
     scene = np.random.default_rng(0).integers(0, 255, 4000, np.uint8)
     frames = np.tile(scene, (2, 600, 1))
     frames[0, :, 100:120] = SECRET
     store = trajstore.open(path, "x", encodings={"camera": trajstore.ZstdDictionary()})
     for rows in frames:
         store.append({"camera": rows})
-    store.delete([0])
+    if is_corrected:
+        store.set_values({0: {"camera": scene}})
+    else:
+        store.delete([0])
     store.vacuum()
     assert any(SECRET.tobytes() in one for one in dictionaries(path))
     if is_copied:
@@ -169,7 +173,7 @@ def test_a_dictionary_forgets_the_frames_of_a_deleted_episode(path, out, is_copi
     else:
         store.compact()
         store.vacuum()
-    assert [SECRET.tobytes() in one for one in dictionaries(out if is_copied else path)] == [False]
+    assert {SECRET.tobytes() in one for one in dictionaries(out if is_copied else path)} == {False}
     assert np.array_equal(store[1]["camera"], frames[1])
 
 

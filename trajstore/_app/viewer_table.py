@@ -5,6 +5,7 @@ import operator
 import re
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -13,12 +14,13 @@ import numpy as np
 import pandas as pd
 
 from trajstore._arrays import Array
+from trajstore._columns.kinds import kind_of
 from trajstore._display import format_names
 from trajstore._format.table import Table
 from trajstore._read import quality
 from trajstore._read.episode_table import COMPUTED_COLUMNS, AttributeColumns
 from trajstore._read.quality import Measurer
-from trajstore._read.selection import Selection
+from trajstore._read.selection import Selection, digest_of
 from trajstore._system import Lock
 from trajstore.errors import ArgumentError, CorruptionError, MissingEpisodeError
 
@@ -316,14 +318,30 @@ class Listing:
         self._checker = checker
         self._attributes = AttributeColumns()
         self._latest: tuple[int, Searcher] | None = None
+        self._tasks: tuple[tuple[str, int], Array] | None = None
         self._lock = Lock()
 
     def _searcher(self, selection: Selection) -> Searcher:
         number = selection.state.number
         with self._lock:
             if self._latest is None or self._latest[0] != number:
-                self._latest = number, Searcher(selection.table(self._attributes))
+                table = selection.table(self._attributes)
+                column = selection.schema.get("task")
+                if column and kind_of(column).is_text and "task" not in table:
+                    with suppress(CorruptionError):  # The episode's page names the damage.
+                        table = table.assign(task=self._first_tasks(selection))
+                self._latest = number, Searcher(table)
             return self._latest[1]
+
+    def _first_tasks(self, selection: Selection) -> Array:
+        """The task of each episode's first step. An edit of attributes does not read them again."""
+        state, ids, starts = selection.state, selection.episodes.id, selection.episodes.start
+        version = state.key_of("task"), digest_of(selection.episodes)
+        if self._tasks is None or self._tasks[0] != version:
+            schema = {"task": state.schema["task"]}
+            rows = selection.source.read_spans(state, schema, ids, starts, starts + 1)
+            self._tasks = version, rows["task"]
+        return self._tasks[1]
 
     def page(self, selection: Selection, query: Query) -> Page:
         searcher = self._searcher(selection)

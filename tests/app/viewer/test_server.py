@@ -99,3 +99,11 @@ def test_a_request_reads_only_what_it_shows(serve, path, ranges_read):
         ranges_read.clear()
         assert fetch(address + route)[0] == 200
         assert sum(size for *_, size in ranges_read) <= share * frames.nbytes
+
+
+def test_the_column_task_is_listed_and_searched(serve, path):
+    store = trajstore.open(path, "x")
+    store.extend([{"action": [1, 2], "task": [task] * 2} for task in ("lift it", "push it")])
+    store.set_values({0: {"task": "fold <it>"}})
+    page = fetch(f"{serve(store)}?search=fold")[1]
+    assert ("fold &lt;it&gt;" in page, "push it" in page) == (True, False)
