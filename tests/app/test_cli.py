@@ -200,12 +200,14 @@ def test_the_manuals_commands_run(run, tmp_path, monkeypatch):
     monkeypatch.setenv("TRAJSTORE_OPENX_ROOT", str(tmp_path))
     sources.toy_rlds(tmp_path / "cmu_stretch/0.1.0")
     lines = re.findall(r"^trajstore (.*)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
-    assert len({line.split()[0] for line in lines}) == 16
+    assert len({line.split()[0] for line in lines}) == 18
     [labels] = re.findall(r"^```text\n(.*?)^```", (ROOT / "docs/cli.md").read_text(), re.M | re.S)
     (tmp_path / "labels.csv").write_text(labels)
     for line in lines:
         if line.startswith("view"):  # It serves until it is stopped, as in tests/app/viewer.
             continue
+        if line.startswith("set-task"):  # Unlike the real dataset, the toy has no instructions.
+            trajstore.open("stretch.traj", "a").add_columns(lambda x: {"task": [""] * x.length})
         assert run(*shlex.split(line, comments=True))
 
 
