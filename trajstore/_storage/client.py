@@ -27,6 +27,16 @@ EXTRAS = {
 _PUBLIC_OPTIONS = ("endpoint_url", "endpoint", "region_name", "project", "account_name")
 
 
+def _forget_event_loop() -> None:
+    """fsspec 2025.3 keeps its event loop in a forked child, where no thread runs it."""
+    if asyn := sys.modules.get("fsspec.asyn"):
+        asyn.reset_lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_event_loop)
+
+
 @dataclass(eq=False, repr=False)
 class Client:
     """The file system and the credentials that all locations under one root share."""
