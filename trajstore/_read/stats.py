@@ -45,7 +45,7 @@ def stats(
         raise ArgumentError("there are no steps to take statistics of")
     paths = None if paths is None else [paths] if isinstance(paths, str) else list(paths)
     schema = _numeric_columns(selection, paths)
-    summaries = {name: Summary(summary_shape(name, column)) for name, column in schema.items()}
+    summaries = {name: Summary(_summary_shape(name, column)) for name, column in schema.items()}
     # Each value is widened to float64, so a block is sized by its elements.
     size = rows_per_block(sum(8 * math.prod(column.shape) for column in schema.values()))
     with (
@@ -54,7 +54,7 @@ def stats(
     ):
         for block in read_blocks(selection, schema, size):
             for name, rows in block.columns.items():
-                summaries[name].add(summary_rows(schema[name], rows))
+                summaries[name].add(_summary_rows(schema[name], rows))
             bar.update(len(block.step))
         found = {name: summary.result(fractions.tolist()) for name, summary in summaries.items()}
     for name, column in schema.items():
@@ -99,7 +99,7 @@ def _numeric_columns(selection: Selection, paths: list[str] | None) -> Schema:
     return columns
 
 
-def summary_shape(name: str, column: Column) -> tuple[int, ...]:
+def _summary_shape(name: str, column: Column) -> tuple[int, ...]:
     """The shape of a column's statistics. An image's are by channel, and broadcast to a frame."""
     shape, axis = column.shape, channel_axis(column.shape)
     if kind_of(column).is_image:
@@ -112,7 +112,7 @@ def summary_shape(name: str, column: Column) -> tuple[int, ...]:
     return shape
 
 
-def summary_rows(column: Column, rows: Array) -> Array:
+def _summary_rows(column: Column, rows: Array) -> Array:
     """A column's rows as NumPy's numbers, with an image's channels last."""
     numbers, axis = kind_of(column).to_numpy(rows), channel_axis(column.shape)
     if kind_of(column).is_image and axis is not None:

@@ -1,4 +1,4 @@
-"""Making links, which needs no LeRobot. `tests/adapters/test_lerobot_reader.py` reads them."""
+"""Making links, which needs no LeRobot. `test_link_reader.py` reads them."""
 
 import json
 

@@ -21,6 +21,8 @@ from torchvision.transforms import v2
 
 from trajstore.lerobot import link
 
+pytestmark = pytest.mark.usefixtures("lerobot")
+
 WINDOWS = {
     KEY: [-2 / 30, 0],
     "observation.state": [0],
