@@ -31,7 +31,8 @@ def test_a_views_elements_have_numpys_statistics(store, monkeypatch, block_bytes
     fractions = {"q00": 0, "q01": 0.01, "q50": 0.5, "q99.9": 0.999}
     expected |= {name: np.nanquantile(rows, q, 0) for name, q in fractions.items()}
     for name, wanted in (expected | {"nans": np.isnan(rows).sum(0)}).items():
-        np.testing.assert_allclose(found[name], wanted, 1e-12, strict=True)
+        np.testing.assert_allclose(found[name], wanted, 1e-12)
+        assert (found[name].shape, found[name].dtype) == (wanted.shape, wanted.dtype)
 
 
 @given(st.integers(1, 700), st.sampled_from([np.sort, np.flip, np.array]), st.integers(0, 9))

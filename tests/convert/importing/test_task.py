@@ -42,7 +42,7 @@ def archives(folder):
 
 
 def replay_buffer(folder):
-    root = zarr.open_group(folder / "replay.zarr", mode="w")
+    root = zarr.open_group(folder / "replay.zarr", mode="w", zarr_format=2)
     root["data/action"], root["meta/episode_ends"] = np.arange(6.0), np.array([3, 6])
     root.create_array("meta/task", shape=(2,), dtype=str)[:] = TASKS
     return folder / "replay.zarr"

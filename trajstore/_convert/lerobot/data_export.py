@@ -156,10 +156,15 @@ def _depth_pictures(frames: Array) -> Any:
     """Frames of uint16 as PNG files, and of float32 as TIFF files."""
     if frames.dtype == np.uint16:
         return _pictures(_image_files(Column("image", "uint16", frames.shape[1:]), frames))
+    return _pictures(map(_tiff_file, frames.reshape(frames.shape[:3])))
+
+
+def _tiff_file(plane: Array) -> bytes:
     with needs_extra("images"):
-        from imagecodecs import tiff_encode
-    planes = frames.reshape(frames.shape[:3])
-    return _pictures(bytes(tiff_encode(plane, compression="deflate")) for plane in planes)
+        from PIL import Image  # The imagecodecs that openpi locks cannot write TIFF.
+    file = io.BytesIO()
+    Image.fromarray(plane).save(file, "TIFF", compression="tiff_adobe_deflate")
+    return file.getvalue()
 
 
 def _image_files(column: Column, rows: Array) -> Array:
