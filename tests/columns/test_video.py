@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -281,3 +282,10 @@ def test_depth_is_never_made_lossy(path, frames):
     store = trajstore.open(path, "x", encodings={"depth": Video()})
     with pytest.raises(trajstore.SchemaError, match="'depth'.*Png"):
         store.append({"depth": frames})
+
+
+def test_encoding_av1_leaves_the_threads_priority_alone(path):
+    before = os.sched_getscheduler(0)
+    store = trajstore.open(path, "x", encodings={"camera": trajstore.Video("av1")})
+    store.append({"camera": np.zeros((3, 64, 64, 3), np.uint8)})
+    assert os.sched_getscheduler(0) == before == os.SCHED_OTHER

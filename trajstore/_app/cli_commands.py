@@ -18,7 +18,7 @@ from trajstore._columns.kinds import kind_of
 from trajstore._convert.csv_file import Sheet
 from trajstore._convert.export import new_path
 from trajstore._convert.lerobot.link import write_link
-from trajstore._display import format_bytes, truncate
+from trajstore._display import format_bytes, format_names, truncate
 from trajstore._read.sizes import sizes
 from trajstore._read.verify import verify as verify_store
 from trajstore.errors import ArgumentError, CorruptionError, needs_extra, storage_errors
@@ -337,7 +337,10 @@ def set_task(args: Namespace) -> Report:
     """Correct the column `task` of some episodes."""
     store = open_store(args, "a")
     store.set_values({episode: {"task": args.task} for episode in args.ids})
-    return summary_report(store)
+    done = {"task": args.task, "episodes": sorted(set(args.ids))}
+    return Report(
+        done, lambda: f"Set the task of {format_names(done['episodes'])} to {args.task!r}"
+    )
 
 
 def delete(args: Namespace) -> Report:

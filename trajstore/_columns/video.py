@@ -20,7 +20,7 @@ from trajstore._columns.codecs import ImageCodec
 from trajstore._columns.malformed import MalformedError
 from trajstore._columns.pyav import BT601, LIMITED_RANGE, Converter, import_av
 from trajstore._columns.schema import Column
-from trajstore._system import THREADS, Lock
+from trajstore._system import THREADS, Lock, keeping_priority
 from trajstore.errors import UnsupportedError
 
 DECODERS = {"h264": "h264", "hevc": "hevc", "av1": "libdav1d", "vp9": "vp9", "mpeg4": "mpeg4"}
@@ -308,6 +308,8 @@ class VideoCodec(ImageCodec):
         context.thread_count = 1
         context.flags |= av.codec.context.Flags.global_header
         context.options = encoder.options | {"crf": str(self.config["crf"])}
+        with keeping_priority():  # Run as root, SVT-AV1 gives its caller real-time priority.
+            context.open()
         return context
 
 

@@ -96,7 +96,7 @@ def check_exportable(
 ) -> Selection:
     """Raise unless the format `holds` every column. Returns the selection with decoded images."""
     if not selection.num_steps:
-        raise ArgumentError(f"there are no steps to export, and {format} opens no empty dataset")
+        raise ArgumentError(f"the view has no steps, and {format} opens no empty dataset")
     selection = replace(selection, undecoded=frozenset())
     if odd := {name: column for name, column in selection.schema.items() if not holds(column)}:
         described = format_names(odd) + f" ({', '.join(dict.fromkeys(map(str, odd.values())))})"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajstore._arrays import Array, Ints, integers
+from trajstore._arrays import Array, Ints, integer
 from trajstore._columns import values
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, expand, flatten
@@ -63,7 +63,7 @@ def set_values(transaction: Transaction, given: Any) -> None:
         raise ArgumentTypeError(
             f"set_values takes {{id: {{column: values}}}}, not {type(given).__name__}"
         )
-    by_id = dict(zip(integers("ids", list(given)).tolist(), given.values(), strict=True))
+    by_id = {integer("an episode's id", key): values for key, values in given.items()}
     source = transaction.source
     while not source.retrying(partial(_attempt, transaction, by_id), source.log.refresh()):
         pass
@@ -138,6 +138,7 @@ def _write_file(
         return transaction.source.read_rows(state, name, np.full(len(rows), segment.id), rows)
 
     steps = {name: read(name, np.arange(segment.rows)) for name in schema}
+    # A segment has the final value of its piece i in the row `~i`.
     finals = {name: read(name, ~np.arange(segment.pieces)) for name in schema if schema[name].final}
     places = zip(_spans(pieces), pieces.row.tolist(), pieces.slot.tolist(), strict=True)
     for (episode, step, stop), row, slot in places:
@@ -160,7 +161,7 @@ def _write_file(
 
 
 def _joined_with(state: State, segment: Segment, file: Segment) -> Segment:
-    """`segment`, with `file` for its columns. A joined file that has no other in use goes."""
+    """`segment`, with `file` for its columns. Joined files that are left with none are dropped."""
     others = state.in_files.keys() - file.columns
     joined = [
         replace(part, columns=tuple(key for key in part.columns if key in others))

@@ -54,7 +54,6 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
         self._tasks = list(self._task_indices)
         tasks = listed["tasks"].to_pylist()
         self._first_tasks = np.array([self._task_indices[own[0]] for own in tasks])
-        self._has_one_task_each = all(len(own) == 1 for own in tasks)
 
         self.delta_indices: dict[str, list[int]] = {}
         if delta_timestamps:
@@ -124,7 +123,7 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
 
         episode_of_step = np.repeat(episodes[:, None], steps.shape[1], axis=1)
         counters = features.counters(self._ends, episode_of_step, steps, self._meta.fps)
-        if "task_index" in keys and self._has_one_task_each:
+        if "task_index" in keys and "task" not in self._steps.columns:
             counters["task_index"] = self._first_tasks[episode_of_step]
         elif "task_index" in keys:
             texts = self._steps.read(["task"], episodes, steps, threads)["task"]

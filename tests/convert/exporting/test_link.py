@@ -34,8 +34,7 @@ def test_a_link_is_the_meta_of_an_export_and_leaves_the_store_alone(path, tmp_pa
     ours, theirs = tmp_path / "link/meta", tmp_path / "export/meta"
     for name in ("stats.json", "tasks.parquet"):
         assert (ours / name).read_bytes() == (theirs / name).read_bytes()
-    for key, feature in features(tmp_path / "export").items():
-        assert feature | {"info": 0} == features(tmp_path / "link")[key] | {"info": 0}
+    assert features(tmp_path / "link") == features(tmp_path / "export")
     listed = pq.read_table(ours / "episodes").to_pydict()
     assert (listed["trajstore/episode"], listed["trajstore/start"]) == ([0, 1, 3], [3, 9, 5])
 

@@ -200,6 +200,15 @@ def test_a_link_outlives_appends_renames_and_compaction_without_a_tag(path, tmp_
     assert_same_items(items(unread), linked)
 
 
+def test_a_link_outlives_corrected_tasks_if_each_episode_has_one(path, tmp_path):
+    store = robot(path, lengths=[9, 7])
+    link(store, tmp_path / "link")
+    store.set_values({0: {"task": "fold"}})
+    store.compact()
+    store.vacuum()
+    assert dataset(tmp_path / "link")[0]["task"] == "tâche 0"
+
+
 def test_a_store_that_is_gone_or_was_made_anew_is_named(path, tmp_path):
     link(robot(path), tmp_path / "link")
     shutil.rmtree(path)

@@ -74,17 +74,17 @@ def _millimetres(name: str, settings: dict[str, Any]) -> Array:
     """Each code's distance: in whole numbers, as LeRobot gives it, if they keep the codes apart."""
     nearest, farthest, shift, use_log = map(settings.get, _SCALE_KEYS)
     shift = shift if use_log else 0
-    ends = np.array(
-        [x if isinstance(x, int | float) else np.nan for x in (nearest, farthest, shift)]
+    nearest, farthest, shift = (
+        x if isinstance(x, int | float) else np.nan for x in (nearest, farthest, shift)
     )
-    low, high = ends[:2] + ends[2]
+    low, high = nearest + shift, farthest + shift
     if use_log is None or not low < high or (use_log and low <= 0):
         raise SchemaError(
             f"{name!r} holds codes of depth, so the metadata's 'depth' needs a range for it, with "
             f"{', '.join(_SCALE_KEYS)}. It has {settings}"
         )
     spread = np.geomspace if use_log else np.linspace
-    exact: Array = 1000 * (spread(low, high, _LEVELS) - ends[2])
+    exact: Array = 1000 * (spread(low, high, _LEVELS) - shift)
     whole: Array = exact.round()
     fits = whole[0] >= 0 and whole[-1] < 1 << 16 and np.diff(whole).all()
     return whole.astype(np.uint16) if fits else exact.astype(np.float32)

@@ -58,10 +58,10 @@ class Description:
         self.selection = selection = export.check_exportable(selection, "LeRobot", features.holds)
         self.notices, self.tasks = Notices(), Tasks(selection)
         self._attrs = [episode_attrs(selection, at) for at in range(selection.num_episodes)]
-        self._general = _dataset_wide_values(selection, self._attrs)
-        self.rate = _check_fps(self._general.get("fps") if fps is None else fps)
+        self._dataset_wide = _dataset_wide_values(selection, self._attrs)
+        self.rate = _check_fps(self._dataset_wide.get("fps") if fps is None else fps)
         _check_clock(selection, float(self.rate))
-        self._general["fps"] = features.as_number(self.rate)
+        self._dataset_wide["fps"] = features.as_number(self.rate)
         has_tasks = self.tasks.column is not None
         self.keys = features.feature_keys(selection, float(self.rate), has_tasks, self.notices)
         """LeRobot's name for each column."""
@@ -100,14 +100,15 @@ class Description:
         _write_json(root / "meta/info.json", self._info(described) | (more_info or {}))
         self.notices.add_list(
             self.tasks.missing,
-            "No text column or attribute is named 'task', so the task is empty in the episodes",
+            "No selected text column and no attribute is named 'task', so the task is empty in the "
+            "episodes",
         )
         _note_losses(selection, self.keys, layout, self.notices)
 
     def _write_episodes(self, root: Path, addresses: list[dict[str, Any]]) -> None:
         """Write the list of episodes. Attributes become further fields, which LeRobot ignores."""
         rows = _episode_rows(self.selection, self.tasks, addresses)
-        attrs = _further_attributes(rows, self._attrs, self._general, self.notices)
+        attrs = _further_attributes(rows, self._attrs, self._dataset_wide, self.notices)
         if not self._layout.is_v21:
             _write_episode_table(
                 root, rows, self._statistics.episode_columns(), attrs, self.notices
@@ -137,7 +138,7 @@ class Description:
         videos = sum(feature["dtype"] == "video" for feature in described.values())
         info = {
             "codebase_version": f"v{layout.version}",
-            "robot_type": self._general.get("robot_type"),
+            "robot_type": self._dataset_wide.get("robot_type"),
             "total_episodes": selection.num_episodes,
             "total_frames": selection.num_steps,
             "total_tasks": len(self.tasks.indices),
@@ -183,9 +184,9 @@ def _check_clock(selection: Selection, fps: float) -> None:
     if conflict := export.rate_conflict(selection, fps):
         name = conflict.column
         raise ArgumentError(
-            f"the export would say {fps:.4g} steps a second, but {name!r} shows "
+            f"the dataset would say {fps:.4g} steps a second, but {name!r} shows "
             f"{conflict.rate:.4g} in episode {conflict.episode_id}. Give the true rate as "
-            f"{keyword('fps')}, and export episodes of other rates apart. If {name!r} is not the "
+            f"{keyword('fps')}, and take episodes of other rates apart. If {name!r} is not the "
             "time of the steps, give it another name with rename_columns"
         )
 
@@ -281,7 +282,7 @@ def _as_column(values: list[Any]) -> Any:
 
     is_unsigned = all(type(x) is int and x >= 0 for x in values) and max(values) >= 2**63
     try:
-        column = pa.array(values, pa.uint64() if is_unsigned else None)  # As seeds are.
+        column = pa.array(values, pa.uint64() if is_unsigned else None)  # Seeds need all 64 bits.
         pyarrow.parquet.write_table(pa.table({"trial": column}), io.BytesIO())
     except (pa.ArrowException, OverflowError, UnicodeError):
         return None

@@ -33,7 +33,10 @@ def from_arrow(key: str, array: Any) -> Any:
 
 
 def clock_starts(selection: Selection, fps: float) -> list[int]:
-    """For each episode, the steps that the store's clock has counted when the export's shows 0."""
+    """For each episode, the store's time at its first step, counted in steps.
+
+    An export's time begins at 0 there, so the times of its annotations are earlier by that much.
+    """
     clock = selection.schema.get("timestamp")
     if clock is None or clock.dtype not in ("float32", "float64") or clock.shape not in ((), (1,)):
         return list(selection.episodes.start.tolist())
@@ -72,7 +75,7 @@ def _as_structs(key: str, annotations: Any, clock_start: int, fps: float) -> Any
 
 
 def _earlier(time: float, steps: int, fps: float) -> float:
-    """`time`, less some steps. LeRobot compares times exactly, so that of a step stays one."""
+    """`time`, less some steps. LeRobot compares times exactly, so a step's time must stay exact."""
     step = round(time * fps)
     is_on_step = np.float32(step / fps) == np.float32(time)
     return (step - steps) / fps if is_on_step else time - steps / fps

@@ -1,8 +1,8 @@
 """A link: a LeRobot dataset that has only `meta/`, and whose steps stay in a store.
 
-`meta/trajstore.json` names the store and the key of each column, and the list of episodes names
-their steps. A step under one key never changes its value, so any version of the store that has
-those steps and keys gives what was linked.
+`meta/trajstore.json` names the store and its columns, and the list of episodes names their steps.
+Columns are named by their keys: a column keeps its key when it is renamed, and gets a new one when
+its values change. So any version of the store that has those steps and keys gives what was linked.
 """
 
 import json
@@ -19,7 +19,7 @@ from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema
 from trajstore._columns.video import Frame
 from trajstore._convert.export import new_path
-from trajstore._convert.lerobot import depth, features, language
+from trajstore._convert.lerobot import depth, language, video_export
 from trajstore._convert.lerobot.exporter import Description
 from trajstore._display import format_names, progress_bar
 from trajstore._format import versions
@@ -42,7 +42,7 @@ STORAGE_FORMAT = "trajstore"
 ID_COLUMN, START_COLUMN = "trajstore/episode", "trajstore/start"
 """In the list of episodes: each one's id in the store, and the number of its first step."""
 CLOCK_COLUMN = "trajstore/clock_start"
-"""In that list: the steps by which an episode's annotations lie earlier than in the store."""
+"""In that list: each episode's `language.clock_starts`."""
 
 _FILE = "meta/trajstore.json"
 
@@ -56,8 +56,8 @@ class LinkRecord:
     store: str
     """The id that the store got when it was made."""
     commit: int
-    keys: dict[str, str]
-    """The key of the column behind each feature, and behind `task` if that is a column."""
+    column_keys: dict[str, str]
+    """For each feature, and for `task` if that changes within an episode."""
     sizes: dict[str, tuple[int, int]]
     """The height and width of each feature that is resized."""
     depths: dict[str, dict[str, Any]]
@@ -78,24 +78,29 @@ class LinkRecord:
 
 
 def write_link(selection: Selection, dest: PathLike, fps: float | None) -> None:
-    dataset = Description(selection, fps)
-    selection, episodes = dataset.selection, selection.episodes
-    names = {key: name for name, key in dataset.keys.items()}
-    if dataset.tasks.column:
-        names["task"] = dataset.tasks.column
+    description = Description(selection, fps)
+    selection, episodes = description.selection, selection.episodes
+    names = {feature: name for name, feature in description.keys.items()}
     _check_readable_without_trust(selection, list(names.values()))
-    clock_starts = language.clock_starts(selection, float(dataset.rate))
+    clock_starts = language.clock_starts(selection, float(description.rate))
     addresses = [
         dict(zip((ID_COLUMN, START_COLUMN, CLOCK_COLUMN), row, strict=True))
         for row in zip(episodes.id.tolist(), episodes.start.tolist(), clock_starts, strict=True)
     ]
     with new_path(dest) as root:
         with progress_bar(dest, selection.num_steps, "steps") as bar:
-            dataset.scan(bar, by_episode=False)
-        videos = {name: info for name in dataset.keys if (info := _video_info(dataset, name))}
-        dataset.write_meta(root, videos, addresses, {"storage_format": STORAGE_FORMAT})
+            description.scan(bar, by_episode=False)
+        # The list of episodes has their tasks, so correcting those in the store breaks no link.
+        if description.tasks.column and any(
+            len(tasks) > 1 for tasks in description.tasks.of_episodes
+        ):
+            names["task"] = description.tasks.column
+        videos = {
+            name: info for name in description.keys if (info := _video_info(description, name))
+        }
+        description.write_meta(root, videos, addresses, {"storage_format": STORAGE_FORMAT})
         (root / _FILE).write_text(json.dumps(asdict(_record(selection, names)), indent=4))
-    dataset.notices.log()
+    description.notices.log()
 
 
 def _check_readable_without_trust(selection: Selection, names: list[str]) -> None:
@@ -105,9 +110,9 @@ def _check_readable_without_trust(selection: Selection, names: list[str]) -> Non
     read_block(replace(selection, source=untrusted), schema, 0, 1)
 
 
-def _video_info(dataset: Description, name: str) -> dict[str, Any] | None:
+def _video_info(description: Description, name: str) -> dict[str, Any] | None:
     """The `info` of a camera that an export would write as video. LeRobot gives those as uint8."""
-    selection = dataset.selection
+    selection = description.selection
     column = selection.schema[name]
     if not kind_of(column).has_files or name in selection.sizes or column.bgr:
         return None
@@ -117,13 +122,7 @@ def _video_info(dataset: Description, name: str) -> dict[str, Any] | None:
     stream = first.group.stream
     if column.shape != (stream.height, stream.width, 3):
         return None
-    return {
-        "video.height": stream.height,
-        "video.width": stream.width,
-        "video.codec": stream.codec,
-        "video.fps": features.as_number(dataset.rate),
-        "video.channels": 3,
-    }
+    return video_export.video_info(first.group, description.rate)
 
 
 def _record(selection: Selection, names: dict[str, str]) -> LinkRecord:
@@ -136,11 +135,13 @@ def _record(selection: Selection, names: dict[str, str]) -> LinkRecord:
         ),
         store=state.store,
         commit=state.number,
-        keys={feature: state.key_of(name) for feature, name in names.items()},
+        column_keys={feature: state.key_of(name) for feature, name in names.items()},
         sizes={
-            key: selection.sizes[name] for key, name in names.items() if name in selection.sizes
+            feature: selection.sizes[name]
+            for feature, name in names.items()
+            if name in selection.sizes
         },
-        depths={key: depths[name] for key, name in names.items() if name in depths},
+        depths={feature: depths[name] for feature, name in names.items() if name in depths},
         cache_bytes=options.cache_bytes,
         disk_cache=options.disk_cache,
         disk_cache_bytes=options.disk_cache_bytes,
@@ -174,7 +175,7 @@ class LinkedSteps:
         self._source.expect_workers()
 
         name_of_key = {state.key_of(name): name for name in state.schema}
-        self._names = {feature: name_of_key[key] for feature, key in record.keys.items()}
+        self._names = {feature: name_of_key[key] for feature, key in record.column_keys.items()}
         sizes = {self._names[feature]: size for feature, size in record.sizes.items()}
         schema = Selection(self._source, state, sizes=sizes).schema
         self.columns: Schema = {feature: schema[name] for feature, name in self._names.items()}
@@ -237,6 +238,7 @@ class LinkedSteps:
     def _versions(self) -> Iterator[State]:
         """The versions that may have the linked steps. Tags come first, as no edit harms them."""
         files, newest, commit = self._source.log.files, self._source.log.state, self._record.commit
+        # A tag that lies farther from the link has seen more edits, so only the nearest two count.
         tagged = sorted(tag.number for tag in newest.tags.by_name.values())
         before = [number for number in tagged if number < commit][-1:]
         after = [number for number in tagged if number >= commit][:1]
@@ -247,7 +249,9 @@ class LinkedSteps:
             yield versions.load_version(files, newest, commit)
 
     def _lost_features(self, state: State) -> list[str]:
-        return [feature for feature, key in self._record.keys.items() if key not in state.stored]
+        return [
+            feature for feature, key in self._record.column_keys.items() if key not in state.stored
+        ]
 
     def _lost_episodes(self, state: State) -> Ints:
         ends = np.stack([self._starts, self._starts + self._lengths - 1], axis=1)

@@ -19,7 +19,7 @@ from trajstore._read.selection import Selection, read_rows, rows_per_block
 from trajstore._read.stats import MAX_ELEMENTS, Summary
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_SAMPLED_FRAMES = 256  # Of each camera. Its episodes share as many again.
+_SAMPLED_FRAMES = 256  # Of each camera: once for the dataset, and once spread over its episodes.
 _LEAST_FRAMES_OF_EPISODE = 4
 _SAMPLED_SIDE = 150
 _JOINED_BYTES = 1 << 20  # Short episodes are joined, since each `Summary.add` has a fixed cost.
@@ -84,7 +84,7 @@ class Statistics:
         return {name: nested_lists(np.stack(values)) for name, values in columns.items()}
 
     def _new_summaries(self) -> dict[str, Summary]:
-        # LeRobot pools all axes but the last, and cannot add a recording's statistics to others.
+        # LeRobot pools all axes but the last. To record onto an export, it needs the same shapes.
         shapes = {self._keys[name]: column.shape[-1:] for name, column in self._numbers.items()}
         shapes |= dict.fromkeys(features.OWN_COLUMNS, ())
         return {key: Summary(shape or (1,)) for key, shape in shapes.items()}

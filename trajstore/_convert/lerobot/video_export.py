@@ -161,16 +161,7 @@ class _CameraWriter:
         path = features.new_file(self._root, self._layout.video_path, self._number, self._key)
         self.folders.add(path.parent)
         self._file = file = Mp4(path, first.group, self._rate)
-        self.info = self.info or {
-            "video.height": stream.height,
-            "video.width": stream.width,
-            "video.codec": stream.codec,
-            "video.pix_fmt": file.pixel_format,
-            "video.is_depth_map": False,
-            "video.fps": features.as_number(self._rate),
-            "video.channels": 3,
-            "has_audio": False,
-        }
+        self.info = self.info or video_info(first.group, self._rate)
         return file
 
     def close(self) -> None:
@@ -230,6 +221,20 @@ def _open_empty_video(codec: str) -> Any:
         "<4sHH4sHHII8x", b"DKIF", version, size, _IVF_TAGS[codec], side, side, *rate
     )
     return import_av().open(io.BytesIO(header), "r", "ivf")
+
+
+def video_info(first: PacketGroup, rate: Fraction) -> dict[str, Any]:
+    """The `info` of a camera's entry in `meta/info.json`."""
+    return {
+        "video.height": first.stream.height,
+        "video.width": first.stream.width,
+        "video.codec": first.stream.codec,
+        "video.pix_fmt": _pixel_format(first),
+        "video.is_depth_map": False,
+        "video.fps": features.as_number(rate),
+        "video.channels": 3,
+        "has_audio": False,
+    }
 
 
 def _pixel_format(group: PacketGroup) -> str:
