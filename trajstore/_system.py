@@ -134,12 +134,12 @@ def in_parallel(
 ) -> list[Result]:
     """`list(map(function, tasks))` for CPU-bound tasks, on threads that end with the call."""
     worthwhile = len(tasks) // 2  # A thread is worth starting only for two tasks or more.
-    return _map_on_threads(function, tasks, min(threads, worthwhile))
+    return on_threads(function, tasks, min(threads, worthwhile))
 
 
 def concurrently(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
     """`list(map(function, tasks))` for tasks that mostly wait, such as requests to a server."""
-    return _map_on_threads(function, tasks, min(REQUESTS, len(tasks)))
+    return on_threads(function, tasks, min(REQUESTS, len(tasks)))
 
 
 def map_tasks(
@@ -149,7 +149,7 @@ def map_tasks(
     return concurrently(function, tasks) if at_once else list(map(function, tasks))
 
 
-def _map_on_threads(
+def on_threads(
     function: Callable[[Task], Result], tasks: Sequence[Task], threads: int
 ) -> list[Result]:
     """Run the tasks on `threads` threads, of which the calling thread is one.

@@ -17,7 +17,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import trajstore
 from tests.episodes import episode, filled
 from trajstore._format.table import Table
-from trajstore._train.sampler import epoch_numbers, generator_for, permute
+from trajstore._train.sampler import epoch_numbers
+from trajstore._train.shuffling import generator_for, permute
 from trajstore._train.slices import Population, Slices, Window
 from trajstore.torch import Mixture, PrioritizedSampler, SliceDataset, SliceLoader, SliceSampler
 
@@ -231,7 +232,7 @@ def test_a_state_can_be_saved_after_its_episodes_have_gone_and_loads_without_che
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"order": "shuffle"}, "'shuffled', 'sequential', not 'shuffle'"),
+        ({"order": "shuffle"}, "'blocks', 'sequential', not 'shuffle'"),
         ({"batch_size": 0}, "batch_size"),
         ({"batch_size": None}, "batch_size or a sampler"),
         ({"rank": 2, "world_size": 2}, "rank must be from 0 to 1"),

@@ -45,5 +45,15 @@ def gather(
         fetch: Gives the bytes of each (column, array, offset, size). Without it, files are read.
     """
 
-def take(rows: Ints, copies: list[tuple[Array, Array]], threads: int, /) -> None:
-    """For each (source, out), copy the `rows` of the source into the out."""
+def take(
+    rows: Ints,
+    copies: list[tuple[Array, Array]],
+    threads: int,
+    out_rows: Ints = ...,
+    out_count: int = ...,
+    /,
+) -> None:
+    """For each (source, out), copy the `rows` of the source into the out.
+
+    They fill it in order, unless `out_rows` says where each goes among its `out_count` rows.
+    """

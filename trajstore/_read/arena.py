@@ -3,21 +3,16 @@
 Every cached column is one array with the same layout: segment after segment, each with its final
 values reversed in front of its rows, so that `base + row` finds both kinds of address.
 
-To share it (Linux only), the parent makes an anonymous file, which takes no memory until it is
-written. The file has a counter for each column of each segment, and then the columns. A worker
-decodes a segment's rows under a lock on their counter, so that each is decoded once.
+To share it, the parent makes a `MemoryFile` that has a counter for each column of each segment, and
+then the columns. A worker decodes a segment's rows under a lock on their counter, so that each is
+decoded once.
 """
 
-import ctypes
-import mmap
-import os
 import struct
-import sys
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Self
-from uuid import uuid4
 
 import numpy as np
 
@@ -26,17 +21,27 @@ from trajstore._columns.schema import Column
 from trajstore._format import compiled
 from trajstore._format.manifest import Segment
 from trajstore._format.state import State
-from trajstore._system import IS_WINDOWS
-
-if not IS_WINDOWS:
-    import fcntl
+from trajstore._read.memory_file import FileAddress, MemoryFile, whole_pages
 
 _COUNTER = struct.Struct("I")
-_IS_LINUX = sys.platform == "linux" and not IS_WINDOWS
 
-# A Python that was built for old systems, as conda's and uv's are, may lack Linux's own names.
-_MFD_CLOEXEC = 1
-_F_OFD_SETLKW = 38
+
+def take_rows(
+    rows: Ints, copies: list[tuple[Array, Array]], threads: int, places: Ints | None = None
+) -> None:
+    """For each (values, out), copy `rows`, `[n, T]`, into all slices of `out` or into `places`."""
+    if not compiled.IN_USE:
+        for values, out in copies:
+            if places is None:
+                values.take(rows, 0, out, "clip")  # The default mode would copy `out`.
+            else:
+                out[places] = values[rows]
+    elif places is None:
+        compiled._native.take(rows, copies, threads)
+    else:
+        slices, length = copies[0][1].shape[:2]
+        out_rows = places[:, None] * length + np.arange(length)
+        compiled._native.take(rows, copies, threads, out_rows, slices * length)
 
 
 def cached_rows(segment: Segment) -> int:
@@ -83,11 +88,7 @@ class Arena:
         ids, bases = self._lookup
         rows = bases[ids.searchsorted(segment)] + row
         copies = [(self.columns[name].values, out) for name, out in outs.items()]
-        if compiled.IN_USE:
-            compiled._native.take(rows, copies, threads)
-        else:
-            for values, out in copies:
-                values.take(rows, 0, out, "clip")  # The default mode would copy `out`.
+        take_rows(rows, copies, threads)
 
     def place(self, segments: Collection[Segment]) -> bool:
         """Reserve rows for those `segments` that have none. Returns whether there was room."""
@@ -130,9 +131,7 @@ class Arena:
 class SharedColumns:
     """The layout of the parent's shared file. Its pickle lets a worker on this machine find it."""
 
-    parent_pid: int
-    descriptor: int
-    name: str
+    address: FileAddress
     segments: dict[int, int]
     """Each segment's position, by id. Their rows are laid out in that order."""
     rows: int
@@ -144,21 +143,17 @@ class SharedColumns:
     def create(cls, state: State, budget: int) -> Self | None:
         """A file for the columns that fit the `budget`. None if none does, or this is not Linux."""
         offsets, size = {}, 0
-        counter_bytes = _round_up_to_pages(_COUNTER.size * len(state.segments))
+        counter_bytes = whole_pages(_COUNTER.size * len(state.segments))
         for name, column in state.stored.items():
             value_bytes = column._row_bytes * state.segment_rows
             if column._is_array and 0 < value_bytes <= budget:
                 offsets[name] = size, size + counter_bytes
-                size += counter_bytes + _round_up_to_pages(value_bytes)
-        if not offsets or not _IS_LINUX:
+                size += counter_bytes + whole_pages(value_bytes)
+        if not offsets or (file := MemoryFile.create(size)) is None:
             return None
-        name = f"trajstore-{uuid4().hex}"
-        descriptor = _create_memory_file(name)
-        os.ftruncate(descriptor, size)
         positions = {key: position for position, key in enumerate(state.segments)}
-        keys = frozenset(state.stored)
-        shared = cls(os.getpid(), descriptor, name, positions, state.segment_rows, keys, offsets)
-        weakref.finalize(shared, os.close, descriptor)
+        shared = cls(file.address, positions, state.segment_rows, frozenset(state.stored), offsets)
+        weakref.finalize(shared, lambda _: None, file)  # The file stays open while `shared` lives.
         return shared
 
     def is_for(self, state: State) -> bool:
@@ -167,59 +162,26 @@ class SharedColumns:
 
     def attach(self) -> "SharedFile | None":
         """Open the file in a worker. None if the parent is on another machine, or has closed it."""
-        for process in ("self", self.parent_pid):  # A forked worker has inherited the descriptor.
-            path = f"/proc/{process}/fd/{self.descriptor}"
-            try:
-                if self.name in os.readlink(path):
-                    return SharedFile(self, os.open(path, os.O_RDWR))
-            except OSError:
-                continue
-        return None
+        file = MemoryFile.attach(self.address)
+        return None if file is None else SharedFile(self, file)
 
 
 class SharedFile:
     """One worker's handle on the shared file."""
 
-    def __init__(self, shared: SharedColumns, descriptor: int) -> None:
-        self._shared, self._descriptor = shared, descriptor
-        weakref.finalize(self, os.close, descriptor)
+    def __init__(self, shared: SharedColumns, file: MemoryFile) -> None:
+        self._shared, self._file = shared, file
 
     def values(self, name: str, column: Column) -> Array:
         """A column of the file, mapped into memory."""
-        rows, (_, offset) = self._shared.rows, self._shared.offsets[name]
-        memory = mmap.mmap(self._descriptor, rows * column._row_bytes, offset=offset)
-        return np.frombuffer(memory, column._array_dtype).reshape(rows, *column.shape)
+        _, offset = self._shared.offsets[name]
+        return self._file.array(offset, (self._shared.rows, *column.shape), column._array_dtype)
 
     def advance(self, name: str, segment: Segment, fill: Callable[[int], int]) -> int:
-        """As `Arena.advance`, counting the rows of all workers. A killed worker's lock is freed."""
+        """As `Arena.advance`, counting the rows of all workers."""
         counter = self._shared.offsets[name][0] + _COUNTER.size * self._shared.segments[segment.id]
-        try:
-            self._lock(counter, fcntl.F_WRLCK)
-            [filled] = _COUNTER.unpack(os.pread(self._descriptor, _COUNTER.size, counter))
+        with self._file.locked(counter):
+            [filled] = _COUNTER.unpack(self._file.read(counter, _COUNTER.size))
             filled = fill(filled)
-            os.pwrite(self._descriptor, _COUNTER.pack(filled), counter)
-        finally:
-            self._lock(counter, fcntl.F_UNLCK)
+            self._file.write(counter, _COUNTER.pack(filled))
         return int(filled)
-
-    def _lock(self, byte: int, kind: int) -> None:
-        """Lock or unlock one byte of the file.
-
-        `lockf` would report a deadlock when threads of two processes wait for each other's locks.
-        """
-        fcntl.fcntl(self._descriptor, _F_OFD_SETLKW, struct.pack("hhqqq", kind, 0, byte, 1, 0))
-
-
-def _create_memory_file(name: str) -> int:
-    """`os.memfd_create`, taken from the C library."""
-    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
-    if create is None:
-        raise OSError("the C library has no memfd_create")
-    descriptor: int = create(name.encode(), _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), "memfd_create failed")
-    return descriptor
-
-
-def _round_up_to_pages(size: int) -> int:
-    return -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY

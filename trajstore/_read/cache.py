@@ -7,7 +7,6 @@ import os
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 
 import numpy as np
 
@@ -72,8 +71,8 @@ class DecodedCache:
     def share(self, state: State) -> None:
         """Set up shared memory for workers that are about to start."""
         if self.shared is None or not self.shared.is_for(state):
-            with suppress(OSError):  # Each worker then has a cache of its own.
-                self.shared = SharedColumns.create(state, self._budget)
+            # If there can be none, each worker has a cache of its own.
+            self.shared = SharedColumns.create(state, self._budget)
 
     def warm(self, state: State, segments: set[int]) -> None:
         """Begin to decode the cached columns of new segments, before a batch misses them."""
@@ -172,7 +171,7 @@ class DecodedCache:
     def _can_share(self, state: State, even_if_attached: bool = False) -> bool:
         """Whether this is a worker whose parent set up shared memory for `state`."""
         shared = self.shared
-        if shared is None or shared.parent_pid == os.getpid():
+        if shared is None or shared.address.pid == os.getpid():
             return False
         return (even_if_attached or not self._arena.attachment) and shared.is_for(state)
 

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from trajstore._arrays import Array, Ints, memory_limit, ranges
+from trajstore._arrays import Array, Ints, memory_limit, ranges, run_starts
 from trajstore._columns import values
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema, ancestors, expand, flatten, nest
 from trajstore._read.source import Allocate, Options, allocate
+from trajstore._train.block_groups import Reach
 from trajstore._train.framework import Framework
 from trajstore._train.slices import Draw, StoreColumns, Whole, Window
 from trajstore.errors import ArgumentError, TooLargeError
@@ -51,7 +52,7 @@ def check_fits(
 
 
 class Gatherer(Protocol):
-    """The part of `Source` that a layout uses. A replay buffer's tail has it too."""
+    """The part of `Source` that a layout uses. A replay buffer's tail and blocks have it too."""
 
     @property
     def options(self) -> Options: ...
@@ -144,6 +145,19 @@ class BatchLayout:
         """The memory that it takes to draw and read one slice, or one step of whole episodes."""
         steps = max([self._length, *map(len, self._offsets.values())])
         return self.slice_bytes + _DRAW_BYTES + _ADDRESS_BYTES * steps
+
+    def reaches(self, sticks_out: bool) -> list[Reach]:
+        """The steps that a slice reads of each column of numbers."""
+        found = []
+        timings = self._timings_sticking_out if sticks_out else self._timings_inside
+        for timing, columns in timings.items():
+            steps = self._slice_steps if timing.offsets is None else np.array(timing.offsets)
+            steps = np.union1d(steps, steps + timing.has_next)
+            firsts = run_starts(steps - np.arange(len(steps)))
+            intervals = np.stack([steps[firsts], steps[np.append(firsts[1:], 0) - 1]], axis=1)
+            if numbers := {name: x for name, x in columns.items() if x._is_array and x._row_bytes}:
+                found.append(Reach(numbers, intervals, timing.has_final))
+        return found
 
     @cached_property
     def _slice_steps(self) -> Ints:

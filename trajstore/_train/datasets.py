@@ -16,7 +16,8 @@ from trajstore._format.versions import load_version
 from trajstore._read.selection import Selection
 from trajstore._read.source import Allocate, retry
 from trajstore._system import THREADS, Lock
-from trajstore._train.batch import BatchLayout, Leaves, check_fits
+from trajstore._train.batch import BatchLayout, Gatherer, Leaves, check_fits
+from trajstore._train.block_groups import BlockGatherer, BlockGroup
 from trajstore._train.framework import NUMPY
 from trajstore._train.shared_integer import SharedInteger
 from trajstore._train.slices import (
@@ -55,6 +56,8 @@ class BatchDataset(ABC):
     """
 
     _framework = NUMPY
+    _members: "tuple[ViewDataset, ...]"
+    """Those of a mixture, or else the dataset itself."""
 
     @property
     @abstractmethod
@@ -74,7 +77,7 @@ class BatchDataset(ABC):
     def _gather(self, request: Request, empty: Allocate, threads: int) -> Any:
         """Read a request, on up to `threads` threads, into arrays that `empty` allocates."""
 
-    def _batches_per_gather(self, batch_size: int) -> int:
+    def _batches_per_gather(self, batch_size: int, from_blocks: bool) -> int:
         """How many batches are best gathered together, to spread Python's overhead."""
         return 1
 
@@ -121,6 +124,8 @@ class ViewDataset(BatchDataset):
     """A dataset of the slices that a `Window` cuts from the episodes of one view."""
 
     _current: DatasetSnapshot
+    _groups_in_use: Sequence[BlockGroup | None] = ()
+    """In a worker, the last draw's groups of blocks, which stay attached for the next draw."""
 
     def __init__(
         self,
@@ -228,6 +233,10 @@ class ViewDataset(BatchDataset):
         return self._current
 
     @property
+    def _members(self) -> "tuple[ViewDataset, ...]":  # type: ignore[override]
+        return (self,)
+
+    @property
     def _gathers_final_batch(self) -> bool:
         return self._transform is None
 
@@ -256,9 +265,17 @@ class ViewDataset(BatchDataset):
         def read(draw: Draw) -> tuple[BatchLayout, Leaves]:
             columns = draw.columns if draw.state is None else StoreColumns.of(draw.state)
             layout = self._layout_for(columns)
-            return layout, layout.read(self._source, draw, empty, threads)
+            return layout, layout.read(self._gatherer(draw), draw, empty, threads)
 
         return retry(read, draw, self._replacement)
+
+    def _gatherer(self, draw: Draw) -> Gatherer:
+        if not draw.groups or draw.group_of_slice is None:
+            return self._source
+        if is_worker := self._framework.worker() is not None:
+            self._groups_in_use = draw.groups
+        threads = 1 if is_worker else THREADS
+        return BlockGatherer(self._source, draw.groups, draw.group_of_slice, threads)
 
     def _replacement(self, draw: Draw) -> Draw | None:
         """The draw to try after `draw` has failed, if a later commit may be the cause."""
@@ -277,7 +294,7 @@ class ViewDataset(BatchDataset):
         if 2 * is_intact.sum() >= len(is_intact):
             survivors = generator.choice(np.flatnonzero(is_intact), len(is_intact))
             rows = np.where(is_intact, np.arange(len(is_intact)), survivors)
-            return replace(draw.take(rows), commit=state.number, state=state)
+            return replace(draw.take(rows), commit=state.number, state=state, groups=())
         snapshot = self.refresh()._snapshot
         snapshot.check_not_empty()
         uniforms = generator.random((len(is_intact), UNIFORMS_PER_SLICE))
@@ -364,13 +381,15 @@ class SliceDataset(ViewDataset):
                 f"{draw.firsts[row]} to {draw.stops[row]}"
             )
 
-    def _batches_per_gather(self, batch_size: int) -> int:
-        return self._batches_per_gather_of(self._layout_for(), batch_size)
+    def _batches_per_gather(self, batch_size: int, from_blocks: bool) -> int:
+        return self._batches_per_gather_of(self._layout_for(), batch_size, from_blocks)
 
-    def _batches_per_gather_of(self, layout: BatchLayout, batch_size: int) -> int:
+    def _batches_per_gather_of(
+        self, layout: BatchLayout, batch_size: int, from_blocks: bool = False
+    ) -> int:
         """`_batches_per_gather` for a layout. Frames and remote files gain nothing from more."""
         has_frames = any(kind_of(column).has_files for column in layout.schema.values())
-        if has_frames or self._source.storage.is_remote:
+        if has_frames or (self._source.storage.is_remote and not from_blocks):
             return 1
         batch_bytes = max(batch_size * layout.slice_bytes, 1)
         return max(1, min(_MAX_GATHER_BATCHES, _MAX_GATHER_BYTES // batch_bytes))

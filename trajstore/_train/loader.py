@@ -38,7 +38,7 @@ class SliceLoader:
     Args:
         dataset: A `SliceDataset`, an `EpisodeDataset` or a `Mixture`.
         batch_size, order, seed, num_batches, follow: As for `SliceSampler`.
-        rank, world_size, batch_steps, group_by_length: As for `SliceSampler`.
+        rank, world_size, batch_steps, group_by_length, window_bytes: As for `SliceSampler`.
         sampler: In their place, a `SliceSampler` or `PrioritizedSampler` of the same dataset.
         device: Where the tensors should be, by default the CPU. They keep their dtype, so frames
             travel as uint8, and "mps" refuses float64. In `trajstore.torch` only.
@@ -61,6 +61,7 @@ class SliceLoader:
         world_size: int | None = None,
         batch_steps: int | None = None,
         group_by_length: bool | None = None,
+        window_bytes: int | None = None,
         sampler: SliceSampler | None = None,
         device: Any = None,
         pin_memory: bool | None = None,
@@ -75,6 +76,7 @@ class SliceLoader:
             "world_size": world_size,
             "batch_steps": batch_steps,
             "group_by_length": group_by_length,
+            "window_bytes": window_bytes,
         }
         given = {name: value for name, value in options.items() if value is not None}
         if sampler is None:
@@ -104,7 +106,8 @@ class SliceLoader:
     def __iter__(self) -> Iterator[Any]:
         sampler, per_request = self._sampler, 1
         if sampler._can_prefetch and not sampler._follow and not self._transfer.pins_memory:
-            per_request = self._dataset._batches_per_gather(sampler._batch_size)
+            from_blocks = sampler._order == "blocks"
+            per_request = self._dataset._batches_per_gather(sampler._batch_size, from_blocks)
         return sampler._run_epoch(self._batches, per_request)
 
     def sample(self, batch_size: int | None = None) -> Any:

@@ -26,7 +26,7 @@ from trajstore._read.source import Options, Source, allocate, retry
 from trajstore._system import THREADS, Lock
 from trajstore._train.batch import BatchLayout, Leaves, check_fits
 from trajstore._train.datasets import SliceDataset, apply_transform
-from trajstore._train.sampler import generator_for
+from trajstore._train.shuffling import generator_for
 from trajstore._train.slices import Draw, StoreColumns, Window
 from trajstore._write.flusher import WriterSnapshot
 from trajstore._write.reset_rows import Autoreset

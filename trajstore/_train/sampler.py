@@ -12,47 +12,49 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.random import PCG64
 
-from trajstore._arrays import Floats, Ints, hash64, integer
+from trajstore._arrays import Floats, Ints, integer, whole_number
 from trajstore._display import format_names
 from trajstore._read.selection import Selection, digest_of
 from trajstore._train.batch import check_fits
+from trajstore._train.block_order import WINDOW_BYTES, BlockOrder
 from trajstore._train.datasets import BatchDataset
 from trajstore._train.fingerprint import has_fingerprint
 from trajstore._train.framework import Framework
-from trajstore._train.slices import UNIFORMS_PER_SLICE, DatasetSnapshot, Picks, Request, Whole
+from trajstore._train.shuffling import generator_for, permute
+from trajstore._train.slices import (
+    UNIFORMS_PER_SLICE,
+    DatasetSnapshot,
+    Picks,
+    Request,
+    StoreColumns,
+    Whole,
+)
 from trajstore.errors import ArgumentError, ArgumentTypeError
 
 Batch = TypeVar("Batch")
 
 _ENDLESS_ORDERS = ("random", "random_episode")
-_FINITE_ORDERS = ("shuffled", "sequential")
+_FINITE_ORDERS = ("shuffled", "blocks", "sequential")
 _ORDERS = _ENDLESS_ORDERS + _FINITE_ORDERS
 
 # The first counter of a random generator says what it is for.
-_BATCH, _SHUFFLE, _SAMPLE = range(3)
+_BATCH, _SHUFFLE, _SAMPLE, _BLOCK_ORDER = range(4)
 
 _STORE_ID = re.compile(r"store (\w+) in ")  # As `_identity` writes it.
 
 _MAX_WORLD_SIZE = 1 << 31
-_FEISTEL_ROUNDS = 4
-_MAX_SHUFFLED_TABLE = 4096  # Up to this size, shuffling a table is faster than a Feistel network.
 _PLAN_BYTES = 200  # The peak memory of planning an epoch, for each episode.
 _SIMILAR_LENGTHS = 1.04
 """Lengths within this ratio count as equal, so that grouped batches differ from epoch to epoch."""
 _MAX_PADDING = 0.05
 """The share of `batch_steps` that a grouped batch may spend on padding before it ends early."""
-
-
-def generator_for(seed: int, *counters: int, skipped: int = 0) -> np.random.Generator:
-    """An independent generator for `seed` and `counters`, advanced past `skipped` slices."""
-    bits = PCG64(np.random.SeedSequence(seed, spawn_key=counters))
-    return np.random.Generator(bits.advance(skipped * UNIFORMS_PER_SLICE) if skipped else bits)
 
 
 def _batches_in_epoch(count: int, batch_size: int, world_size: int) -> int:
@@ -67,31 +69,6 @@ def epoch_numbers(count: int, batches: range, batch_size: int, rank: int, world_
     first = batches.start * batch_size * world_size + rank
     stop = min(batches.stop * batch_size * world_size, count)
     return np.arange(first, stop, world_size) if first < count else np.array([first % count])
-
-
-def permute(numbers: Ints, count: int, generator: np.random.Generator) -> Ints:
-    """Where a random permutation of `range(count)` sends `numbers`, without computing the rest.
-
-    A Feistel network permutes all numbers of a given bit width. Applying it again to each result
-    that is too large, until it fits, permutes the numbers below `count`.
-    """
-    if count <= _MAX_SHUFFLED_TABLE:
-        return generator.permutation(count)[numbers]
-    bits = (count - 1).bit_length()
-    keys = generator.integers(2**62, size=_FEISTEL_ROUNDS).tolist()
-
-    def feistel(values: Ints) -> Ints:
-        low, high = bits // 2, bits - bits // 2
-        for key in keys:
-            right = values & ((1 << low) - 1)
-            left = (values >> low) ^ (hash64(right + key) >> (64 - high)).view(np.int64)
-            values, low, high = (right << high) | left, high, low
-        return values
-
-    result = feistel(numbers)
-    while len(outside := np.flatnonzero(result >= count)):
-        result[outside] = feistel(result[outside])
-    return result
 
 
 class EpochPlan(NamedTuple):
@@ -187,7 +164,8 @@ class SliceSampler:
         dataset: A `SliceDataset`, an `EpisodeDataset` or a `Mixture`.
         batch_size: The slices or episodes in a batch of one rank.
         order: "random" is uniform over slices, and "random_episode" draws an episode first; both
-            have no end. "shuffled" and "sequential" give each slice once an epoch.
+            have no end. "shuffled", "blocks" and "sequential" give each slice once an epoch.
+            "blocks" is random within a window, and fetches and decodes each step about once.
         seed: The same on every rank.
         num_batches: The batches in an epoch, in place of what the order would give.
         follow: Refresh the dataset before each draw or, if the order is finite, each epoch.
@@ -196,6 +174,8 @@ class SliceSampler:
         batch_steps: Fill each batch with whole episodes up to this many steps, padding included.
             `batch_size` is then a second limit, and may be left out. The order must be finite.
         group_by_length: Put whole episodes of similar length in a batch. The order must be finite.
+        window_bytes: For "blocks", the memory for decoded steps, by default 1 GiB for each rank.
+            A larger window mixes better.
     """
 
     _can_prefetch = True
@@ -216,6 +196,7 @@ class SliceSampler:
         world_size: int | None = None,
         batch_steps: int | None = None,
         group_by_length: bool = False,
+        window_bytes: int | None = None,
     ) -> None:
         if not isinstance(dataset, BatchDataset):
             raise ArgumentTypeError(
@@ -224,6 +205,12 @@ class SliceSampler:
             )
         if order not in _ORDERS:
             raise ArgumentError(f"the order must be one of {format_names(_ORDERS)}, not {order!r}")
+        if window_bytes is not None and order != "blocks":
+            raise ArgumentError(f"window_bytes is for order='blocks', not {order!r}")
+        window_bytes = WINDOW_BYTES if window_bytes is None else window_bytes
+        self._window_bytes = whole_number("window_bytes", window_bytes, least=1)
+        if order == "blocks" and dataset._snapshot.population.episode_window:
+            order = "shuffled"  # A whole episode is a block already.
         self._dataset, self._order, self._follow = dataset, order, bool(follow)
         if batch_size is None and batch_steps is None:
             raise ArgumentTypeError("give a batch_size or, for whole episodes, batch_steps")
@@ -305,10 +292,14 @@ class SliceSampler:
         snapshot = self._dataset._snapshot
         members = zip(snapshot.selections, snapshot.population.members, strict=True)
         dataset = [f"store {view.state.store} in {slices.window}" for view, slices in members]
+        order = self._order if self._grouping is None else f"{self._order}, {self._grouping}"
+        if order == "blocks":  # The size of a slice decides that of a block.
+            sizes = [member._layout_for().slice_bytes for member in self._dataset._members]
+            order = f"blocks, of slices of {sizes} bytes, with window_bytes={self._window_bytes}"
         return {
             "sampler": type(self)._name,
             "dataset": f"{', '.join(dataset)}, weights {snapshot.population.weights}",
-            "order": self._order if self._grouping is None else f"{self._order}, {self._grouping}",
+            "order": order,
             "batch_size": self._batch_size,
             "world_size": self._world_size,
         }
@@ -336,7 +327,7 @@ class SliceSampler:
                 requests = self._requests(epoch, first, per_request)
             else:
                 requests = self._grouped_requests(self._grouping, epoch, first)
-            with closing(load(requests)) as batches:
+            with closing(requests), closing(load(requests)) as batches:
                 for delivered, batch in enumerate(batches, first + 1):
                     self._epoch, self._position = epoch, delivered
                     yield batch
@@ -355,22 +346,28 @@ class SliceSampler:
         self._check_fits(snapshot)
         generator = generator_for(self._seed, _BATCH, self._rank, epoch, skipped=position * size)
         bits = cast(PCG64, generator.bit_generator)
-        while length is None or position < length:
-            count = count if length is None else min(count, length - position)
-            if is_endless:
-                uniforms = generator.random((count * size, UNIFORMS_PER_SLICE))
-                picks = self._pick_random(snapshot, uniforms)
-            else:
-                # Only the first slice's uniforms are used. Skip the rest, since `size` may be huge.
-                uniforms = generator.random((1, UNIFORMS_PER_SLICE))
-                bits.advance((count * size - 1) * UNIFORMS_PER_SLICE)
-                picks = self._pick_in_order(snapshot, epoch, position, count)
-            request = self._request(snapshot, picks, uniforms)
-            yield request._replace(batch_size=size) if count > 1 else request
-            position += -(-len(picks.start) // size)
-            count = min(2 * count, per_request)
-            if is_endless and position != length:
-                snapshot = self._fresh_snapshot()
+        blocks: dict[int, BlockOrder] = {}
+        try:
+            while length is None or position < length:
+                count = count if length is None else min(count, length - position)
+                if is_endless:
+                    uniforms = generator.random((count * size, UNIFORMS_PER_SLICE))
+                    request = self._request(
+                        snapshot, self._pick_random(snapshot, uniforms), uniforms
+                    )
+                else:
+                    # Only one slice's uniforms are used. Skip the rest, since `size` may be huge.
+                    seed = self._redraw_seed(generator.random((1, UNIFORMS_PER_SLICE)))
+                    bits.advance((count * size - 1) * UNIFORMS_PER_SLICE)
+                    request = self._next_in_order(snapshot, epoch, position, count, seed, blocks)
+                yield request._replace(batch_size=size) if count > 1 else request
+                position += -(-len(request.source) // size)
+                count = min(2 * count, per_request)
+                if is_endless and position != length:
+                    snapshot = self._fresh_snapshot()
+        finally:
+            for order in blocks.values():
+                order.close()
 
     def _grouped_requests(self, grouping: Grouping, epoch: int, first: int) -> Generator[Request]:
         """The requests of an epoch whose batches vary in size, from batch `first` on."""
@@ -425,29 +422,59 @@ class SliceSampler:
         return snapshot
 
     def _request(self, snapshot: DatasetSnapshot, picks: Picks, uniforms: Floats) -> Request:
-        redraw_seed = int(uniforms[0, 1] * 2**53) if self._follow else None
-        return snapshot.request(picks, redraw_seed)
+        return snapshot.request(picks, self._redraw_seed(uniforms))
+
+    def _redraw_seed(self, uniforms: Floats) -> int | None:
+        return int(uniforms[0, 1] * 2**53) if self._follow else None
 
     def _pick_random(self, snapshot: DatasetSnapshot, uniforms: Floats) -> Picks:
         episode_first = self._order == "random_episode"
         return snapshot.population.pick_random(uniforms, episode_first=episode_first)
 
-    def _pick_in_order(
-        self, snapshot: DatasetSnapshot, epoch: int, position: int, most: int
-    ) -> Picks:
+    def _next_in_order(
+        self,
+        snapshot: DatasetSnapshot,
+        epoch: int,
+        position: int,
+        most: int,
+        redraw_seed: int | None,
+        blocks: dict[int, BlockOrder],
+    ) -> Request:
         """Up to `most` batches of a finite order, from batch `position` on.
 
-        The last batch of a lap over the slices may be smaller, so it is picked alone.
+        The last batch of a lap over the slices may be smaller, so it is requested alone. `blocks`
+        keeps the current lap's order of blocks from one call to the next.
         """
         total, size = snapshot.population.count, self._batch_size
         batches = _batches_in_epoch(total, size, self._world_size)
         lap, batch = divmod(position, batches)
         wanted = range(batch, max(batch + 1, min(batch + most, batches - 1)))
+        if self._order == "blocks":
+            if lap not in blocks:
+                if blocks:
+                    blocks.popitem()[1].close()
+                blocks[lap] = self._block_order(snapshot, epoch, lap)
+            first, stop = wanted.start * size, min(wanted.stop * size, blocks[lap].count)
+            if first < stop:
+                return blocks[lap].request(first, stop, redraw_seed)
         numbers = epoch_numbers(total, wanted, size, self._rank, self._world_size)
-        if self._order == "shuffled":
+        if self._order != "sequential":
             generator = generator_for(self._seed, _SHUFFLE, epoch, lap)
             numbers = permute(numbers, total, generator)
-        return snapshot.population.pick(numbers)
+        return snapshot.request(snapshot.population.pick(numbers), redraw_seed)
+
+    def _block_order(self, snapshot: DatasetSnapshot, epoch: int, lap: int) -> BlockOrder:
+        members = zip(self._dataset._members, snapshot.selections, strict=True)
+        layouts = [member._layout_for(StoreColumns.of(view.state)) for member, view in members]
+        return BlockOrder(
+            snapshot,
+            lambda member, sticks_out: layouts[member].reaches(sticks_out),
+            partial(generator_for, self._seed, _BLOCK_ORDER, epoch, lap),
+            self._batch_size,
+            self._window_bytes,
+            self._rank,
+            self._world_size,
+        )
 
     def _epoch_length(self, snapshot: DatasetSnapshot, epoch: int) -> int | None:
         """The number of batches in `epoch`, or None if it has no end."""

@@ -15,8 +15,9 @@ from trajstore._storage.memory import MemoryStorage
 from trajstore._train.batch import check_fits, join
 from trajstore._train.datasets import SliceDataset, apply_transform
 from trajstore._train.framework import LoaderWorker
-from trajstore._train.sampler import generator_for, rank_and_world_size
+from trajstore._train.sampler import rank_and_world_size
 from trajstore._train.shared_integer import SharedInteger
+from trajstore._train.shuffling import generator_for
 from trajstore._train.slices import check_has_attrs
 from trajstore._write.folder import open_source
 from trajstore.episode import Episode

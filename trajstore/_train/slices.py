@@ -20,6 +20,7 @@ from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._read.episode_table import narrowest_dtype, traits_of_all
 from trajstore._read.selection import Selection
+from trajstore._train.block_groups import BlockGroup
 from trajstore._train.fingerprint import fingerprint
 from trajstore.errors import ArgumentError, ArgumentTypeError, MissingColumnError
 
@@ -358,6 +359,10 @@ class Draw:
     """The episodes' attributes at `commit`, by their paths in the batch."""
     is_grouped: bool = False
     """Whether these are whole episodes that the sampler batched by their lengths."""
+    groups: Sequence[BlockGroup | None] = ()
+    """In the order "blocks": the groups in the window, with the next to enter last."""
+    group_of_slice: Ints | None = None
+    """Each slice's position in `groups`."""
 
     def take(self, rows: Ints) -> Self:
         fields = vars(self).items()

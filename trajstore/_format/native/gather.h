@@ -129,7 +129,8 @@ typedef struct {
 /* A request to copy the same rows out of several decoded columns. */
 typedef struct {
     const int64_t *rows;
-    int64_t count, source_rows, task_rows;
+    const int64_t *out_rows; /* Where each row goes, or NULL to fill the outputs in order. */
+    int64_t count, source_rows, out_count, task_rows;
     Copy *copies;
     size_t num_copies;
     _Atomic int64_t next_place;

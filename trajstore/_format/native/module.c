@@ -363,8 +363,8 @@ static bool parse_copies(Take *take, Py_buffer *views, PyObject *pairs)
             PyObject_GetBuffer(source, from, PyBUF_SIMPLE) < 0 ||
             PyObject_GetBuffer(out, to, PyBUF_WRITABLE) < 0)
             return false;
-        int64_t row_bytes = to->len / take->count;
-        if (row_bytes < 1 || to->len % take->count)
+        int64_t row_bytes = to->len / take->out_count;
+        if (row_bytes < 1 || to->len % take->out_count)
             return value_error("an output must have a row for each address");
         take->copies[i] = (Copy){from->buf, to->buf, row_bytes};
         if (from->len / row_bytes < take->source_rows)
@@ -375,17 +375,23 @@ static bool parse_copies(Take *take, Py_buffer *views, PyObject *pairs)
 
 static PyObject *take(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    Py_buffer rows;
+    Py_buffer rows, out_rows = {0};
     PyObject *pairs;
     int threads;
-    if (!PyArg_ParseTuple(args, "y*O!i", &rows, &PyList_Type, &pairs, &threads))
+    long long out_count = 0;
+    if (!PyArg_ParseTuple(args, "y*O!i|y*L", &rows, &PyList_Type, &pairs, &threads, &out_rows,
+                          &out_count))
         return NULL;
     size_t count = PyList_Size(pairs);
     Py_buffer *views = calloc(2 * count + 1, sizeof(Py_buffer));
     Take request = {.rows = rows.buf, .count = rows.len / 8, .source_rows = INT64_MAX};
     request.copies = calloc(count + 1, sizeof(Copy));
     request.num_copies = count;
+    request.out_rows = out_rows.buf;
+    request.out_count = out_rows.obj ? out_count : request.count;
     bool is_ok = (views && request.copies) || out_of_memory();
+    if (is_ok && out_rows.obj && (out_rows.len != rows.len || out_count < 1))
+        is_ok = value_error("each row must have a place in the outputs");
     if (is_ok && count && request.count && (is_ok = parse_copies(&request, views, pairs))) {
         PyThreadState *thread = PyEval_SaveThread();
         is_ok = take_run(&request, threads);
@@ -395,6 +401,7 @@ static PyObject *take(PyObject *Py_UNUSED(module), PyObject *args)
     for (size_t i = 0; views && i < 2 * count; i++)
         PyBuffer_Release(&views[i]);
     PyBuffer_Release(&rows);
+    PyBuffer_Release(&out_rows);
     free(views);
     free(request.copies);
     return is_ok ? Py_NewRef(Py_None) : NULL;

@@ -7,29 +7,46 @@
 #define THREAD_BYTES (INT64_C(1) << 20)
 #define RUNS_AHEAD 16
 
-/* Copies a few runs of consecutive rows from `place` on, and returns the place after them. All are
- * prefetched before any is copied, so that the waits for memory overlap. */
+/* Rows that are consecutive both in the sources and in the outputs. */
+typedef struct {
+    int64_t from, to, length;
+} Stretch;
+
+static int64_t out_row(const Take *take, int64_t place)
+{
+    return take->out_rows ? take->out_rows[place] : place;
+}
+
+/* Copies a few runs from `place` on, and returns the place after them. All are prefetched before
+ * any is copied, so that the waits for memory overlap. */
 static int64_t copy_runs(Take *take, int64_t place, int64_t end)
 {
-    int64_t places[RUNS_AHEAD + 1] = {place}, rows[RUNS_AHEAD];
-    int runs = 0;
-    for (; runs < RUNS_AHEAD && place < end; places[++runs] = place) {
-        int64_t row = rows[runs] = take->rows[place++];
-        if (row < 0 || row >= take->source_rows) {
+    Stretch runs[RUNS_AHEAD];
+    int count = 0;
+    while (count < RUNS_AHEAD && place < end) {
+        Stretch run = {take->rows[place], out_row(take, place), 1};
+        if (run.from < 0 || run.from >= take->source_rows || run.to < 0 ||
+            run.to >= take->out_count) {
             atomic_store(&take->has_failed, true);
             return end;
         }
-        for (int64_t next = row + 1; place < end && take->rows[place] == next; next++, place++)
-            if (next == take->source_rows)
-                break;
+        int64_t most = end - place;
+        if (most > take->source_rows - run.from)
+            most = take->source_rows - run.from;
+        if (most > take->out_count - run.to)
+            most = take->out_count - run.to;
+        while (run.length < most && take->rows[place + run.length] == run.from + run.length &&
+               out_row(take, place + run.length) == run.to + run.length)
+            run.length++;
         for (size_t i = 0; i < take->num_copies; i++)
-            __builtin_prefetch(take->copies[i].source + row * take->copies[i].row_bytes);
+            __builtin_prefetch(take->copies[i].source + run.from * take->copies[i].row_bytes);
+        runs[count++] = run;
+        place += run.length;
     }
     for (const Copy *copy = take->copies; copy < take->copies + take->num_copies; copy++)
-        for (int run = 0; run < runs; run++)
-            memcpy(copy->out + places[run] * copy->row_bytes,
-                   copy->source + rows[run] * copy->row_bytes,
-                   (places[run + 1] - places[run]) * copy->row_bytes);
+        for (const Stretch *run = runs; run < runs + count; run++)
+            memcpy(copy->out + run->to * copy->row_bytes,
+                   copy->source + run->from * copy->row_bytes, run->length * copy->row_bytes);
     return place;
 }
 
@@ -45,7 +62,7 @@ static void *work(void *argument)
     return NULL;
 }
 
-/* False if a row lies outside the sources. */
+/* False if a row lies outside the sources or the outputs. */
 bool take_run(Take *take, int threads)
 {
     int64_t row_bytes = 0;
