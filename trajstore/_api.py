@@ -58,11 +58,11 @@ def open(
         capacity: The most steps to keep; the oldest episodes are evicted. It is kept with the
             store, and None leaves it as it is. One that the store exceeds is refused: only
             `Store.set_capacity` evicts at once.
-        cache_bytes: The most memory that columns kept decoded for sampling may take.
+        cache_bytes: The most memory that columns and frames kept decoded for sampling may take.
         trusted: Allow pickled objects and unusual codecs, which can run code when read.
         storage_options: For fsspec: credentials, an endpoint and the like.
-        disk_cache: A folder in which to keep what is fetched from a URL. For the Hugging Face
-            Hub, the default is a folder in its client's cache.
+        disk_cache: A folder in which to keep decoded frames, and what is fetched from a URL.
+            Without one, files from the Hugging Face Hub are kept in its client's cache.
         disk_cache_bytes: The most that the cache in that folder may take.
         at: Read an earlier version: a tag; or a commit's number, while its files are there.
     """

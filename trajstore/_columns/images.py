@@ -4,8 +4,12 @@ A cell is a JPEG or PNG file, as bytes, or a video's `Frame`. On its way into a 
 be the frame's pixels as a flat uint8 array, so that a writer can leave the encoding to its thread.
 """
 
+import platform
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +19,7 @@ from trajstore._arrays import Array
 from trajstore._columns import stills, video
 from trajstore._columns.codec_table import codec_of
 from trajstore._columns.codecs import Codec, Config, ImageCodec
+from trajstore._columns.pyav import import_av
 from trajstore._columns.schema import Column
 from trajstore._columns.video import Frame, PacketGroup
 from trajstore._system import in_parallel
@@ -22,6 +27,7 @@ from trajstore._system import in_parallel
 LOSSLESS: Config = {"id": stills.PngCodec.id}
 TASK_BYTES = 1 << 19
 """The bytes of pixels that a thread encodes or decodes at once."""
+_PIXELS_VERSION = 1  # Raise it when `decode` gives other pixels, since users' disks keep the old.
 
 Cells = Sequence[Any] | Array
 
@@ -67,6 +73,19 @@ def decode(column: Column, cells: Sequence[Any], frames: Sequence[Array]) -> Non
             stills.decode(column, cell, frame)
         else:
             frame.reshape(-1).view(np.uint8)[:] = cell
+
+
+@cache
+def decoder_versions(has_video: bool) -> str:
+    """All that decoded and scaled pixels depend on, beside their cells."""
+    versions: list[object] = [platform.machine(), _PIXELS_VERSION]
+    for library in ("imagecodecs", "PIL"):
+        with suppress(ImportError):
+            versions.append((library, import_module(library).__version__))
+    if has_video:
+        av = import_av()
+        versions += [av.__version__, av.library_versions]
+    return repr(versions)
 
 
 def decode_flat(column: Column, cells: Sequence[Any]) -> list[Array]:

@@ -57,3 +57,18 @@ def take(
 
     They fill it in order, unless `out_rows` says where each goes among its `out_count` rows.
     """
+
+def read_ring(
+    descriptor: int,
+    ring_at: int,
+    capacity: int,
+    head: int,
+    keys: Array,
+    sets_at: Ints,
+    rows: Ints,
+    out: Array,
+    row_bytes: int,
+    found: Array,
+    /,
+) -> None:
+    """As `Ring.read`, but into some `rows` of `out`. `found` gets a bool for each key."""

@@ -146,7 +146,7 @@ class SharedColumns:
         counter_bytes = whole_pages(_COUNTER.size * len(state.segments))
         for name, column in state.stored.items():
             value_bytes = column._row_bytes * state.segment_rows
-            if column._is_array and 0 < value_bytes <= budget:
+            if column.kind == "tensor" and 0 < value_bytes <= budget:
                 offsets[name] = size, size + counter_bytes
                 size += counter_bytes + whole_pages(value_bytes)
         if not offsets or (file := MemoryFile.create(size)) is None:

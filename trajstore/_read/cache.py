@@ -1,4 +1,4 @@
-"""The decoded cache: it keeps the narrowest columns in memory, so that a gather is one `take`.
+"""The decoded cache: it keeps the narrowest tensors in memory, so that a gather is one `take`.
 
 It fills a little with each batch that misses, so no batch waits for much more data than it needs.
 """
@@ -48,9 +48,7 @@ class DecodedCache:
     ) -> Sequence[str]:
         """Fill the `outs` that are cached, `[B, T, ...]`. Returns the names of the others."""
         arena = self._arena
-        names = [
-            name for name, out in outs.items() if _wants_stored_numbers(state.stored[name], out)
-        ]
+        names = [name for name in outs if state.stored[name].kind == "tensor"]
         if not arena.wanted.issuperset(names):
             arena = self._rebuild(state, names)
         names = [name for name in names if name in arena.columns]
@@ -67,6 +65,12 @@ class DecodedCache:
         if names:
             arena.take(segment, row, {name: outs[name] for name in names}, threads)
         return [name for name in outs if name not in names]
+
+    def spare_bytes(self, state: State) -> int:
+        """What is left of the budget once every column that fits is cached."""
+        chosen = _narrowest_columns(state, state.stored, self._budget / max(state.segment_rows, 1))
+        width = sum(state.stored[name]._row_bytes for name in chosen)
+        return max(0, self._budget - width * max(state.segment_rows, self._arena.used))
 
     def share(self, state: State) -> None:
         """Set up shared memory for workers that are about to start."""
@@ -191,16 +195,11 @@ class DecodedCache:
         return arena
 
 
-def _wants_stored_numbers(column: Column, out: Array) -> bool:
-    """Whether `out`, `[B, T, ...]`, takes numbers as they are stored: not files, not resized."""
-    return out.dtype != object and out.shape[2:] == column.shape
-
-
 def _narrowest_columns(state: State, names: Collection[str], row_bytes: float) -> list[str]:
-    """As many columns of numbers as fit in `row_bytes` a step, the narrowest first."""
+    """As many tensor columns as fit in `row_bytes` a step, the narrowest first."""
     chosen = []
     for width, name in sorted((state.stored[name]._row_bytes, name) for name in names):
-        if state.stored[name]._is_array and 0 < width <= row_bytes:
+        if state.stored[name].kind == "tensor" and 0 < width <= row_bytes:
             chosen.append(name)
             row_bytes -= width
     return chosen

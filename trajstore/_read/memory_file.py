@@ -70,9 +70,14 @@ class MemoryFile:
                     continue
                 file = cls(os.open(path, os.O_RDWR), address)
                 # The maker may have closed the descriptor meanwhile, and used it for another file.
-                if address.name in os.readlink(f"/proc/self/fd/{file._descriptor}"):
+                if address.name in os.readlink(file.path):
                     return file
         return None
+
+    @property
+    def path(self) -> str:
+        """A path by which this process can open the file again."""
+        return f"/proc/self/fd/{self._descriptor}"
 
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, offset)

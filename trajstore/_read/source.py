@@ -1,13 +1,15 @@
 """The gather, which reads steps by episode, with the log and the caches that it uses.
 
 `Source.gather` turns (episode, step) into (segment, row) through the index. It takes what it can
-from the decoded cache, and has the segment reader decode the rest.
+from the decoded cache and the frame cache, and has the segment reader decode the rest.
 """
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import call
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,13 +27,16 @@ from trajstore._format.state import State
 from trajstore._format.versions import last_seen
 from trajstore._read.arena import SharedColumns
 from trajstore._read.cache import DecodedCache
+from trajstore._read.frame_cache import FrameCache, MemoryCache
 from trajstore._storage import Storage
-from trajstore._system import THREADS, at_fork
+from trajstore._storage.disk_cache import DiskCache
+from trajstore._system import THREADS, at_fork, map_tasks
 from trajstore.errors import CorruptionError, MissingEpisodeError, MissingFileError
 
 Input = TypeVar("Input")
 Result = TypeVar("Result")
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+_SharedMemory = tuple[SharedColumns | None, MemoryCache | None]
 
 CACHE_BYTES = 1 << 30
 DISK_CACHE_BYTES = 10 << 30
@@ -90,6 +95,7 @@ class _GatherRequest(NamedTuple):
 class _Caches(NamedTuple):
     reader: SegmentReader
     decoded: DecodedCache
+    frames: FrameCache
     has_tables: bool
     """Whether part of the budget went to the reader, for columns that are stored as tables."""
 
@@ -112,8 +118,9 @@ class Source:
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.storage, self.options, self.log.state), self._share_cache()
 
-    def __setstate__(self, shared: SharedColumns) -> None:
-        self._get_caches(self.log.state).decoded.shared = shared
+    def __setstate__(self, shared: _SharedMemory) -> None:
+        caches = self._get_caches(self.log.state)
+        caches.decoded.shared, caches.frames.memory = shared
 
     # The gather.
 
@@ -134,7 +141,7 @@ class Source:
         The step after an episode's last is its final value. Steps that were deleted since the
         `snapshot` are still read while their files are kept. Columns have the names that they had
         in the snapshot; without one, `keys` gives the key of each name that differs from its key.
-        With `cache`, the decoded cache is used and filled.
+        With `cache`, the caches of decoded columns and frames are used and filled.
         """
         keys = (keys or {}) if snapshot is None else snapshot.keys
         if keys:
@@ -174,15 +181,26 @@ class Source:
         pieces = state.index.joined
         episodes = pieces.positions(ids)
         addresses = [pieces.locate(episodes, some) for some in steps]
-        uncached: Collection[str] = outs[0]
-        if cache:
-            take = self._get_caches(state).decoded.take
-            pairs = zip(addresses, outs, strict=True)
-            uncached = {
-                key for address, out in pairs for key in take(state, *address, out, threads)
-            }
-        if uncached:
-            self._read_files(state, uncached, addresses, outs, threads)
+        if not cache:
+            self._read_files(state, outs[0], addresses, outs, threads)
+            return
+        caches = self._get_caches(state)
+        uncached = {
+            key
+            for address, out in zip(addresses, outs, strict=True)
+            for key in caches.decoded.take(state, *address, out, threads)
+        }
+        if not uncached:
+            return
+        cameras = {key for key in uncached if caches.frames.keeps(state, key, outs[0][key])}
+        read = partial(self._read_files, state)
+        reads = [
+            partial(caches.frames.gather, state, key, addresses, outs, threads, read)
+            for key in cameras
+        ]
+        if others := uncached - cameras:
+            reads.append(partial(read, others, addresses, outs, threads))
+        map_tasks(call, reads, at_once=self.storage.is_remote)
 
     def _read_files(
         self,
@@ -303,13 +321,14 @@ class Source:
         """From now on, processes that fork from this one, or get its pickle, share one cache."""
         _sources_with_workers.add(self)
 
-    def _share_cache(self) -> SharedColumns | None:
+    def _share_cache(self) -> _SharedMemory | None:
         """Set up the memory that workers share, if any are expected."""
         if self not in _sources_with_workers or not (state := self.log.state).schema:
             return None
-        cache = self._get_caches(state).decoded
-        cache.share(state)
-        return cache.shared
+        caches = self._get_caches(state)
+        caches.decoded.share(state)
+        caches.frames.prepare(state)
+        return caches.decoded.shared, caches.frames.memory
 
     def _get_caches(self, state: State) -> _Caches:
         """The caches. They are made at the first read, since the schema divides their budget."""
@@ -368,7 +387,8 @@ def _make_caches(storage: Storage, options: Options, has_tables: bool) -> _Cache
         reader.read({key: column}, {segment.id: segment}, addresses, [{key: out}], THREADS)
 
     decoded = DecodedCache(options.cache_bytes - table_bytes, fill, storage.is_remote)
-    return _Caches(reader, decoded, has_tables)
+    disk = DiskCache(options.disk_cache, options.disk_cache_bytes) if options.disk_cache else None
+    return _Caches(reader, decoded, FrameCache(storage, disk, decoded.spare_bytes), has_tables)
 
 
 def _has_tables(state: State) -> bool:

@@ -79,14 +79,14 @@ def storage_at(
     """The storage for a local path or a URL. `options` are the user's `storage_options`."""
     location = Location.of(path, options)
     cache = None if cache_folder is None else DiskCache.at(cache_folder, cache_bytes)
-    if location.is_local:
-        return LocalStorage(location.path)
-    if writes and location.protocol not in WRITABLE:
+    if writes and not location.is_local and location.protocol not in WRITABLE:
         raise NotAllowedError(
             f"{location} can only be read: a store is written on a disk, or at s3:// or gs://"
         )
     if cache is not None:
         cache.prepare()
+    if location.is_local:
+        return LocalStorage(location.path)
     downloads = None
     if location.service == "hf":  # The Hub allows too few requests to fetch chunk by chunk.
         cache = cache or DiskCache.for_hub(cache_bytes)

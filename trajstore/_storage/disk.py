@@ -3,8 +3,8 @@
 import errno
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from trajstore._system import IS_WINDOWS
@@ -38,10 +38,19 @@ def read_at(descriptor: int, size: int, offset: int) -> bytes:
     return os.read(descriptor, size)
 
 
-def write_at(descriptor: int, data: bytes, offset: int) -> None:
-    """Write at an offset. No other thread may be using the descriptor."""
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    os.write(descriptor, data)
+@contextmanager
+def locked(descriptor: int) -> Iterator[None]:
+    """Keep others who opened the file waiting, where the system can. A kill frees the lock."""
+    if IS_WINDOWS:
+        yield
+        return
+    try:
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with suppress(OSError):  # Closing would not do: a fork may share the file.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def publish(temporary: str, path: str) -> None:

@@ -1,23 +1,19 @@
-"""Blocks of remote files, kept in one local file of a fixed size.
+"""The cache in the `disk_cache` folder: one `Ring`, for blocks of remote files and for frames."""
 
-The cache is set-associative, like a CPU's: a block's key picks a set, and the block takes one of
-that set's slots. So the limit holds with no bookkeeping, and processes share the file with no lock:
-a slot that was torn or overwritten fails its checksum, and is a miss.
-"""
-
-import hashlib
+import io
 import math
 import os
-import secrets
-import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from trajstore._checksums import crc32c
+import numpy as np
+
+from trajstore._arrays import Array
 from trajstore._storage import disk
 from trajstore._storage.location import Location, PathLike
+from trajstore._storage.ring import Ring, make_keys
 from trajstore._system import Lock, concurrently
 from trajstore.errors import ArgumentError, needs_extra, storage_errors
 
@@ -26,12 +22,6 @@ Key = tuple[str, int]
 
 BLOCK_BYTES = 1 << 16
 
-_WAYS = 16  # The slots in a set.
-_DIGEST_BYTES = 16
-_PREFIX = struct.Struct("<II")  # A slot's checksum, over its key and block, and the block's size.
-_SLOT_BYTES = _PREFIX.size + BLOCK_BYTES
-_KEYS_BYTES = _WAYS * _DIGEST_BYTES
-_SET_BYTES = _KEYS_BYTES + _WAYS * _SLOT_BYTES
 _CONCURRENT_DOWNLOADS = 8  # Each file is held in memory while it is fetched.
 
 
@@ -61,60 +51,45 @@ class DiskCache:
             return None
         return cache
 
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/trajstore.cache"
+
     def prepare(self) -> None:
-        """Create the cache's file, and empty it if it is larger than the limit."""
-        with storage_errors(f"keep a cache in {self.folder}"), self._open() as file:
-            if os.fstat(file).st_size > self.limit:
-                os.ftruncate(file, 0)
+        """Create the cache's file, and empty it if it was made for another limit."""
+        with storage_errors(f"keep a cache in {self.folder}"), self.open() as ring:
+            if os.stat(self.path).st_mode & 0o077:
+                os.chmod(self.path, 0o600)
+            ring.apply_limit()
 
     def get(self, keys: Iterable[Key]) -> dict[Key, bytes]:
         """The blocks that are in the cache. Other keys are left out."""
-        blocks = {}
-        with suppress(OSError), self._open() as file:
-            for key in keys:
-                digest, start, digests = self._find_set(file, key)
-                if digest in digests:
-                    slot = disk.read_at(
-                        file, _SLOT_BYTES, _slot_offset(start, digests.index(digest))
-                    )
-                    checksum, size = _PREFIX.unpack_from(slot.ljust(_PREFIX.size))
-                    block = slot[_PREFIX.size : _PREFIX.size + size]
-                    if crc32c(digest + block) == checksum:
-                        blocks[key] = block
-        return blocks
+        keys = list(keys)
+        with suppress(OSError), self.open() as ring:
+            blocks = zip(keys, ring.read(_ring_keys(keys)), strict=True)
+            return {key: block for key, block in blocks if block is not None}
+        return {}
 
-    def put(self, blocks: Mapping[Key, bytes | memoryview]) -> None:
-        """Store blocks. Errors are ignored, so that training goes on when the disk is full."""
-        with suppress(OSError), self._open() as file:
-            for key, block in blocks.items():
-                digest, start, digests = self._find_set(file, key)
-                free = [
-                    way for way, other in enumerate(digests) if other == digest or not any(other)
-                ]
-                # Evict at random: LRU would never hit in epochs over more data than fits.
-                way = free[0] if free else secrets.randbelow(_WAYS)
-                prefix = _PREFIX.pack(crc32c(digest + block), len(block))
-                disk.write_at(file, prefix + block, _slot_offset(start, way))
-                disk.write_at(file, digest, start + way * _DIGEST_BYTES)
-
-    def _find_set(self, file: int, key: Key) -> tuple[bytes, int, list[bytes]]:
-        """A key's digest, where its set begins, and the digests that the set holds."""
-        name, number = key
-        digest = hashlib.blake2b(f"{name} {number}".encode(), digest_size=_DIGEST_BYTES).digest()
-        # A file's blocks take the sets in turn, which fills them more evenly than chance would.
-        start = (crc32c(name.encode()) + number) % (self.limit // _SET_BYTES) * _SET_BYTES
-        keys = disk.read_at(file, _KEYS_BYTES, start)
-        digests = [keys[at : at + _DIGEST_BYTES] for at in range(0, _KEYS_BYTES, _DIGEST_BYTES)]
-        return digest, start, digests
+    def put(self, blocks: Mapping[Key, bytes | memoryview], is_whole_file: bool = False) -> None:
+        """Store one store's blocks. Errors are ignored, so training goes on if the disk is full."""
+        if not blocks:
+            return
+        url, _ = next(iter(blocks))
+        owner = None if is_whole_file else url.rpartition("/")[0]
+        with suppress(OSError), self.open() as ring:
+            ring.write(_ring_keys(blocks), list(blocks.values()), owner)
 
     @contextmanager
-    def _open(self) -> Iterator[int]:
-        os.makedirs(self.folder, exist_ok=True)
-        file = disk.open_file(f"{self.folder}/trajstore.cache", os.O_RDWR | os.O_CREAT, 0o600)
+    def open(self) -> Iterator[Ring]:
+        """The file is opened for each use, so that the user may delete it at any time."""
+        flags = os.O_RDWR | os.O_CREAT
         try:
-            yield file
-        finally:
-            os.close(file)
+            descriptor = disk.open_file(self.path, flags, 0o600)
+        except FileNotFoundError:
+            os.makedirs(self.folder, exist_ok=True)
+            descriptor = disk.open_file(self.path, flags, 0o600)
+        with io.FileIO(descriptor, "r+") as file:
+            yield Ring(file, self.limit)
 
 
 class Downloads:
@@ -136,7 +111,8 @@ class Downloads:
         def download(name: str) -> None:
             data = memoryview(read(name))
             keys = blocks_of(name, 0, len(data))
-            self._cache.put({key: data[key[1] * BLOCK_BYTES :][:BLOCK_BYTES] for key in keys})
+            blocks = {key: data[key[1] * BLOCK_BYTES :][:BLOCK_BYTES] for key in keys}
+            self._cache.put(blocks, is_whole_file=True)
             self._sizes[name] = len(data)
 
         with self._downloading:
@@ -153,5 +129,6 @@ def blocks_of(name: str, offset: int, size: int) -> list[Key]:
     return [(name, number) for number in numbers]
 
 
-def _slot_offset(start: int, way: int) -> int:
-    return start + _KEYS_BYTES + way * _SLOT_BYTES
+def _ring_keys(blocks: Collection[Key]) -> Array:
+    urls, numbers = [url for url, _ in blocks], [number for _, number in blocks]
+    return make_keys(urls, np.arange(len(urls)), numbers)

@@ -103,3 +103,9 @@ bool crc32c_is_intact(const uint8_t *chunk, size_t size)
 {
     return ~add(~0u, chunk, size) == RESIDUE;
 }
+
+/* The checksum of some bytes, or of them and earlier bytes whose checksum is `before`. */
+uint32_t crc32c_extend(uint32_t before, const uint8_t *data, size_t size)
+{
+    return ~add(~before, data, size);
+}

@@ -146,6 +146,7 @@ void run_on_threads(void *(*work)(void *), void **arguments, int count);
 /* crc32c.c */
 void crc32c_prepare(void);
 bool crc32c_is_intact(const uint8_t *chunk, size_t size);
+uint32_t crc32c_extend(uint32_t before, const uint8_t *data, size_t size);
 
 /* plan.c */
 typedef enum { PLANNED, OUT_OF_MEMORY, BAD_ADDRESS } PlanResult;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "gather.h"
+#include "ring.h"
 
 #define SHARD "trajstore shard"
 #define DICTIONARY "trajstore dictionary"
@@ -407,12 +408,42 @@ static PyObject *take(PyObject *Py_UNUSED(module), PyObject *args)
     return is_ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *read_ring(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int file;
+    long long ring_at, capacity, head, row_bytes;
+    Py_buffer keys, sets, rows, out, found;
+    if (!PyArg_ParseTuple(args, "iLLLy*y*y*w*Lw*", &file, &ring_at, &capacity, &head, &keys, &sets,
+                          &rows, &out, &row_bytes, &found))
+        return NULL;
+    Py_ssize_t count = found.len;
+    const int64_t *row = rows.buf, *set_at = sets.buf;
+    bool is_ok = capacity > 0 && ring_at >= 0 && head >= 0 && row_bytes > 0 &&
+                 keys.len == count * RING_KEY_BYTES && sets.len == count * 8 && rows.len == sets.len;
+    for (Py_ssize_t i = 0; is_ok && i < count; i++)
+        is_ok = row[i] >= 0 && row[i] < out.len / row_bytes;
+    if (is_ok) {
+        Ring ring = {file, ring_at, capacity, head};
+        PyThreadState *thread = PyEval_SaveThread();
+        for (Py_ssize_t i = 0; i < count; i++)
+            ((bool *)found.buf)[i] =
+                ring_read(&ring, (uint8_t *)keys.buf + i * RING_KEY_BYTES, set_at[i],
+                          (uint8_t *)out.buf + row[i] * row_bytes, row_bytes);
+        PyEval_RestoreThread(thread);
+    }
+    Py_buffer *views[] = {&keys, &sets, &rows, &out, &found};
+    for (size_t i = 0; i < sizeof views / sizeof *views; i++)
+        PyBuffer_Release(views[i]);
+    return is_ok || value_error("each key must have a set and a row") ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyMethodDef functions[] = {
     {"use_zstd", use_zstd, METH_VARARGS, NULL},
     {"dictionary", dictionary, METH_O, NULL},
     {"shard", shard, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"take", take, METH_VARARGS, NULL},
+    {"read_ring", read_ring, METH_VARARGS, NULL},
     {0},
 };
 
