@@ -13,7 +13,7 @@ from benchmarks.data import FOLDER
 
 SUITES = [
     *("reading", "loading", "scale", "writing", "sampling", "cameras", "jobs", "editing"),
-    *("episodes", "replay", "viewer", "cuda"),
+    *("blocks", "episodes", "replay", "viewer", "cuda"),
 ]
 LONG_SUITES = ["large", "recording"]
 

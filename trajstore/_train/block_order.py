@@ -25,7 +25,7 @@ import numpy as np
 from trajstore._arrays import Ints, run_lengths, run_starts
 from trajstore._train.block_groups import BlockGroup, Reach, Runs, StepSpans
 from trajstore._train.shuffling import permute
-from trajstore._train.slices import DatasetSnapshot, Request, Slices, rows_by_source
+from trajstore._train.slices import DatasetSnapshot, Picks, Request, Slices, rows_by_source
 
 WINDOW_BYTES = 1 << 30
 
@@ -33,7 +33,7 @@ _ROUNDS_OF_GROUP = 4
 _BLOCKS_PER_BATCH_ROW = 4  # With so many blocks in the window, few slices of a batch share one.
 _BLOCK_LENGTHS = [round(2 ** (half / 2)) for half in range(20, 2, -1)] + [2, 1]
 _SHORT_BLOCK = 8  # Shorter blocks save little, so they are used only to give each slice its own.
-_ORDER_BYTES = 64  # The memory that it takes to order one slice.
+_ORDER_BYTES = 80  # The memory that it takes to order one slice.
 
 # The first counter of a random generator says what it is for.
 _BLOCKS, _DEAL, _ROUND = range(3)
@@ -77,8 +77,8 @@ def _slice_bytes(slices: Slices, reaches: list[Reach], block: int) -> float:
 
 
 class _Group(NamedTuple):
-    numbers: Ints
-    """The numbers of its slices, shuffled."""
+    slices: Ints
+    """`[N, 3]`: the member, episode's position and start of each, shuffled."""
     steps: dict[int, BlockGroup]
     """By member."""
 
@@ -87,7 +87,7 @@ class _Round(NamedTuple):
     number: int
     first: int
     """The position of its first slice among those of the rank."""
-    numbers: Ints
+    slices: Ints
     groups: Ints
 
 
@@ -130,16 +130,16 @@ class BlockOrder:
         while first < stop:
             round = self._round_at(first)
             rows = slice(first - round.first, stop - round.first)
-            parts.append((round.numbers[rows], round.groups[rows]))
+            parts.append((round.slices[rows], round.groups[rows]))
             first += len(parts[-1][0])
-        numbers, group_of_slice = map(np.concatenate, zip(*parts, strict=True))
+        slices, group_of_slice = map(np.concatenate, zip(*parts, strict=True))
 
         # The window has the groups of these slices and of the round, and the next to enter.
         oldest = max(0, min(int(group_of_slice.min()), round.number + 1 - self._rounds_of_group))
         window = range(oldest, min(round.number + 2, self._num_groups))
         self._groups = {number: self._group(number) for number in window}
 
-        request = self._snapshot.request(self._snapshot.population.pick(numbers), redraw_seed)
+        request = self._snapshot.request(Picks(*slices.T.copy()), redraw_seed)
         for member, draw in request.draws.items():
             groups = tuple(group.steps.get(member) for group in self._groups.values())
             positions = group_of_slice[request.source == member] - oldest
@@ -153,20 +153,20 @@ class BlockOrder:
 
     def _round_at(self, position: int) -> _Round:
         round = self._round
-        if round is None or not round.first <= position < round.first + len(round.numbers):
+        if round is None or not round.first <= position < round.first + len(round.slices):
             rounds = range(self._num_groups + self._rounds_of_group - 1)
             number = bisect_right(rounds, position, key=self._slices_before) - 1
             groups = self._groups_in(number)
             hands = [
-                self._group(group).numbers[
+                self._group(group).slices[
                     self._dealt(group, number) : self._dealt(group, number + 1)
                 ]
                 for group in groups
             ]
             group_of_slice = np.repeat(groups, [len(hand) for hand in hands])
             order = self._generator_for(_ROUND, self._rank, number).permutation(len(group_of_slice))
-            numbers = np.concatenate(hands)[order]
-            round = _Round(number, self._slices_before(number), numbers, group_of_slice[order])
+            slices = np.concatenate(hands).take(order, axis=0)
+            round = _Round(number, self._slices_before(number), slices, group_of_slice[order])
             self._round = round
         return round
 
@@ -189,10 +189,12 @@ class BlockOrder:
         if number not in self._groups:
             first = self._first + number * self._geometry.group
             numbers = self._numbers_at(np.arange(first, first + self._size(number)))
-            steps = self._plan(numbers)
+            picks = self._snapshot.population.pick(numbers)
+            steps = self._plan(picks)
             self._in_use.update(steps.values())
-            self._generator_for(_DEAL, self._rank, number).shuffle(numbers)
-            self._groups[number] = _Group(numbers, steps)
+            order = self._generator_for(_DEAL, self._rank, number).permutation(len(numbers))
+            slices = np.stack([picks.source, picks.episode, picks.start], axis=1)
+            self._groups[number] = _Group(slices.take(order, axis=0), steps)
         return self._groups[number]
 
     def _numbers_at(self, positions: Ints) -> Ints:
@@ -206,9 +208,9 @@ class BlockOrder:
         numbers: Ints = (turn + blocks[places - places[0]] * length + within) % self._total
         return numbers
 
-    def _plan(self, numbers: Ints) -> dict[int, BlockGroup]:
-        """For each member, the steps that the slices with these `numbers` need."""
-        picks, plans = self._snapshot.population.pick(numbers), {}
+    def _plan(self, picks: Picks) -> dict[int, BlockGroup]:
+        """For each member, the steps that some slices need."""
+        plans = {}
         for index, rows in rows_by_source(picks.source):
             positions, starts = picks.episode[rows], picks.start[rows]
             begins = run_starts(positions, starts - np.arange(len(starts)))

@@ -45,6 +45,7 @@ _MAX_PAD = 100_000  # Padding takes memory that no episode bounds. So do offsets
 
 _MAX_GATHER_BATCHES = 32
 _MAX_GATHER_BYTES = 30 << 20  # From 32 MiB on, malloc maps fresh pages each time.
+_MAX_COPY_BYTES = 12 << 20  # Copying from blocks is so quick that fewer fresh pages matter.
 _NEAREST_PART = 10  # A replacement comes from the longest tenth of the episodes that fit.
 
 
@@ -392,7 +393,8 @@ class SliceDataset(ViewDataset):
         if has_frames or (self._source.storage.is_remote and not from_blocks):
             return 1
         batch_bytes = max(batch_size * layout.slice_bytes, 1)
-        return max(1, min(_MAX_GATHER_BATCHES, _MAX_GATHER_BYTES // batch_bytes))
+        most_bytes = _MAX_COPY_BYTES if from_blocks else _MAX_GATHER_BYTES
+        return max(1, min(_MAX_GATHER_BATCHES, most_bytes // batch_bytes))
 
     def _gather_batches(self, request: Request, empty: Allocate, threads: int) -> list[Any]:
         layout, leaves = self._read_leaves(request.draws[0], empty, threads)

@@ -14,6 +14,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define LARGE_BYTES (INT64_C(6) << 20)
 #define MAX_THREADS 8
 #define MAX_ROWS (INT64_C(1) << 22)
 #define MAX_CHUNK_BYTES (INT64_C(1) << 30)
@@ -131,6 +132,7 @@ typedef struct {
     const int64_t *rows;
     const int64_t *out_rows; /* Where each row goes, or NULL to fill the outputs in order. */
     int64_t count, source_rows, out_count, task_rows;
+    bool is_large; /* As in `Plan`. */
     Copy *copies;
     size_t num_copies;
     _Atomic int64_t next_place;

@@ -6,7 +6,6 @@
 #define RUN_BYTES (INT64_C(4) << 20)      /* Longer runs are cut, so that threads can share them. */
 #define TASK_BYTES (INT64_C(256) << 10)   /* About what a thread takes on at once. */
 #define THREAD_BYTES (INT64_C(256) << 10) /* Less work than this does not pay for a thread. */
-#define LARGE_BYTES (INT64_C(6) << 20)
 
 static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 

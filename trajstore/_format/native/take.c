@@ -2,10 +2,12 @@
 #include <string.h>
 
 #include "gather.h"
+#include "stream.h"
 
 #define TASK_BYTES (INT64_C(128) << 10)
 #define THREAD_BYTES (INT64_C(1) << 20)
 #define RUNS_AHEAD 16
+#define STREAMED_RUN_BYTES 4096
 
 /* Rows that are consecutive both in the sources and in the outputs. */
 typedef struct {
@@ -44,9 +46,15 @@ static int64_t copy_runs(Take *take, int64_t place, int64_t end)
         place += run.length;
     }
     for (const Copy *copy = take->copies; copy < take->copies + take->num_copies; copy++)
-        for (const Stretch *run = runs; run < runs + count; run++)
-            memcpy(copy->out + run->to * copy->row_bytes,
-                   copy->source + run->from * copy->row_bytes, run->length * copy->row_bytes);
+        for (const Stretch *run = runs; run < runs + count; run++) {
+            uint8_t *to = copy->out + run->to * copy->row_bytes;
+            const uint8_t *from = copy->source + run->from * copy->row_bytes;
+            int64_t size = run->length * copy->row_bytes;
+            if (take->is_large && size >= STREAMED_RUN_BYTES)
+                stream_copy(to, from, size);
+            else
+                memcpy(to, from, size);
+        }
     return place;
 }
 
@@ -59,6 +67,7 @@ static void *work(void *argument)
         while (place < end)
             place = copy_runs(take, place, end);
     }
+    stream_finish();
     return NULL;
 }
 
@@ -69,6 +78,7 @@ bool take_run(Take *take, int threads)
     for (size_t i = 0; i < take->num_copies; i++)
         row_bytes += take->copies[i].row_bytes;
     take->task_rows = TASK_BYTES / row_bytes + 1;
+    take->is_large = take->out_count > LARGE_BYTES / row_bytes;
     void *arguments[MAX_THREADS] = {take};
     int count = 1;
     while (count < threads && count < MAX_THREADS && count * THREAD_BYTES < take->count * row_bytes)
