@@ -13,6 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
@@ -154,6 +155,8 @@ def on_threads(
 ) -> list[Result]:
     """Run the tasks on `threads` threads, of which the calling thread is one.
 
+    The others get its context variables.
+
     A `ThreadPoolExecutor` would not do. It takes no work once the main thread has ended, when a
     writer's thread may still be compressing. It also waits for each thread to start and makes a
     future of each task, which would slow a gather that takes a millisecond.
@@ -184,7 +187,7 @@ def on_threads(
     try:
         with suppress(RuntimeError):  # An interpreter that is exiting starts no thread.
             for busy in busy_locks:
-                _thread.start_new_thread(run_worker, (busy,))
+                _thread.start_new_thread(copy_context().run, (run_worker, busy))
         run_tasks()
     except BaseException:
         is_stopped = True

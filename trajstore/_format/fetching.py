@@ -21,6 +21,7 @@ from trajstore._columns.codecs import Attachment, TensorCodec
 from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import Column
 from trajstore._format import manifest, shard
+from trajstore._format.decoding_slots import DecodingSlot
 from trajstore._format.manifest import Member, Segment
 from trajstore._format.shard import Shard
 from trajstore._storage import Storage
@@ -129,6 +130,8 @@ class Fetcher:
     known_shards: ShardCache
     blocks: Cache
     """Decoded blocks of table columns."""
+    slot: DecodingSlot | None = None
+    """That of the thread which decodes the bytes."""
 
     @property
     def file_key(self) -> str:
@@ -202,7 +205,7 @@ class Fetcher:
             return []
         with storage_errors(f"read column {self.file_key!r} of {self.storage.url}"):
             try:
-                fetched = self.storage.read_ranges(ranges)
+                fetched = (self.slot or self.storage).read_ranges(ranges)
             except FileNotFoundError as error:
                 raise MissingSegmentError(
                     f"cannot read column {self.file_key!r}: {error.filename} is missing",

@@ -23,6 +23,7 @@ from trajstore._columns.kinds import kind_of
 from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import Column, Schema, ancestors
 from trajstore._format import compiled, image_arrays, table_arrays, tensor_arrays
+from trajstore._format.decoding_slots import DecodingSlot
 from trajstore._format.fetching import Cache, Fetcher, ShardCache
 from trajstore._format.manifest import EncodedArray, Member, Segment
 from trajstore._format.plan import Addresses
@@ -251,7 +252,9 @@ class SegmentReader:
                 () if first.dtype == object else first.shape[first.ndim - len(column.shape) :]
             )
             flat = [out[name].reshape(rows, *row_shape) for out in outs]
-            layout_of(column).gather(self.fetcher(name, column, segments), wanted, flat, threads)
+            files = self.fetcher(name, column, segments)
+            with DecodingSlot(self._storage) as files.slot:
+                layout_of(column).gather(files, wanted, flat, threads)
 
         map_tasks(read, list(columns), at_once=self._storage.is_remote)
 
@@ -265,6 +268,7 @@ class SegmentReader:
     ) -> None:
         """Columns that the compiled gather cannot decode are read in Python, which names damage."""
         names, at_once = list(columns), self._storage.is_remote
+        slot = DecodingSlot(self._storage)
 
         def fetch(spans: Sequence[tuple[int, int, int, int]]) -> list[bytes]:
             ranges = [
@@ -272,16 +276,17 @@ class SegmentReader:
                 for column, array, offset, size in spans
             ]
             try:
-                return self._storage.read_ranges(ranges)
+                return slot.read_ranges(ranges)
             except FileNotFoundError:
                 return [b""] * len(ranges)  # The Python gather then says which file is missing.
 
         def gather(shards: list[dict[int, Shard]]) -> list[str] | None:
             fetcher = None if self._storage.folder else fetch
             is_main = threading.get_ident() == threading.main_thread().ident
-            return compiled._native.gather(
-                addresses, outs, names, shards, fetcher, threads, is_main
-            )
+            with slot:
+                return compiled._native.gather(
+                    addresses, outs, names, shards, fetcher, threads, is_main
+                )
 
         def load(name: str) -> dict[int, Shard]:
             shards = self.fetcher(name, columns[name], segments).shards(arrays)

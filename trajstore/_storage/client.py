@@ -4,7 +4,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
@@ -23,6 +24,9 @@ EXTRAS = {
     "hf": "hf",
 }
 """The service of each protocol, named as the extra that installs its client."""
+
+Reply = bytes | Exception
+"""What a request gave."""
 
 _PUBLIC_OPTIONS = ("endpoint_url", "endpoint", "region_name", "project", "account_name")
 
@@ -100,6 +104,40 @@ class Client:
                 fs_class = fsspec.get_filesystem_class(self.protocol)
                 options = fs_class._get_kwargs_from_urls(self.url) | options
             return fsspec.filesystem(self.protocol, **options)
+
+    def request_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> dict[int, Reply]:
+        """Ask once for each (address, offset, size), all on fsspec's event loop.
+
+        That takes much less CPU than a thread for each. Returns the replies by position. It asks
+        no further after an error, and not at all if the file system has no event loop.
+        """
+        import asyncio
+
+        from fsspec.asyn import sync
+
+        fs = self.fs
+        # HTTP has no way to ask for an empty range.
+        waiting = deque((at, wanted) for at, wanted in enumerate(ranges) if wanted[2])
+        replies: dict[int, Reply] = {}
+
+        async def request_in_turn() -> None:
+            while waiting:
+                position, (address, offset, size) = waiting.popleft()
+                try:
+                    replies[position] = await fs._cat_file(address, start=offset, end=offset + size)
+                except Exception as error:
+                    replies[position] = error
+                    waiting.clear()
+
+        async def request_all() -> None:
+            await asyncio.gather(*(request_in_turn() for _ in range(min(REQUESTS, len(ranges)))))
+
+        try:
+            if fs.async_impl:
+                sync(fs.loop, request_all)
+        finally:
+            waiting.clear()  # After Ctrl-C, the event loop would go on asking.
+        return replies
 
     def redact(self, text: str) -> str:
         """`text` with `***` in place of each credential of the URL and the options."""

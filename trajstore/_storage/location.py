@@ -8,13 +8,13 @@ import posixpath
 import random
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote
 
 from trajstore._storage import client
-from trajstore._storage.client import EXTRAS, Client
+from trajstore._storage.client import EXTRAS, Client, Reply
 from trajstore.errors import ArgumentError, ArgumentTypeError, Error, NotAllowedError, StorageError
 
 Result = TypeVar("Result")
@@ -181,16 +181,34 @@ class Location:
         """The first `size` bytes. A server may send more."""
         return self._fetch_range(0, size)[1]
 
-    def read_range(self, start: int, size: int) -> bytes:
-        """`size` bytes from `start` on, or fewer if the file ends before."""
-        first, data = self._fetch_range(start, size)
+    def request_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> dict[int, Reply]:
+        """`Client.request_ranges`, for each (name, offset, size) in this folder."""
+        addresses = {name: (self / name).address for name in {name for name, _, _ in ranges}}
+        requests = [(addresses[name], offset, size) for name, offset, size in ranges]
+        return self.attempt(lambda *_: self._client.request_ranges(requests))
+
+    def read_range(self, start: int, size: int, reply: Reply | None = None) -> bytes:
+        """`size` bytes from `start` on, or fewer if the file ends before.
+
+        A `reply` from `request_ranges` counts as the first attempt.
+        """
+        first, data = self._fetch_range(start, size, reply)
         return data[start - first : start - first + size]
 
-    def _fetch_range(self, start: int, size: int) -> tuple[int, bytes]:
+    def _fetch_range(self, start: int, size: int, reply: Reply | None = None) -> tuple[int, bytes]:
         """Fetch a range. Returns the reply's offset in the file, and its bytes.
 
         A server that ignores ranges sends the whole file, which may be more than the range.
         """
+        unused = [] if reply is None else [reply]
+
+        def request(fs: Any, address: str) -> bytes:
+            outcome = (
+                unused.pop() if unused else fs.cat_file(address, start=start, end=start + size)
+            )
+            if isinstance(outcome, Exception):
+                raise outcome
+            return bytes(outcome)
 
         def fetch_whole(fs: Any, address: str) -> tuple[int, bytes]:
             """Fetch the whole file from a server that gives no size, as when it compresses."""
@@ -198,7 +216,7 @@ class Location:
 
         def fetch(fs: Any, address: str) -> tuple[int, bytes]:
             try:
-                data = bytes(fs.cat_file(address, start=start, end=start + size))
+                data = request(fs, address)
             except Exception as error:
                 if not client.is_range_error(error):
                     raise

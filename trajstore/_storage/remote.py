@@ -95,17 +95,29 @@ class RemoteStorage:
 
     def _fetch_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         requests, request_indices = _merge_ranges(ranges, whole=self.location.ignores_ranges)
-        replies = concurrently(self._fetch, requests)
+        replies = self._fetch(requests)
         parts = []
         for (_, offset, size), index in zip(ranges, request_indices, strict=True):
             start = offset - requests[index][1]
             parts.append(replies[index][start : start + size])
         return parts
 
-    def _fetch(self, request: Range) -> bytes:
-        name, offset, size = request
-        with self._reading(name) as file:
-            return file.read_range(offset, size)
+    def _fetch(self, requests: Sequence[Range]) -> dict[int, bytes]:
+        """The bytes of each request, by position. Those without a whole reply get a thread each."""
+        replies = self.location.request_ranges(requests)
+
+        def complete(position: int) -> bytes:
+            name, offset, size = requests[position]
+            with self._reading(name) as file:
+                return file.read_range(offset, size, replies.get(position))
+
+        fetched = {
+            position: reply
+            for position, reply in replies.items()
+            if isinstance(reply, bytes) and len(reply) == requests[position][2]
+        }
+        left = [position for position in range(len(requests)) if position not in fetched]
+        return fetched | dict(zip(left, concurrently(complete, left), strict=True))
 
     def _read_through(self, cache: DiskCache, ranges: Sequence[Range]) -> list[bytes]:
         """Read ranges through the disk cache. Only segments are read so, and they never change."""

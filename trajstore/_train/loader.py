@@ -1,5 +1,6 @@
 """`SliceLoader`, which gathers batches ahead on threads of this process."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajstore._arrays import integer
+from trajstore._format.decoding_slots import decode_within
 from trajstore._read.source import Allocate
 from trajstore._system import THREADS
 from trajstore._train.datasets import BatchDataset
@@ -20,6 +22,11 @@ from trajstore.errors import ArgumentError, ArgumentTypeError
 
 _MIN_PREFETCH_SECONDS = 0.001
 """Shorter work is mostly Python, so a thread would only compete for the GIL."""
+
+# From a server, more batches are gathered ahead, as far as all three of these limits allow.
+_MAX_BATCHES_AHEAD = 16
+_MAX_BYTES_AHEAD = 256 << 20
+_MAX_SLICES_AHEAD = 256  # At a request or more for each, that keeps every connection busy.
 
 
 class _Batches(NamedTuple):
@@ -193,7 +200,11 @@ class SliceLoader:
                     sent.append(self._send(ahead.popleft().result()))
                 yield sent.popleft()
 
-        pool = ThreadPoolExecutor(THREADS, "trajstore-loader")
+        # From a server, each batch has a thread to wait on, and the threads take turns to decode.
+        waits = self._waits_for_server()
+        threads = _MAX_BATCHES_AHEAD if waits else THREADS
+        slots = threading.Semaphore(THREADS) if waits else None
+        pool = ThreadPoolExecutor(threads, "trajstore-loader", decode_within, (slots,))
         try:
             for position, request in enumerate(requests):
                 empty = self._transfer.reserve() if self._dataset._gathers_final_batch else np.empty
@@ -203,7 +214,22 @@ class SliceLoader:
                     yield self._send(gather(request, empty, THREADS))
                 else:
                     ahead.append(pool.submit(gather, request, empty, 1))
-                    yield from drain(THREADS + 1)
+                    yield from drain(self._batches_ahead(request) if waits else THREADS + 1)
             yield from drain(0)
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _waits_for_server(self) -> bool:
+        """Whether each batch makes requests of its own. Blocks are fetched ahead by their order."""
+        is_remote = any(member._source.storage.is_remote for member in self._dataset._members)
+        return is_remote and self._sampler._order != "blocks"
+
+    def _batches_ahead(self, request: Request) -> int:
+        """How many batches like that of `request` to gather ahead from a server."""
+        if self._sampler._follow:  # Batches that are drawn early would lack the newest episodes.
+            return THREADS + 1
+        slice_bytes = self._dataset._peak_bytes
+        if self._dataset._snapshot.population.episode_window:  # Then those are a step's bytes.
+            slice_bytes *= max(int((x.stops - x.firsts).max()) for x in request.draws.values())
+        slices = min(_MAX_SLICES_AHEAD, _MAX_BYTES_AHEAD // max(slice_bytes, 1))
+        return max(THREADS + 1, min(_MAX_BATCHES_AHEAD, slices // len(request.source)))
