@@ -13,7 +13,7 @@ from benchmarks.data import FOLDER
 
 SUITES = [
     *("reading", "loading", "scale", "writing", "sampling", "cameras", "jobs", "editing"),
-    *("blocks", "episodes", "replay", "viewer", "cuda"),
+    *("blocks", "episodes", "replay", "viewer", "buckets", "cuda"),
 ]
 LONG_SUITES = ["large", "recording"]
 
