@@ -279,3 +279,22 @@ def test_a_cache_that_cannot_be_written_is_refused_at_once(path, tmp_path):
     with pytest.raises(OSError, match="keep a cache in"):
         trajstore.open(path, "x", disk_cache=tmp_path / "file" / "cache")
     assert not path.exists()
+
+
+@on_linux
+def test_a_symbolic_link_in_the_folder_is_not_followed(path, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    (tmp_path / "trajstore.cache").symlink_to(tmp_path / "notes")
+    with pytest.raises(OSError, match="keep a cache in"):
+        trajstore.open(path, "x", disk_cache=tmp_path)
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_the_frames_of_a_buffer_that_turns_over_are_kept(path, decoded):
+    store = recorded(path, [20, 20], capacity=40, cache_bytes=SMALL)
+    later = []
+    for tag in range(2, 22):
+        store.append(episode(tag, 20))
+        epoch(store.refresh())
+        later.append(count(decoded, store.refresh()))
+    assert later.count(0) >= 14

@@ -82,7 +82,8 @@ class DiskCache:
     @contextmanager
     def open(self) -> Iterator[Ring]:
         """The file is opened for each use, so that the user may delete it at any time."""
-        flags = os.O_RDWR | os.O_CREAT
+        # A symbolic link in a shared folder must not get another file emptied.
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
         try:
             descriptor = disk.open_file(self.path, flags, 0o600)
         except FileNotFoundError:

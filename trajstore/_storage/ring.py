@@ -27,20 +27,19 @@ from trajstore._arrays import Array
 from trajstore._checksums import crc32c
 from trajstore._storage import disk
 
-KEY_BYTES = 16
-WAYS = 16
-"""The entries in a set."""
-
+# `_format/native/ring.c` reads the index too.
+_KEY_BYTES = 16
+_WAYS = 16  # The entries in a set.
 _ENTRY = struct.Struct("<16sqII")  # A key, and its value's position, size and checksum.
 _OWNER = struct.Struct("<16sqq")  # An owner's entry: the head at its last write, and its lap's end.
-_SET_BYTES = WAYS * _ENTRY.size
+_SET_BYTES = _WAYS * _ENTRY.size
 _HEADER = struct.Struct("<8sqq")  # `_MAGIC`, the file's limit and the head. A checksum follows.
 _MAGIC = b"trajring"
 _INDEX_AT = 512
 _BYTES_PER_ENTRY = 4096  # Of smaller values, the index holds fewer than the ring could.
 _LATE_WRITES = 32  # After its lap, one in this many of an owner's writes is let in.
 
-MIN_BYTES = WAYS * _BYTES_PER_ENTRY
+MIN_BYTES = _WAYS * _BYTES_PER_ENTRY
 
 File = io.FileIO | io.BytesIO
 
@@ -48,7 +47,7 @@ File = io.FileIO | io.BytesIO
 def make_keys(names: Sequence[str], which: Any, numbers: Any) -> Array:
     """Keys `[N, 2]` for parts of named things. Key i is for `numbers[i]` of `names[which[i]]`."""
     texts = (name.encode(errors="surrogatepass") for name in names)
-    digests = b"".join(hashlib.blake2b(text, digest_size=KEY_BYTES).digest() for text in texts)
+    digests = b"".join(hashlib.blake2b(text, digest_size=_KEY_BYTES).digest() for text in texts)
     keys: Array = np.frombuffer(digests, "<u8").reshape(-1, 2).take(which, axis=0)
     # Parts take the sets in turn, which fills them more evenly than chance would.
     keys[:, 1] += np.asarray(numbers, np.uint64)
@@ -64,7 +63,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, limit: int) -> Self:
-        sets = limit // (WAYS * _BYTES_PER_ENTRY)
+        sets = limit // (_WAYS * _BYTES_PER_ENTRY)
         ring_at = _INDEX_AT + sets * _SET_BYTES
         return cls(sets, ring_at, limit - ring_at)
 
@@ -148,10 +147,10 @@ class Ring:
         """Positions for the first values of some `sizes`, as far as they fit before `end`."""
         positions, capacity = [], self.layout.capacity
         for size in sizes:
-            if self.head >= end or size > capacity:
+            if size > capacity:
                 break
             if (room := -self.head % capacity) < size:  # No value wraps round the ring's end.
-                self.head += room
+                self.head = min(self.head + room, max(self.head, end))
             if self.head >= end:
                 break
             positions.append(self.head)

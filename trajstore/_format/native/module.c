@@ -419,7 +419,8 @@ static PyObject *read_ring(PyObject *Py_UNUSED(module), PyObject *args)
     Py_ssize_t count = found.len;
     const int64_t *row = rows.buf, *set_at = sets.buf;
     bool is_ok = capacity > 0 && ring_at >= 0 && head >= 0 && row_bytes > 0 &&
-                 keys.len == count * RING_KEY_BYTES && sets.len == count * 8 && rows.len == sets.len;
+                 keys.len == count * RING_KEY_BYTES && sets.len == count * 8 &&
+                 rows.len == count * 8;
     for (Py_ssize_t i = 0; is_ok && i < count; i++)
         is_ok = row[i] >= 0 && row[i] < out.len / row_bytes;
     if (is_ok) {
