@@ -76,6 +76,10 @@ class Layout(NamedTuple):
 class Ring:
     """One thread's use of an open cache file. `limit` applies if the file has none of its own."""
 
+    limit: int
+    head: int
+    layout: Layout
+
     def __init__(self, file: File, limit: int) -> None:
         self.file, self._new_limit = file, limit
         self._read_header()
@@ -183,8 +187,7 @@ class Ring:
         data = self._read_at(0, _HEADER.size + 4)
         fields, checksum = data[: _HEADER.size], int.from_bytes(data[_HEADER.size :], "little")
         self._has_header = data.startswith(_MAGIC) and crc32c(fields) == checksum
-        self.limit: int = self._new_limit
-        self.head: int = 0
+        self.limit, self.head = self._new_limit, 0
         if self._has_header:
             _, self.limit, self.head = _HEADER.unpack(fields)
         self.layout = Layout.of(self.limit)
