@@ -87,6 +87,8 @@ def report(works: list[Work], roots: Mapping[str, tuple[str, Any]]) -> None:
         baseline = None
         for order in ("shuffled", "blocks"):
             for place, (root, options) in roots.items():
+                if (order, place) == ("shuffled", "s3") and work.size > 32:
+                    continue  # s3fs would take about a second for each batch.
                 cost = measure(work, order, f"{root}/{work.store}", options)
                 baseline = baseline or cost.seconds
                 times = map(milliseconds, (cost.seconds, cost.cpu_seconds))
