@@ -65,13 +65,13 @@ def remote(folder: Path) -> list[list[str]]:
             spy = partial(mock.patch.object, autospec=True)
             with (
                 spy(RemoteStorage, "read_ranges", side_effect=RemoteStorage.read_ranges) as asked,
-                spy(Location, "read_range", side_effect=Location.read_range) as sent,
+                spy(Location, "request_ranges", side_effect=Location.request_ranges) as sent,
             ):
                 loader.sample()
         finally:
             server.kill()
     needed = sum(size for call in asked.call_args_list for _, _, size in set(call.args[1]))
-    fetched = sum(call.args[2] for call in sent.call_args_list)
+    fetched = sum(size for call in sent.call_args_list for _, _, size in call.args[1])
     return [
         [
             "Atari 64x16 over HTTP",
