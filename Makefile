@@ -40,7 +40,7 @@ docs: .venv/dev.installed
 fuzz: .venv/dev.installed
 	$(BIN)/python -m tests.format.fuzz_compiled $(or $(CASES),200000) $(or $(SEED),0)
 
-bench: .venv/bench.installed $(if $(RUNS_CAMERAS),$(LEROBOT))
+bench: .venv/bench.installed $(if $(RUNS_CAMERAS),$(LEROBOT)/trajstore.installed)
 	$(BIN)/python -m benchmarks $(ONLY)
 
 release:

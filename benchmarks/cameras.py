@@ -3,6 +3,7 @@
 import logging
 import os
 import statistics
+import subprocess
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import trajstore
-from benchmarks import data, random_frames
+from benchmarks import data
 from benchmarks.measure import (
     in_new_process,
     in_turns,
@@ -25,6 +26,8 @@ from benchmarks.measure import (
 from benchmarks.writing import afresh
 from trajstore.torch import SliceDataset, SliceLoader
 
+ROOT = Path(__file__).parents[1]
+LEROBOT = ROOT / ".venv/lerobot"
 ENCODINGS = {
     "Jpeg(90)": trajstore.Jpeg(90),
     "Video()": trajstore.Video(),
@@ -38,33 +41,44 @@ def run(folder: Path) -> None:
         print("\nThe camera benchmark is skipped: TRAJSTORE_CAMERA_DATASET names no dataset.")
         return
     logging.getLogger("trajstore").setLevel(logging.ERROR)  # Each import would list what it skips.
-    episodes = data.camera(source)
-    dataset = random_frames.lerobot_dataset(source, episodes)
-    imports(folder, {"The camera's dataset": source, "LeRobot's copy of it": dataset})
-    encodings(folder, episodes[0]["camera"])
-    random_frames.run(folder, dataset)
-    epochs(folder, episodes[0]["camera"])
+    against_lerobot(folder, source)
+    frames = data.camera(source)[0]["camera"]
+    imports(folder, source)
+    encodings(folder, frames)
+    epochs(folder, frames)
 
 
-def imports(folder: Path, sources: dict[str, Path]) -> None:
-    rows = []
-    for number, (title, source) in enumerate(sources.items()):
-        kept = partial(trajstore.import_dataset, source, missing="skip")
-        store = kept(folder / f"kept{number}")
-        cameras = [name for name, column in store.schema.items() if column.kind == "image"]
-        as_jpeg = partial(kept, encodings=dict.fromkeys(cameras, trajstore.Jpeg(95)))
-        as_jpeg(folder / f"jpeg{number}")
-        contenders = {"kept": afresh(folder, kept), "jpeg": afresh(folder, as_jpeg)}
-        seconds = in_turns(contenders, 3)
-        # Not `meta`, which in a partial download describes episodes that are not there.
-        original = size_on_disk(source / "data") + size_on_disk(source / "videos")
-        row = [title, f"{original / 1e6:.2f}"]
-        for name in contenders:
-            size = size_on_disk(folder / f"{name}{number}")
-            row += [f"{size / 1e6:.2f} ({size / original:.2f}x)", milliseconds(seconds[name])]
-        rows.append([*row, f"{seconds['jpeg'] / seconds['kept']:.1f}x as fast"])
-    header = ["source", "its MB", "packets kept, MB", "ms", "as `Jpeg(95)`, MB", "ms", "ratio"]
-    table("Importing video", header, rows)
+def against_lerobot(folder: Path, source: Path) -> None:
+    if not (python := LEROBOT / "bin/python").exists():
+        raise SystemExit("LeRobot's environment is missing. `make bench` makes it.")
+    settings = {
+        # A wheel may load the system's C++ library first, which can be too old for conda's torch.
+        "LD_PRELOAD": str(LEROBOT / "lib/libstdc++.so.6"),
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(folder / "huggingface"),
+        "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+        "PYTHONWARNINGS": "ignore",
+        "SVT_LOG": "1",
+    }
+    command = [python, "-m", "benchmarks.random_frames", folder, source.resolve()]
+    subprocess.run(command, cwd=ROOT, env=os.environ | settings, check=True)
+
+
+def imports(folder: Path, source: Path) -> None:
+    kept = partial(trajstore.import_dataset, source, missing="skip")
+    schema = kept(folder / "kept").schema
+    cameras = [name for name, column in schema.items() if column.kind == "image"]
+    as_jpeg = partial(kept, encodings=dict.fromkeys(cameras, trajstore.Jpeg(95)))
+    as_jpeg(folder / "jpeg")
+    seconds = in_turns({"kept": afresh(folder, kept), "jpeg": afresh(folder, as_jpeg)}, 3)
+    # Not `meta`, which in a partial download describes episodes that are not there.
+    original = size_on_disk(source / "data") + size_on_disk(source / "videos")
+    rows = [["The source", f"{original / 1e6:.2f}", ""]]
+    for name, title in {"kept": "Packets kept", "jpeg": "As `Jpeg(95)`"}.items():
+        size = size_on_disk(folder / name)
+        stored = f"{size / 1e6:.2f} ({size / original:.2f}x)"
+        rows.append([title, stored, milliseconds(seconds[name])])
+    table("Importing video", ["", "MB", "ms"], rows)
 
 
 def encodings(folder: Path, frames: NDArray[np.uint8]) -> None:

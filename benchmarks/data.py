@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import ale_py
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +19,8 @@ FOLDER = Path(__file__).parent / ".data"
 
 def atari_env(game: str) -> gymnasium.Env[Any, Any]:
     """A game as DQN sees it: every fourth frame, grey, 84 x 84."""
+    import ale_py  # Here, since LeRobot's environment uses this module and lacks it.
+
     gymnasium.register_envs(ale_py)
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     return gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ALE/{game}-v5", frameskip=1))

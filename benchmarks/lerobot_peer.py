@@ -1,69 +1,71 @@
-"""LeRobot as a writer and a reader. This runs in LeRobot's own environment, without trajstore.
+"""LeRobot as a writer and a reader. This needs LeRobot's environment."""
 
-`write ROOT EPISODE.npz...` makes a dataset. `read ROOT` takes one JSON request a line, and answers
-each with the seconds a batch, so that LeRobot can take turns with the other contenders.
-"""
-
-import json
-import sys
-import time
-from itertools import islice
+import tempfile
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-from lerobot.datasets import video_utils
+from lerobot.datasets.aggregate import aggregate_datasets
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from torch.utils.data import DataLoader, RandomSampler
 from torchvision.transforms.v2 import Resize
 
+from benchmarks.data import Columns
+
 NAME, FPS = "local/camera", 30
-CAMERA, VECTORS = "observation.images.camera", ("observation.state", "action")
+KEYS = {"camera": "observation.images.camera", "state": "observation.state", "action": "action"}
 
 
-def write(root: Path, files: list[str]) -> None:
-    """Each file holds one episode's columns under LeRobot's names."""
-    with np.load(files[0]) as first:
-        features = {key: {"dtype": "float32", "shape": first[key].shape[1:]} for key in VECTORS}
-        axes = ["height", "width", "channels"]
-        features[CAMERA] = {"dtype": "video", "shape": first[CAMERA].shape[1:], "names": axes}
-    dataset = LeRobotDataset.create(NAME, FPS, features, root, image_writer_threads=4)
-    for file in files:
-        with np.load(file) as episode:
-            for values in zip(*(episode[key] for key in features), strict=True):
-                dataset.add_frame(dict(zip(features, values, strict=True)) | {"task": "move"})
-        dataset.save_episode()
-    dataset.finalize()
+def write(root: Path, episodes: list[Columns], repeats: int) -> None:
+    """Record the episodes at LeRobot's defaults, and merge `repeats` copies of them into `root`."""
+    features: dict[str, dict[str, Any]] = {
+        KEYS[name]: {"dtype": "float32", "shape": rows.shape[1:]}
+        for name, rows in episodes[0].items()
+    }
+    features[KEYS["camera"]] |= {"dtype": "video", "names": ["height", "width", "channels"]}
+    with tempfile.TemporaryDirectory(dir=root.parent) as folder:
+        once, merged = Path(folder, "once"), Path(folder, "merged")
+        dataset = LeRobotDataset.create(NAME, FPS, features, once, image_writer_threads=4)
+        for episode in episodes:
+            for step in range(len(episode["action"])):
+                frame = {KEYS[name]: rows[step] for name, rows in episode.items()}
+                dataset.add_frame(frame | {"task": "move"})
+            dataset.save_episode()
+        dataset.finalize()
+        aggregate_datasets([NAME] * repeats, NAME, [once] * repeats, merged)
+        merged.rename(root)
 
 
-def seconds_a_batch(
-    root: Path, size: int, length: int, side: int | None, decoder: str, workers: int, batches: int
-) -> float:
-    times = [step / FPS for step in range(length)]
-    dataset = LeRobotDataset(
-        NAME,
-        root,
-        image_transforms=Resize((side, side)) if side else None,
-        delta_timestamps=dict.fromkeys([CAMERA, *VECTORS], times) if length > 1 else None,
-        video_backend=decoder,
+class Reader(NamedTuple):
+    """`LeRobotDataset` in a `DataLoader`, set up as LeRobot's trainer does."""
+
+    root: Path
+    """A dataset of LeRobot's, one converted to Lance, or a link."""
+    workers: int
+    decoder: str | None = None
+    side: int | None = None
+    """The height and width to which LeRobot resizes the frames."""
+
+    def loader(self, size: int, length: int, batches: int | None = None) -> DataLoader[Any]:
+        """Shuffled batches of `size` items of `length` steps: `batches` of them, or an epoch."""
+        times = [step / FPS for step in range(length)]
+        items = LeRobotDataset(
+            NAME,
+            self.root,
+            image_transforms=Resize((self.side, self.side)) if self.side else None,
+            delta_timestamps=dict.fromkeys(KEYS.values(), times) if length > 1 else None,
+            video_backend=self.decoder,
+            return_uint8=True,
+        )
+        return shuffled(items, size, self.workers, batches)
+
+
+def shuffled(items: Any, size: int, workers: int, batches: int | None = None) -> DataLoader[Any]:
+    return DataLoader(
+        items,
+        size,
+        sampler=RandomSampler(items, num_samples=batches and size * batches),
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        # As safe beside decoders and Lance as the trainer's "spawn", and quicker to start.
+        multiprocessing_context="forkserver" if workers else None,
     )
-    video_utils._default_decoder_cache.clear()  # Forked workers must not share an open decoder.
-    # Workers deliver in bursts, so each makes as many batches as the others, and one beforehand.
-    burst = max(workers, 1)
-    count = burst * -(-batches // burst)
-    sampler = RandomSampler(dataset, replacement=True, num_samples=size * (count + 4 * burst))
-    iterator = iter(DataLoader(dataset, size, sampler=sampler, num_workers=workers))
-    for batch in islice(iterator, burst):
-        assert batch[CAMERA].shape[:-3].numel() == size * length
-    began = time.perf_counter()
-    for _ in islice(iterator, count):
-        pass
-    return (time.perf_counter() - began) / count
-
-
-if __name__ == "__main__":
-    command, root, *files = sys.argv[1:]
-    if command == "write":
-        write(Path(root), files)
-    else:
-        for line in sys.stdin:
-            print(seconds_a_batch(Path(root), **json.loads(line)), flush=True)

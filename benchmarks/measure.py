@@ -1,6 +1,7 @@
 """Timing in turns, and reporting as Markdown."""
 
 import multiprocessing
+import os
 import re
 import statistics
 import time
@@ -92,6 +93,15 @@ def timed(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def cpu_seconds() -> float:
+    """The CPU time so far of this process and of the workers that it has now."""
+    ticks = 0
+    for worker in multiprocessing.active_children():
+        fields = Path(f"/proc/{worker.pid}/stat").read_text().rpartition(")")[2].split()
+        ticks += int(fields[11]) + int(fields[12])  # In user mode, and in the kernel.
+    return time.process_time() + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def size_on_disk(folder: Path) -> int:
