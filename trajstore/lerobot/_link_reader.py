@@ -111,7 +111,7 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
                 # LeRobot drops the time axis of a video's window of one frame.
                 is_one_frame = len(offsets) == 1 and self._meta.features[key]["dtype"] == "video"
                 has_time_axis = key in self.delta_indices and not is_one_frame
-                batch[key] = values if has_time_axis else [window[0] for window in values]
+                batch[key] = values if has_time_axis else _without_time_axis(values)
         return batch
 
     def _read_window(self, keys: list[str], episodes: Ints, steps: Ints) -> dict[str, Any]:
@@ -157,10 +157,16 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
         """Frames `[B, T, H, W, C]` with their channels first."""
         if depth := self._steps.depths.get(key):
             return torch.from_numpy(depth.distances(pixels).astype(np.float32)).movedim(-1, -3)
-        frames = torch.from_numpy(pixels).movedim(-1, -3)
-        if self._meta.features[key]["dtype"] == "video":
-            return frames if self._return_uint8 else frames / 255
-        return frames.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+        frames = np.moveaxis(pixels, -1, -3)
+        if self._return_uint8 and self._meta.features[key]["dtype"] == "video":
+            return torch.from_numpy(frames)
+        # NumPy reorders, casts and scales in one pass, where torch takes two.
+        return torch.from_numpy(np.divide(frames, 255, dtype=np.float32, order="C"))
+
+
+def _without_time_axis(windows: Any) -> Any:
+    """`[B, 1, ...]` as `[B, ...]`, from a tensor or from lists."""
+    return windows[:, 0] if torch.is_tensor(windows) else [window[0] for window in windows]
 
 
 class _ChosenRows(Mapping[int, int]):
