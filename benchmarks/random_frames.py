@@ -124,7 +124,11 @@ def started(loader: Any) -> Callable[[], Cost]:
 
 
 def fastest(readers: Iterable[Reader]) -> Reader:
-    return min(readers, key=lambda reader: started(reader.loader(SIZE, 1, TRIAL_BATCHES))())
+    def trial(reader: Reader) -> Cost:
+        measure = started(reader.loader(SIZE, 1, TRIAL_BATCHES))
+        return min(measure() for _ in range(ROUNDS))  # One stall must not decide it.
+
+    return min(readers, key=trial)
 
 
 def best_readers(copies: Copies, side: int | None) -> dict[str, Reader]:
