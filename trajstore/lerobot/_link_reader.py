@@ -158,7 +158,10 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
         if depth := self._steps.depths.get(key):
             return torch.from_numpy(depth.distances(pixels).astype(np.float32)).movedim(-1, -3)
         frames = np.moveaxis(pixels, -1, -3)
-        if self._return_uint8 and self._meta.features[key]["dtype"] == "video":
+        # An export's pictures are float32 regardless, which matters only to an image transform.
+        is_video = self._meta.features[key]["dtype"] == "video"
+        is_untouched = key in self._steps.resized and self._image_transforms is None
+        if self._return_uint8 and (is_video or is_untouched):
             return torch.from_numpy(frames)
         # NumPy reorders, casts and scales in one pass, where torch takes two.
         return torch.from_numpy(np.divide(frames, 255, dtype=np.float32, order="C"))

@@ -23,6 +23,7 @@ from trajstore.lerobot import link
 
 pytestmark = pytest.mark.usefixtures("lerobot")
 
+RESIZED = 30, 40
 WINDOWS = {
     KEY: [-2 / 30, 0],
     "observation.state": [0],
@@ -46,7 +47,11 @@ def assert_same_items(ours, theirs):
     for own, other in zip(ours, theirs, strict=True):
         assert own.keys() == other.keys()
         for key, value in other.items():
-            if torch.is_tensor(value):
+            if key == KEY and own[key].shape[-2:] == RESIZED and own[key].dtype == torch.uint8:
+                assert torch.equal(
+                    own[key] / 255, value / 255 if value.dtype == torch.uint8 else value
+                )
+            elif torch.is_tensor(value):
                 torch.testing.assert_close(own[key], value, rtol=0, atol=0, msg=key)
             else:
                 assert own[key] == value, key
@@ -111,7 +116,7 @@ VIEWS = {
     "annotations": with_annotations,
     "trimmed video": with_odd_columns,
     "filtered and resized": lambda path: (
-        edited(path).filter(ids=[0, 1, 3]).resized({CAMERA: (30, 40)})
+        edited(path).filter(ids=[0, 1, 3]).resized({CAMERA: RESIZED})
     ),
     "tensors": robot,
     "attributes": with_tasks_as_attributes,
@@ -190,7 +195,7 @@ def test_an_edit_never_changes_a_link(name, is_tagged, path, tmp_path):
 
 def test_a_link_outlives_appends_renames_and_compaction_without_a_tag(path, tmp_path):
     store = robot(path, trajstore.Video())
-    link(store.resized({CAMERA: (30, 40)}), tmp_path / "link")
+    link(store.resized({CAMERA: RESIZED}), tmp_path / "link")
     linked, unread = items(dataset(tmp_path / "link")), dataset(tmp_path / "link")
     store.append(steps(3, 9))
     store.rename_columns({"action": "reward", "reward": "action", CAMERA: "top"})

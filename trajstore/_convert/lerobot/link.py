@@ -180,6 +180,7 @@ class LinkedSteps:
         schema = Selection(self._source, state, sizes=sizes).schema
         self.columns: Schema = {feature: schema[name] for feature, name in self._names.items()}
         """The column behind each feature, as it is read."""
+        self.resized = set(record.sizes)
         self.depths = {
             feature: depth.Depth.of(feature, column, {"depth": record.depths})
             for feature, column in self.columns.items()
