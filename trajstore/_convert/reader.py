@@ -122,10 +122,14 @@ class Reader(ABC):
     count: int
     videos: dict[str, bool]
     """The columns that are decoded from videos, and whether each is a depth map."""
+    decisions: list[str]
+    """For the plan: a sentence on each thing that is done to the rows, with its evidence."""
+    left_out: dict[str, str]
+    """For the plan: each array, file or run of episodes that is not taken, and why."""
 
     def __init__(self, location: Location, choices: Choices) -> None:
         self.location, self.choices = location, choices
-        self.videos = {}
+        self.videos, self.decisions, self.left_out = {}, [], {}
 
     @abstractmethod
     def record(self, number: int, files: OpenFiles) -> SourceRecord: ...
