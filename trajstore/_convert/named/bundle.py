@@ -93,6 +93,10 @@ class Bundle:
     names: dict[str, list[str]] = field(default_factory=dict)
     """The names of some columns' elements."""
     close: Callable[[], None] = lambda: None
+    left_out: dict[str, str] = field(default_factory=dict)
+    """For the plan: each file or folder beside it that is not taken, and why."""
+    decisions: list[str] = field(default_factory=list)
+    """For the plan: a sentence on each choice that was made in opening it."""
 
     def add(self, name: str, label: str, values: Any) -> None:
         """An array that is in memory already. A single value describes the whole."""
