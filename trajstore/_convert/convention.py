@@ -20,20 +20,21 @@ from trajstore._display import format_names, keyword
 from trajstore.episode import Episode
 from trajstore.errors import ArgumentError, SchemaError
 
-_FLAGS = ("terminated", "truncated")
+FLAG_NAMES = {
+    "terminated": "terminated terminations terminals terminal is_terminal terminateds "
+    "next.terminated",
+    "truncated": "truncated truncations timeouts timeout truncateds next.truncated",
+    "done": "done dones is_done dones_float next.done",
+}
+"""What sources call the flags on an episode's last step, by their names in a store.
+
+`terminated` marks a terminal state, and `truncated` a time limit. `done` marks either.
+"""
 _STANDARD = {
-    "observation": ("observations", "obs"),
-    "action": ("actions",),
-    "reward": ("rewards", "next.reward"),
-    "terminated": (
-        "terminations",
-        "terminals",
-        "is_terminal",
-        "next.terminated",
-        "dones",
-        "next.done",
-    ),
-    "truncated": ("truncations", "timeouts", "next.truncated"),
+    "observation": "observations obs",
+    "action": "actions",
+    "reward": "rewards next.reward",
+    **FLAG_NAMES,
 }
 
 
@@ -42,7 +43,7 @@ def standard_names(names: Collection[str]) -> dict[str, str]:
     roots = {name.partition("/")[0] for name in names}
     renamed = {}
     for standard, others in _STANDARD.items():
-        if standard not in roots and (found := [other for other in others if other in roots]):
+        if standard not in roots and (found := [x for x in others.split() if x in roots]):
             renamed[found[0]] = standard
     result = {}
     for name in names:
@@ -85,6 +86,31 @@ def pair_with_next(leaves: dict[str, Leaf], following: Mapping[str, str]) -> dic
             if (twin := other + name[end:]) in paired and twin != name:
                 paired[name] = replace(leaf, load_next=paired.pop(twin).load)
     return paired
+
+
+def terminal_flag(leaves: Mapping[str, Leaf]) -> Leaf | None:
+    """`done and not truncated`, if `leaves` have both of those and no `terminated`."""
+    if "done" not in leaves or "truncated" not in leaves:
+        return None
+    if any(is_under(name, "terminated") for name in leaves):
+        return None
+
+    def load() -> Bools:
+        done, truncated = (_flag_of_each_step(name, leaves[name]) for name in ("done", "truncated"))
+        common_length({"done": done, "truncated": truncated})
+        # One time limit may hold for several agents, so the steps' axis is lined up.
+        is_terminal: Bools = (done.T & ~truncated.T).T
+        return is_terminal
+
+    return Leaf(load)
+
+
+def _flag_of_each_step(name: str, leaf: Leaf) -> Bools:
+    rows = leaf.load()
+    rows = _normalize_outcome(name, rows[:-1] if leaf.has_final else rows)
+    if not isinstance(rows, np.ndarray) or rows.dtype != bool:
+        raise SchemaError(f"{name!r} has other values than 0 and 1, so it is no flag")
+    return rows
 
 
 def find_resets(rows: Any, following: Any) -> Bools:
@@ -146,10 +172,10 @@ def to_episodes(
 
 def _normalize_outcome(name: str, rows: Any) -> Any:
     """Make a reward or flag a scalar, and a flag a bool, where that changes no value."""
-    if name not in ("reward", *_FLAGS) or not isinstance(rows, np.ndarray):
+    if name not in ("reward", *FLAG_NAMES) or not isinstance(rows, np.ndarray):
         return rows
     rows = rows[:, 0] if rows.shape[1:] == (1,) else rows
-    return rows != 0 if name in _FLAGS and ((rows == 0) | (rows == 1)).all() else rows
+    return rows != 0 if name in FLAG_NAMES and ((rows == 0) | (rows == 1)).all() else rows
 
 
 def to_json(value: Any, depth: int = 0) -> Any:

@@ -245,7 +245,7 @@ class ImportSource:
         names = {name: last[standard[first[name]]] for name in record.leaves}
         known = {name: (name, names[name], record.origins.get(name, name)) for name in names}
         for path in self._excluded:
-            others = [*record.left_out, TASK]
+            others = [*record.left_out, TASK, "terminated"]
             if not any(_is_among(its, [path]) for its in [*known.values(), others]):
                 raise ArgumentError(
                     f"{keyword('exclude')} names {path!r}, but the columns are "
@@ -253,6 +253,8 @@ class ImportSource:
                 )
         kept = [name for name in names if not _is_among(known[name], self._excluded)]
         leaves = {names[name]: record.leaves[name] for name in kept}
+        if self.wants("terminated") and (terminated := convention.terminal_flag(leaves)):
+            leaves["terminated"] = terminated
         if self._lacks_task(names.values()):
             task = task_column.from_columns(leaves) or self._task_attribute(number, record)
             leaves |= {TASK: task} if task else {}

@@ -3,15 +3,16 @@
 import re
 from collections.abc import Collection
 
+from trajstore._convert.convention import FLAG_NAMES
+
 _TABLE = {
     "observation": "observation observations obs states state",
     "action": "action actions acts act",
     "reward": "reward rewards rews rew",
     # A flag on an episode's last step. One that is `done` is set however the episode ended.
-    "terminated": "terminated terminations terminals terminal is_terminal terminateds",
-    "truncated": "truncated truncations timeouts timeout truncateds",
-    "done": "done dones is_last episode_terminals episode_end episode_ends is_done dones_float "
-    "next/done next.done",
+    "terminated": FLAG_NAMES["terminated"],
+    "truncated": FLAG_NAMES["truncated"],
+    "done": FLAG_NAMES["done"] + " is_last episode_terminals episode_end episode_ends next/done",
     # One that is set on every other step.
     "going_on": "not_done not_dones notdone nonterminal nonterminals",
     # A flag on an episode's first step.
