@@ -201,8 +201,9 @@ def _read_tensordict(dataset: SliceDataset, rows: Array) -> Any:
             leaves[f"next/{name}"] = outcome[:, None] if outcome.ndim == 1 else outcome
     # Even an episode that was cut off must end with `done`, or a slice could run on into the next.
     done = is_last = (batch["_start"] == batch["_length"] - 1)[:, None]
-    if "next/done" in leaves:  # As in TorchRL, an end is terminal unless it is a truncation.
-        is_truncated = leaves.get("next/truncated", torch.zeros_like(is_last)).bool()
+    # `done` alone may be a time limit, so only `truncated` beside it shows which ends are terminal.
+    if "next/done" in leaves and "next/truncated" in leaves:
+        is_truncated = leaves["next/truncated"].bool()
         leaves.setdefault("next/terminated", leaves["next/done"].bool() & ~is_truncated)
     for name in _FLAGS:
         flag = leaves.setdefault(f"next/{name}", is_last.new_zeros(count, 1))

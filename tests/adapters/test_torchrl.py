@@ -208,6 +208,13 @@ def test_a_stored_done_is_terminal_unless_it_is_a_truncation(store):
     assert batch["next", "terminated"][:, 0].tolist() == [0, 1, 0, 0]
 
 
+def test_a_stored_done_alone_makes_no_state_terminal(store):
+    store.append({"done": [False, True]})
+    batch = replay_buffer(store)[:2]
+    assert batch["next", "done"][:, 0].tolist() == [0, 1]
+    assert not batch["next", "terminated"].any()
+
+
 def test_an_episode_that_lost_its_beginning_has_no_first_step(path):
     store, steps = trajstore.open(path, "x", capacity=4), torch.arange(9)[:, None]
     following = {"x": steps + 1, "is_init": steps < 0, "done": steps == 8}

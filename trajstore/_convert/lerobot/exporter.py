@@ -125,6 +125,8 @@ class Description:
         """A column's entry in `meta/info.json`."""
         column = self.selection.schema[name]
         entry = features.describe(column, self.selection.names.get(name), video)
+        if (name, self.keys[name]) == ("terminated", "next.done") and not entry.get("names"):
+            return entry | {"names": ["terminated"]}  # Or an import would take it for `done`.
         if features.is_language(self.keys[name], column, self._layout):
             return entry | {"dtype": "language"}
         return entry | {"info": self.depths[name].info} if name in self.depths else entry

@@ -103,7 +103,7 @@ def feature_keys(
             continue
         key = f"next.{name}" if name in _OUTCOMES else name.replace("/", ".")
         if name == "terminated" and not schema.keys() & {"done", "next.done"}:
-            key = "next.done"  # LeRobot's learners read this, and an import undoes it.
+            key = "next.done"  # LeRobot's learners read this. Its `names` say what it holds.
         if key in (*OWN_COLUMNS, "task") or (
             key in language.FIELDS and not is_language(key, schema[name])
         ):

@@ -52,6 +52,8 @@ class LeRobot(Reader):
         self.count = len(self._positions)
 
         self._names = data_files.column_names([*info.features, *self._spans])
+        if meta.is_done_terminal(info):
+            self._names["next.done"] = "terminated"
         self.videos = {self._names[key]: info.is_depth(key) for key in self._spans}
         standard = convention.standard_names(set(self._names.values()))
         stored = {

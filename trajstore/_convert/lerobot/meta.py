@@ -204,12 +204,20 @@ def warn_of_unread_files(info: Info) -> None:
         )
 
 
+def is_done_terminal(info: Info) -> bool:
+    """Whether the dataset says that `next.done` marks terminal states, as an export does."""
+    done = info.features.get("next.done")
+    return done is not None and done.values.get("names") == ["terminated"]
+
+
 def _element_names(info: Info, key: str) -> list[str]:
     """The names of a feature's elements. Empty if its `names` are those of its axes."""
     feature, shape = info.features[key], info.shapes[key]
     given = feature.values.get("names")
     names = _flatten_names(given)
     is_image = feature.text("dtype") in ("video", "image")
+    if key == "next.done" and is_done_terminal(info):
+        return []
     if is_image or not names or (shape and len(names) != math.prod(shape)):
         return []
     if len(set(names)) < len(names) and isinstance(given, dict):  # As for two arms.
