@@ -14,7 +14,7 @@ from trajstore._storage import Storage
 _slots: ContextVar[threading.Semaphore | None] = ContextVar("decoding_slots", default=None)
 
 
-def decode_within(slots: threading.Semaphore | None) -> None:
+def use_decoding_slots(slots: threading.Semaphore | None) -> None:
     """From now on, this thread and those that it gives tasks to need one of `slots` to decode."""
     _slots.set(slots)
 

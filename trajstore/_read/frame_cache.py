@@ -29,7 +29,8 @@ ReadFiles = Callable[[Collection[str], Addresses, list[dict[str, Array]], int], 
 """Decodes (columns, addresses, outs, threads) from the store's files."""
 
 _THREAD_BYTES = 2 << 20  # A thread is worth starting to read this much.
-_USED_SHARE = 15 / 16  # Of some room. The rest lets the store grow, or pays for the ring's index.
+_USED_SHARE = 15 / 16  # The rest of a budget lets the store grow, or pays for the ring's index.
+_SHARE_STEPS = 64  # A share of the frames is chosen by their keys, in steps of one in so many.
 
 
 class MemoryCache:
@@ -59,7 +60,8 @@ class _StoreFacts(NamedTuple):
     state: State
     stored_bytes: int
     identity: int
-    """A segment that stands for the store's data. It changes about as often as half of that."""
+    """The id of an old, large segment. When that is gone the store counts as new data, which may
+    replace what the cache holds."""
 
 
 class FrameCache:
@@ -167,7 +169,8 @@ class FrameCache:
         for cache in self._places():
             rows = np.flatnonzero(~is_kept)
             if isinstance(cache, DiskCache) and self._storage.is_remote:
-                rows = rows[keys[rows, 1] % 64 < 64 * self._share_beside_files(facts, cache)]
+                share = self._share_beside_files(facts, cache)
+                rows = rows[keys[rows, 1] % _SHARE_STEPS < share * _SHARE_STEPS]
             if len(rows):
                 with suppress(OSError), cache.open() as opened:
                     count = opened.write(keys[rows], [values[row] for row in rows], owner)

@@ -15,7 +15,7 @@ from trajstore._storage import disk
 from trajstore._storage.location import Location, PathLike
 from trajstore._storage.ring import Ring, make_keys
 from trajstore._system import Lock, concurrently
-from trajstore.errors import ArgumentError, needs_extra, storage_errors
+from trajstore.errors import ArgumentError, ArgumentTypeError, needs_extra, storage_errors
 
 Key = tuple[str, int]
 """A file's URL, and the number of a block of it."""
@@ -33,6 +33,8 @@ class DiskCache:
 
     @classmethod
     def at(cls, folder: PathLike, limit: int) -> "DiskCache":
+        if not isinstance(folder, str | os.PathLike):
+            raise ArgumentTypeError(f"disk_cache must be the path of a folder, not {folder!r}")
         location = Location.of(folder)
         if not location.is_local:
             raise ArgumentError(f"disk_cache must be a local folder, not {location}")

@@ -37,7 +37,7 @@ _HEADER = struct.Struct("<8sqq")  # `_MAGIC`, the file's limit and the head. A c
 _MAGIC = b"trajring"
 _INDEX_AT = 512
 _BYTES_PER_ENTRY = 4096  # Of smaller values, the index holds fewer than the ring could.
-_LATE_WRITES = 32  # After its lap, one in this many of an owner's writes is let in.
+_WRITES_PER_LATE_WRITE = 32  # After its lap, one in this many of an owner's writes is let in.
 
 MIN_BYTES = _WAYS * _BYTES_PER_ENTRY
 
@@ -98,7 +98,7 @@ class Ring:
         return values
 
     def write(self, keys: Array, values: Sequence[Any], owner: object = None) -> int:
-        """Store the first of some flat buffers, and return how many. Without an owner, all."""
+        """Store as many of `values` as the `owner` may, or else all. Returns how many."""
         with self._locked():
             self._read_header()
             if not self._has_header:
@@ -142,7 +142,8 @@ class Ring:
         is_known = found == key and 0 <= head - last_head <= capacity // 2
         if not is_known or lap_end > head + capacity:
             lap_end = head + capacity
-        is_let_in = head >= lap_end and secrets.randbelow(_LATE_WRITES) == 0
+        is_let_in = head >= lap_end and secrets.randbelow(_WRITES_PER_LATE_WRITE) == 0
+        # A late write takes at most an eighth of the ring, so one large batch cannot empty it.
         positions = self._reserve(sizes, head + capacity // 8 if is_let_in else lap_end)
         self._write_at(entry_at, _OWNER.pack(key, self.head, lap_end))
         return positions
@@ -167,11 +168,11 @@ class Ring:
         entries = self._read_at(set_at, _SET_BYTES).ljust(_SET_BYTES, b"\0")
         at = entries.find(key)
         if at % _ENTRY.size:  # Also if it is -1.
-            ages = [
+            positions = [
                 position if any(other) and position <= self.head else -1
                 for other, position, _, _ in _ENTRY.iter_unpack(entries)
             ]
-            at = ages.index(min(ages)) * _ENTRY.size
+            at = positions.index(min(positions)) * _ENTRY.size
         return set_at + at, entries[at : at + _ENTRY.size]
 
     def _with_sets(self, keys: Array) -> Iterator[tuple[bytes, int]]:

@@ -1,7 +1,7 @@
 """Decoded blocks: the steps that some slices need, read once and then copied into many batches.
 
 A group is only a cache. Where it cannot be read or reached, a batch is gathered from the files as
-in any other order, and so names the damage or draws again.
+in any other order, which raises the error for damage or replaces deleted slices.
 
 A group that is sent to a loader's workers lies in a `MemoryFile`, and they decode it together. The
 file has the pickled plan, a byte for each task that says whether it is done, and then the columns.
@@ -62,10 +62,11 @@ class Runs(NamedTuple):
 
     episodes: Ints
     starts: Ints
+    """The start of each run's first slice."""
     counts: Ints
     firsts: Ints
+    """The first step of each run's episode, which ends before the step in `stops`."""
     stops: Ints
-    """`firsts` and `stops` are those of the whole episode."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,10 @@ class StepSpans:
     @classmethod
     def of(cls, reach: Reach, runs: Runs) -> Self:
         """The fewest spans that hold all that `runs` need."""
-        episodes, sample, position = np.unique(runs.episodes, True, True)
+        episodes, first_run, position = np.unique(runs.episodes, True, True)
         # A final value and a gap follow each episode, so that no span runs into the next.
-        widths = (runs.stops - runs.firsts + 2)[sample]
-        shifts = widths.cumsum() - widths - runs.firsts[sample]
+        widths = (runs.stops - runs.firsts + 2)[first_run]
+        shifts = widths.cumsum() - widths - runs.firsts[first_run]
 
         first, last = runs.firsts[:, None], runs.stops[:, None] - (not reach.has_final)
         lows = (runs.starts[:, None] + reach.intervals[:, 0]).clip(first, last)
@@ -146,11 +147,13 @@ class _Task(NamedTuple):
 class BlockGroup:
     """The decoded steps of some blocks of one dataset. Thread-safe."""
 
-    def __init__(self, plan: list[StepSpans], file: MemoryFile | None = None, at: int = 0) -> None:
+    def __init__(
+        self, plan: list[StepSpans], file: MemoryFile | None = None, flags_at: int = 0
+    ) -> None:
         self._plan = plan
         self._tasks = [_Task(spans, *rows) for spans in plan for rows in pairwise(spans.cuts())]
         self._task_locks = [Lock() for _ in self._tasks]
-        self._file, self._flags_at = file, at
+        self._file, self._flags_at = file, flags_at
         """In a worker: the file that all workers fill, and where its flags begin."""
         self._file_for_workers: MemoryFile | None = None
         self._plan_bytes = 0

@@ -39,14 +39,12 @@ _ORDER_BYTES = 80  # The memory that it takes to order one slice.
 _BLOCKS, _DEAL, _ROUND = range(3)
 
 Reaches = Callable[[int, bool], list[Reach]]
-"""What a slice of a member reads, if some slices stick out of their episodes or if none does."""
+"""`BatchLayout.reaches` of a mixture's member, given (the member's index, `sticks_out`)."""
 
 
 class Geometry(NamedTuple):
-    block: int
-    """The slices in a block."""
-    group: int
-    """The slices in a group."""
+    block_slices: int
+    group_slices: int
 
     @classmethod
     def of(
@@ -80,7 +78,7 @@ class _Group(NamedTuple):
     slices: Ints
     """`[N, 3]`: the member, episode's position and start of each, shuffled."""
     steps: dict[int, BlockGroup]
-    """By member."""
+    """The decoded steps that those slices need, for each member of a mixture."""
 
 
 class _Round(NamedTuple):
@@ -117,7 +115,7 @@ class BlockOrder:
         # Every rank must cut the epoch into the same blocks, so the largest share counts.
         members, largest = snapshot.population.members, least + bool(longer)
         self._geometry = Geometry.of(members, reaches, largest, batch_size, window_bytes)
-        self._num_groups = -(-self.count // self._geometry.group)
+        self._num_groups = -(-self.count // self._geometry.group_slices)
         self._rounds_of_group = _ROUNDS_OF_GROUP if self._num_groups > 1 else 1
         self._groups: dict[int, _Group] = {}
         self._round: _Round | None = None
@@ -179,15 +177,15 @@ class BlockOrder:
 
     def _slices_before(self, round: int) -> int:
         groups = self._groups_in(round)
-        finished = groups.start * self._geometry.group
+        finished = groups.start * self._geometry.group_slices
         return finished + sum(self._dealt(group, round) for group in groups)
 
     def _size(self, group: int) -> int:
-        return min(self._geometry.group, self.count - group * self._geometry.group)
+        return min(self._geometry.group_slices, self.count - group * self._geometry.group_slices)
 
     def _group(self, number: int) -> _Group:
         if number not in self._groups:
-            first = self._first + number * self._geometry.group
+            first = self._first + number * self._geometry.group_slices
             numbers = self._numbers_at(np.arange(first, first + self._size(number)))
             picks = self._snapshot.population.pick(numbers)
             steps = self._plan(picks)
@@ -199,13 +197,13 @@ class BlockOrder:
 
     def _numbers_at(self, positions: Ints) -> Ints:
         """The slices at some consecutive positions, with all blocks laid end to end."""
-        length, generator = self._geometry.block, self._generator_for(_BLOCKS)
-        turn = generator.integers(self._total)  # So that each epoch has other blocks.
+        length, generator = self._geometry.block_slices, self._generator_for(_BLOCKS)
+        rotation = generator.integers(self._total)  # So that each epoch has other blocks.
         places, within = np.divmod(positions, length)
         blocks = np.arange(places[0], places[-1] + 1)
         is_whole = blocks < self._total // length  # The one shorter block stays last.
         blocks[is_whole] = permute(blocks[is_whole], self._total // length, generator)
-        numbers: Ints = (turn + blocks[places - places[0]] * length + within) % self._total
+        numbers: Ints = (rotation + blocks[places - places[0]] * length + within) % self._total
         return numbers
 
     def _plan(self, picks: Picks) -> dict[int, BlockGroup]:

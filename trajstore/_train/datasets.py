@@ -66,7 +66,7 @@ class BatchDataset(ABC):
 
     @property
     @abstractmethod
-    def _gathers_final_batch(self) -> bool:
+    def _needs_no_finish(self) -> bool:
         """Whether `_finish` has nothing to do, so that the user gets the gathered arrays."""
 
     @property
@@ -238,7 +238,7 @@ class ViewDataset(BatchDataset):
         return (self,)
 
     @property
-    def _gathers_final_batch(self) -> bool:
+    def _needs_no_finish(self) -> bool:
         return self._transform is None
 
     @property

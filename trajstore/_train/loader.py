@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajstore._arrays import integer
-from trajstore._format.decoding_slots import decode_within
+from trajstore._format.decoding_slots import use_decoding_slots
 from trajstore._read.source import Allocate
 from trajstore._system import THREADS
 from trajstore._train.datasets import BatchDataset
@@ -160,19 +160,19 @@ class SliceLoader:
 
     def _prepare(self, request: Request) -> _Batches:
         """Gather and send the batches of `request` on the caller's thread."""
-        empty = self._transfer.empty if self._dataset._gathers_final_batch else np.empty
+        empty = self._transfer.empty if self._dataset._needs_no_finish else np.empty
         batches = self._dataset._gather_batches(request, empty, THREADS)
         return self._send(_Batches(request, batches))
 
     def _send(self, gathered: _Batches) -> _Batches:
         """Begin the transfer, unless the batches have yet to be transformed."""
-        if not self._dataset._gathers_final_batch:
+        if not self._dataset._needs_no_finish:
             return gathered
         return _Batches(gathered.request, list(map(self._transfer.send, gathered.batches)))
 
     def _finish(self, request: Request, prepared: Any) -> Any:
         """The batch for the user, from one that `_send` returned."""
-        if not self._dataset._gathers_final_batch:
+        if not self._dataset._needs_no_finish:
             prepared = self._transfer.send(self._dataset._finish(request, prepared))
         return self._transfer.receive(prepared)
 
@@ -204,10 +204,10 @@ class SliceLoader:
         waits = self._waits_for_server()
         threads = _MAX_BATCHES_AHEAD if waits else THREADS
         slots = threading.Semaphore(THREADS) if waits else None
-        pool = ThreadPoolExecutor(threads, "trajstore-loader", decode_within, (slots,))
+        pool = ThreadPoolExecutor(threads, "trajstore-loader", use_decoding_slots, (slots,))
         try:
             for position, request in enumerate(requests):
-                empty = self._transfer.reserve() if self._dataset._gathers_final_batch else np.empty
+                empty = self._transfer.reserve() if self._dataset._needs_no_finish else np.empty
                 # The first batch shows how much to reserve for the others.
                 if not position or min(tuple(recent_seconds)) < _MIN_PREFETCH_SECONDS:
                     yield from drain(0)
@@ -220,7 +220,7 @@ class SliceLoader:
             pool.shutdown(cancel_futures=True)
 
     def _waits_for_server(self) -> bool:
-        """Whether each batch makes requests of its own. Blocks are fetched ahead by their order."""
+        """Whether each batch makes requests of its own. For blocks, `BlockOrder` makes them."""
         is_remote = any(member._source.storage.is_remote for member in self._dataset._members)
         return is_remote and self._sampler._order != "blocks"
 

@@ -104,7 +104,7 @@ class Mixture(BatchDataset):
         return cached[1]
 
     @property
-    def _gathers_final_batch(self) -> bool:
+    def _needs_no_finish(self) -> bool:
         return False
 
     @property

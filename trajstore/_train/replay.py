@@ -431,7 +431,7 @@ class ReplayBuffer:
         check_fits(batch_size, layout.peak_bytes)
 
         size = self._next_pool_size(layout, batch_size, population)
-        empty = self._transfer.empty if dataset._gathers_final_batch else np.empty
+        empty = self._transfer.empty if dataset._needs_no_finish else np.empty
         numbers = self._generator.integers(population, size=size)
         rows = np.flatnonzero(numbers >= committed)
         in_tail = numbers[rows] - committed + progress.follower.committed_slices

@@ -295,7 +295,7 @@ class SliceSampler:
         order = self._order if self._grouping is None else f"{self._order}, {self._grouping}"
         if order == "blocks":  # The size of a slice decides that of a block.
             sizes = [member._layout_for().slice_bytes for member in self._dataset._members]
-            order = f"blocks, of slices of {sizes} bytes, with window_bytes={self._window_bytes}"
+            order = f"blocks (window_bytes={self._window_bytes}, bytes a slice {sizes})"
         return {
             "sampler": type(self)._name,
             "dataset": f"{', '.join(dataset)}, weights {snapshot.population.weights}",
