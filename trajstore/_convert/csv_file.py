@@ -19,6 +19,9 @@ import pyarrow.compute as pc
 from trajstore._display import format_names, keyword
 from trajstore.errors import ArgumentError
 
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "<na>", "null", "none")
+"""What stands for a missing number, in lower case. Among other texts, these are texts."""
+
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 100
 _HEAD_BYTES = 1 << 16
@@ -75,6 +78,8 @@ class Sheet:
         """The position of each row in `_raw`, where the header comes first."""
         self.cells: dict[str, Any] = {}
         """Each column as an Arrow array of text, by its label."""
+        if key is None:
+            self._check_header([cells[:2].to_pylist() for cells in columns])
         for position, cells in enumerate(columns):
             label = cells[0].as_py()
             body = cells[1:] if is_filled.all() else cells.take(self._rows)
@@ -117,7 +122,9 @@ class Sheet:
         try:
             data = data.decode(encoding or "utf-8").removeprefix("\ufeff").encode()
         except UnicodeError as error:
-            raise ArgumentError(f"{self.name} is not readable text ({error}): {advice}") from None
+            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+            cause = f"line {line}: {error}"
+            raise ArgumentError(f"{self.name} is not readable text ({cause}): {advice}") from None
         except LookupError:
             raise ArgumentError(f"there is no encoding {encoding!r}") from None
         if b"\0" in data:
@@ -136,6 +143,19 @@ class Sheet:
             raise ArgumentError(
                 f"{self.name}, line {line}: check the quotes. A cell that begins with one must "
                 "end with one, and those within it must be doubled"
+            )
+
+    def _check_header(self, heads: list[list[str]]) -> None:
+        """Refuse a first row that holds values. `heads` has each column's first two cells."""
+        numbers = [x for x, *_ in heads if any(_parse_number(x, mark) is not None for mark in ".,")]
+        words = [head for head in heads if head[0] not in numbers]
+        # pandas labels the columns of an array 0, 1, 2.
+        are_positions = numbers == [str(position) for position in range(len(numbers))]
+        is_like_next_row = any(len({re.sub("[0-9]+", "0", x) for x in y}) == 1 for y in words)
+        if numbers and (not are_positions or not words or is_like_next_row):
+            raise ArgumentError(
+                f"{self.name} has no header, since line {self._header_line} has the number "
+                f"{numbers[0]}: add a first row that names its columns"
             )
 
     def _add_column(self, label: str, position: int, cells: Any) -> None:
@@ -170,11 +190,11 @@ class Sheet:
         raise self.cell_error(label, row, f"may be {either}: {advice}")
 
     def _flags_or_text(self, label: str, cells: list[str], marks: str) -> list[Any]:
-        counts = Counter(filter(None, cells))
+        counts = Counter(cell for cell in cells if cell.lower() not in MISSING_WORDS)
         not_flags = [cell for cell in counts if cell.lower() not in _FLAGS]
-        if not not_flags:
+        if counts and not not_flags:
             return [_FLAGS.get(cell.lower()) for cell in cells]
-        if not any(re.fullmatch("0[0-9]+", cell) for cell in counts):
+        if counts and not any(re.fullmatch("0[0-9]+", cell) for cell in counts):
             # As text, one stray cell would take the meaning from all the others.
             strays = [("flag", not_flags)]
             for mark in marks:
@@ -191,8 +211,6 @@ class Sheet:
 def read_table(name: str, data: bytes) -> Any:
     """A CSV file as an Arrow table of numbers, flags, vectors and text."""
     sheet = Sheet(name, data.removeprefix(b"# "))  # `numpy.savetxt` makes its header a comment.
-    if any("." in label and _parse_number(label, ".") is not None for label in sheet.cells):
-        raise ArgumentError(f"{name} begins with numbers: add a first row that names its columns")
     columns = {label: _cast(cells) for label, cells in sheet.cells.items()}
     decimal = _decimal_mark(sheet, [label for label in columns if columns[label] is None])
     if decimal is None:
@@ -291,7 +309,7 @@ def _find_header(name: str, data: bytes, key: str | None) -> tuple[str, int]:
         wanted = f"a column {key!r} and at least one more" if key else "at least two columns"
         raise ArgumentError(f"{name} has no header row that labels {wanted}")
     best = [delimiter for delimiter in ranks if ranks[delimiter] == max(ranks.values())]
-    if len(best) > 1:
+    if len(best) > 1 and ranks[best[0]][0]:  # A row of numbers is refused for being no header.
         raise ArgumentError(
             f"{name} may be divided by any of {format_names(best)}: quote its labels"
         )
@@ -305,9 +323,11 @@ def _numbers_by_mark(cells: list[str], marks: str) -> dict[str, list[Any]]:
         numbers = []
         for cell in cells:
             numbers.append(_parse_number(cell, mark))
-            if cell and numbers[-1] is None:
+            if numbers[-1] is None and cell.lower() not in MISSING_WORDS:
                 break
         else:
+            if any(cells) and all(number is None for number in numbers):
+                continue
             if any(isinstance(number, float) for number in numbers):  # 1.0 is saved as 1.
                 numbers = [x if x is None or float(x) != x else float(x) for x in numbers]
             by_mark[mark] = numbers
@@ -356,9 +376,12 @@ def _cast(cells: Any) -> Any:
     if pc.any(has_leading_zero).as_py():  # A code such as 007 is text.
         return None
     dtypes = [pa.int64(), pa.uint64(), pa.float64()]
-    if pc.any(is_empty := pc.equal(cells, "")).as_py():
+    is_missing = pc.is_in(pc.ascii_lower(cells), pa.array(MISSING_WORDS))
+    if pc.all(is_missing).as_py():
+        return None if any(cells.unique().to_pylist()) else pa.nulls(len(cells), pa.float64())
+    if pc.any(is_missing).as_py():
         nulls = pa.nulls(len(cells), cells.type)  # With one None, pyarrow 20 garbles a slice.
-        cells, dtypes = pc.if_else(is_empty, nulls, cells), [pa.float64()]
+        cells = pc.if_else(is_missing, nulls, cells)
     for dtype in dtypes:
         with suppress(pa.ArrowInvalid):
             cells[:_PROBED_CELLS].cast(dtype)  # A cast that fails still goes through every cell.
@@ -369,21 +392,29 @@ def _cast(cells: Any) -> Any:
 
 
 def _are_flags(cells: Any) -> bool:
-    return set(pc.utf8_lower(cells).unique()[:3].to_pylist()) <= {"true", "false"}
+    return set(pc.utf8_lower(cells).unique()[:4].to_pylist()) <= {"true", "false", None}
 
 
 def _to_arrow(values: list[Any]) -> Any:
     """A column's values as an Arrow array. Cells such as `[1, 2]` become vectors."""
-    if all(isinstance(value, str) and value.startswith(("[", "(")) for value in values):
+    stated = [x for x in values if not isinstance(x, str | None) or not _is_missing(x)]
+    if stated and all(isinstance(x, str) and x.startswith(("[", "(")) for x in stated):
         for rewrite in (str, _vector_as_json):
             with suppress(ValueError, pa.ArrowException):
-                return pa.array([json.loads(rewrite(value)) for value in values])
+                return pa.array(
+                    [None if _is_missing(x) else json.loads(rewrite(x)) for x in values]
+                )
     is_text = all(isinstance(value, str | None) for value in values)
     return pa.array([value or "" for value in values] if is_text else values)
+
+
+def _is_missing(cell: str | None) -> bool:
+    return (cell or "").lower() in MISSING_WORDS
 
 
 def _vector_as_json(cell: str) -> str:
     """Rewrite a tuple, `(1, 2)`, or a printed array, `[1.  2.5]`. pandas saves both."""
     text = cell.translate(str.maketrans("()", "[]"))
     text = re.sub(r"(?<=[0-9])\.(?![0-9])", ".0", text)
-    return re.sub(r"(?<=[0-9\]])\s+(?=[-0-9\[])", ",", text)
+    text = text.replace("nan", "NaN").replace("inf", "Infinity").replace("None", "null")
+    return re.sub(r"(?<=[0-9\]Ny])\s+(?=[-0-9\[NI])", ",", text)

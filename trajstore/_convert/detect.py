@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -72,7 +73,9 @@ def reader_for(
     if isinstance(source, str) and source.startswith("openx:"):
         location, found = _locate_openx(source, options), "rlds"
     else:
-        location, found = _find_dataset(Location.of(source, options), format)
+        root = Location.of(source, options)
+        location, found = _find_dataset(root, format)
+        choices = replace(choices, root=root)
     reader_class = FORMATS[format or found]
     is_divided = choices.ends is not None or choices.episode_by is not None
     if (format or found) == "npz" and not is_divided:
@@ -176,8 +179,8 @@ def _find_dataset(start: Location, format: str | None) -> tuple[Location, str]:
 
 def _has_only_text(location: Location) -> bool:
     """Whether a location has only CSV or JSON Lines files."""
-    files = files_in(location, *file_kinds.SUFFIXES)
-    is_text = [file.name.lower().endswith(tables.TEXT_SUFFIXES) for file in files]
+    files = file_kinds.data_files(location)
+    is_text = [x.name.lower().endswith(tables.TEXT_SUFFIXES + tables.PLAIN_JSON) for x in files]
     return bool(files) and all(is_text) and _recognise(location, None) == (location, "arrays")
 
 
@@ -225,7 +228,7 @@ def _recognise(location: Location, format: str | None) -> tuple[Location, str] |
     if files_in(location, ".npz"):
         return location, "npz"
     # A table or a checkpoint may well lie beside the folder of a dataset.
-    files = files_in(location, *file_kinds.SUFFIXES)
+    files = file_kinds.data_files(location)
     is_alone = files and not any(map(partial(_recognise, format=format), _subfolders(location)[:8]))
     return (location, "arrays") if is_alone else None
 

@@ -118,12 +118,15 @@ class Fields:
 def _read_text(file: Location) -> str:
     data = file.read()
     check_not_pointer(file, data)
+    return decode_text(file, data)
+
+
+def decode_text(file: object, data: bytes) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise CorruptionError(
-            f"{file} is not UTF-8 text (byte {error.start:,}): save it as UTF-8"
-        ) from None
+        line = data.count(b"\n", 0, error.start) + 1
+        raise CorruptionError(f"{file} is not UTF-8 text (line {line}): save it as UTF-8") from None
 
 
 def _require(value: Any, kind: type[Value]) -> Value:

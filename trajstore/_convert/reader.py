@@ -47,6 +47,8 @@ class Choices:
     rename: Mapping[str, str] = field(default_factory=dict)
     fills: bool = False
     """Whether a chunk that was never written may be read as the array's fill value."""
+    root: Location | None = None
+    """The path that the user gave. It may be above the files of the steps, and hold cameras."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ class LazyRows:
     is_ragged: bool = False
     is_pickle: bool = False
     _whole: Any = None
+    fetch: Callable[[Any], Any] | None = None
+    """For a camera, whose rows only name its frames: gives `take` the frames for some rows."""
 
     @classmethod
     def of(cls, label: str, values: Any) -> Self:
@@ -70,6 +72,11 @@ class LazyRows:
         return flat.any_in_row(np.nan_to_num(values))
 
     def take(self, rows: Ints) -> Any:
+        """The values to store for these rows."""
+        return self.fetch(self.cells(rows)) if self.fetch else self.cells(rows)
+
+    def cells(self, rows: Ints) -> Any:
+        """As `take`, but without opening a camera's files."""
         first, last = int(rows.min()), int(rows.max())
         if (np.diff(rows) == 1).all():
             return self.read(first, last + 1)

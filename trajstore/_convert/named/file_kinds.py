@@ -1,5 +1,8 @@
 """Opens a file or a folder as a bundle: NumPy's and torch's here, and others in their modules."""
 
+import gzip
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -10,8 +13,9 @@ import numpy as np
 
 from trajstore._columns.schema import flatten
 from trajstore._convert import hdf5
-from trajstore._convert.named import groups, hdf5_files, tables
+from trajstore._convert.named import groups, hdf5_files, json_rows, tables
 from trajstore._convert.named.bundle import Bundle, LazyRows
+from trajstore._convert.named.camera_files import Cameras
 from trajstore._convert.numpy_files import NpzFile, load_npy
 from trajstore._convert.reader import Choices, files_in, read_errors
 from trajstore._storage.location import Location
@@ -19,6 +23,34 @@ from trajstore.errors import UnsupportedError
 
 TORCH_SUFFIXES = (".pt", ".pth")
 SUFFIXES = (".npz", ".npy", *hdf5.SUFFIXES, *tables.SUFFIXES, *TORCH_SUFFIXES)
+
+_PROBED_BYTES = 16 << 20
+
+
+def data_files(location: Location) -> list[Location]:
+    """The files of arrays or tables at a location. `.json` counts only where there is no other."""
+    files = files_in(location, *SUFFIXES)
+    plain = [] if files else files_in(location, *tables.PLAIN_JSON)
+    if not plain or plain == [location]:
+        return files or plain
+    # Files whose names differ only in numbers are alike, though some may have only one row.
+    series = defaultdict(list)
+    for file in plain:
+        series[re.sub("[0-9]+", "0", file.name)].append(file)
+    return [file for alike in series.values() if any(map(_has_rows, alike[:2])) for file in alike]
+
+
+def cameras_of(source: Location, first: Location) -> Cameras:
+    """Those in the `source` that the user named, whose steps are in files like those at `first`."""
+    names = [file.name.lower() for file in data_files(first)]
+    known = SUFFIXES + tables.PLAIN_JSON
+    return Cameras(source, tuple(x for x in known if any(name.endswith(x) for name in names)))
+
+
+def _has_rows(file: Location) -> bool:
+    with read_errors(file), file.open() as stream:
+        unpacked = gzip.GzipFile(fileobj=stream) if file.name.lower().endswith(".gz") else stream
+        return bool(json_rows.ROWS.match(unpacked.read(_PROBED_BYTES)))
 
 
 def opened(
@@ -30,7 +62,7 @@ def opened(
         if location.is_folder():
             shards = tables.shards_in(location)
             return tables.opened(shards, parsed) if shards else _folder(location, choices, parsed)
-        if name.endswith(tables.SUFFIXES):
+        if name.endswith(tables.SUFFIXES + tables.PLAIN_JSON):
             return tables.opened([location], parsed)
         if name.endswith(TORCH_SUFFIXES):
             return _torch(location)
@@ -45,7 +77,8 @@ def _folder(location: Location, choices: Choices, parsed: tables.Parsed) -> Bund
     """Its files hold different columns of the same steps, and its JSON files describe them."""
     joined = Bundle()
     with ExitStack() as stack:
-        for file in files_in(location, *SUFFIXES):
+        files = data_files(location)
+        for file in files:
             part = opened(file, choices, parsed)
             stack.callback(part.close)
             if part.groups or part.columns.keys() & joined.columns.keys():
@@ -57,7 +90,12 @@ def _folder(location: Location, choices: Choices, parsed: tables.Parsed) -> Bund
             joined.columns |= part.columns
             joined.attrs |= part.attrs
         for file in files_in(location, ".json"):
-            joined.attrs |= hdf5_files.described_in(file)
+            if file in files:
+                continue
+            if (start := json_rows.ROWS.match(file.read())) and b"[" not in start[2][:1]:
+                joined.left_out[str(file)] = f"it is JSON Lines, of another kind than {files[0]}"
+            else:
+                joined.attrs |= hdf5_files.described_in(file)
         joined.close = stack.pop_all().close
     joined.columns = _without_prefix(joined.columns)
     return joined

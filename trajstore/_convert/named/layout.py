@@ -12,14 +12,14 @@ from trajstore._convert import convention, hdf5
 from trajstore._convert.named import file_kinds, padding, runs, spellings, tables
 from trajstore._convert.named.bundle import Bundle
 from trajstore._convert.named.steps import RunSteps
-from trajstore._convert.reader import Choices, OpenFiles, files_in, list_names, read_errors
+from trajstore._convert.reader import Choices, OpenFiles, list_names, read_errors
 from trajstore._display import format_names, keyword
 from trajstore._storage.location import Location
 from trajstore.errors import ArgumentError, MissingFileError
 
 _SHARD = re.compile("part-[0-9]|[0-9]-of-[0-9]")
 _NOT_JSON = tuple(suffix for suffix in file_kinds.SUFFIXES if suffix not in tables.JSON_SUFFIXES)
-_KINDS = (hdf5.SUFFIXES, (".npz",), _NOT_JSON, tables.JSON_SUFFIXES)
+_KINDS = (hdf5.SUFFIXES, (".npz",), _NOT_JSON, tables.JSON_SUFFIXES + tables.PLAIN_JSON)
 """Of a folder's files, only those of the first kind that it has are read."""
 
 logger = logging.getLogger("trajstore")
@@ -54,6 +54,9 @@ class SourceLayout:
         self._table = table
         self._parsed = tables.Parsed()
         self.locations = _locations_in(location) if table is None else [location]
+        self.cameras = None
+        if table is None:
+            self.cameras = file_kinds.cameras_of(choices.root or location, self.locations[0])
         self.are_shards = False
         self.runs: list[RunLocation] = []
 
@@ -63,7 +66,7 @@ class SourceLayout:
 
     @property
     def _is_table(self) -> bool:
-        return self.locations[0].name.lower().endswith(tables.SUFFIXES)
+        return self.locations[0].name.lower().endswith(tables.SUFFIXES + tables.PLAIN_JSON)
 
     def find_runs(self, files: OpenFiles) -> None:
         first = self.bundle(RunLocation(self.locations[0]), files)
@@ -114,16 +117,16 @@ class SourceLayout:
         return files.get("bundle", location, partial(self._opened, location))
 
     def _opened(self, location: Location) -> Bundle:
-        if self._table is not None:
+        if self.cameras is None:
             return tables.of_table(str(location), self._table)
         if self.are_shards:
-            return tables.opened(self.locations, self._parsed)
+            return self.cameras.add_to(tables.opened(self.locations, self._parsed), location)
         has_several = len(self.locations) > 1
         array_name = "observation" if has_several else None
         bundle = file_kinds.opened(location, self.choices, self._parsed, array_name)
         if self.is_file_an_episode:
             bundle.groups = {}
-        return bundle
+        return self.cameras.add_to(bundle, location)
 
     def _may_be_buffer(self, bundle: Bundle, run: RunLocation) -> bool:
         is_alone = len(self.locations) == 1 and run.group is None and not bundle.groups
@@ -164,7 +167,7 @@ class SourceLayout:
 
 def _locations_in(location: Location) -> list[Location]:
     """The files, or the folders, that each hold some of the steps."""
-    files = _of_one_kind(files_in(location, *file_kinds.SUFFIXES))
+    files = _of_one_kind(file_kinds.data_files(location))
     are_columns = files and all(file.name.endswith(".npy") for file in files)
     if tables.shards_in(location) or (are_columns and not _are_numbered(files)):
         return [location]

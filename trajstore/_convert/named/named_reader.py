@@ -50,6 +50,7 @@ class Named(Reader):
             self.count = int(self._division.firsts[-1])
             first = layout.bundle(layout.runs[0], files)
             self._shifts = self._found_shifts(files)
+        self.left_out |= layout.cameras.left_out() if layout.cameras else {}
         spelled = self._spelled(first)
         standard = convention.standard_names(spelled.values())
         labelled = {standard[spelled[name]]: labels for name, labels in first.names.items()}

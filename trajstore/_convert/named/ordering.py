@@ -46,7 +46,7 @@ def follows(pair: Pair, order: Ints) -> Bools:
     def blocks() -> Iterator[Bools]:
         for start in range(0, len(order) - 1, size):
             rows = order[start : start + size + 1]
-            yield same_rows(pair[0].take(rows)[1:], pair[1].take(rows)[:-1])
+            yield same_rows(pair[0].cells(rows)[1:], pair[1].cells(rows)[:-1])
 
     return np.concatenate([np.zeros(0, bool), *blocks()])
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from trajstore._columns.schema import MAX_COLUMNS
 from trajstore._convert import arrow_tables, convention, csv_file, flat
 from trajstore._convert.json_fields import Fields
+from trajstore._convert.named import json_rows, spellings
 from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, LazyRows
 from trajstore._convert.parquet_file import ParquetColumn, ParquetTable
 from trajstore._convert.reader import MAX_BYTES, OpenFiles, check_size, read_errors
@@ -26,9 +27,12 @@ from trajstore.errors import UnsupportedError
 _CSV_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
 TEXT_SUFFIXES = (*_CSV_SUFFIXES, *JSON_SUFFIXES)
+PLAIN_JSON = (".json", ".json.gz")
+"""Such a file may hold rows, or describe the files beside it."""
 SUFFIXES = (".parquet", ".arrow", ".feather", *TEXT_SUFFIXES)
 
 _MEMORY_FOR_EACH_BYTE = 8  # Of text, while it is parsed.
+_EXACT_IN_FLOAT = 1 << 53
 _ELEMENT = re.compile(r"([^\[]+)\[(.+)\]")
 
 
@@ -85,8 +89,6 @@ class Parsed:
 
 
 def _text_table(file: Location) -> Any:
-    import pyarrow.json
-
     name = file.name.lower()
     if name.endswith(".gz"):
         with file.open() as packed, gzip.open(packed) as unpacked:
@@ -94,11 +96,38 @@ def _text_table(file: Location) -> Any:
     else:
         data = file.read()
     check_size(file, [len(data), _MEMORY_FOR_EACH_BYTE], "u1")
-    if name.endswith(_CSV_SUFFIXES):
-        return csv_file.read_table(str(file), data)
-    # In one block, a line may be a whole episode, and every row has its say in a column's type.
-    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-    return pyarrow.json.read_json(pa.BufferReader(data), options)
+    read = csv_file.read_table if name.endswith(_CSV_SUFFIXES) else json_rows.read_table
+    table = read(str(file), data)
+    following = spellings.next_paths(table.column_names).values()
+    return pa.table(
+        {
+            label: cells if label in following else _with_nan(cells.combine_chunks())
+            for label, cells in zip(table.column_names, table.columns, strict=True)
+        }
+    )
+
+
+def _with_nan(array: Any) -> Any:
+    """The array with NaN for each number that is null, and for each of a vector that is null."""
+    if pa.types.is_struct(array.type) and array.type.num_fields:
+        members = [_with_nan(member) for member in array.flatten()]
+        return pa.StructArray.from_arrays(members, [field.name for field in array.type])
+    if pa.types.is_list(array.type):
+        items, widths = array.flatten(), array.value_lengths().drop_null().unique().to_pylist()
+        if array.null_count and len(widths) == 1 and _fits_float(items):
+            array = array.fill_null(pa.scalar([None] * widths[0], array.type))
+        offsets = np.append(0, array.value_lengths().fill_null(0).to_numpy().cumsum())
+        return pa.ListArray.from_arrays(offsets, _with_nan(array.flatten()), mask=array.is_null())
+    if array.null_count and _fits_float(array):
+        return array.cast(pa.float64()).fill_null(np.nan)
+    return array
+
+
+def _fits_float(array: Any) -> bool:
+    if not pa.types.is_integer(array.type):
+        return bool(pa.types.is_floating(array.type))
+    values = array.drop_null().to_numpy()
+    return bool(((values >= -_EXACT_IN_FLOAT) & (values <= _EXACT_IN_FLOAT)).all())
 
 
 def shards_in(folder: Location) -> list[Location]:
@@ -137,7 +166,7 @@ def _parts(file: Location, stack: ExitStack, parsed: Parsed) -> tuple[list[str],
         source: Any = _ReopenedFile(file.path) if file.is_local else file.open()
         parquet = ParquetTable(file, stack.enter_context(source))
         return parquet.schema.names, [_Part(len(parquet), partial(ParquetColumn, parquet))]
-    if file.name.lower().endswith(TEXT_SUFFIXES):
+    if file.name.lower().endswith(TEXT_SUFFIXES + PLAIN_JSON):
         table = parsed.table(file)
     else:
         if file.is_local:

@@ -1,0 +1,130 @@
+"""Pictures and videos that lie beside a table or a file of arrays."""
+
+import h5py
+import numpy as np
+import pandas as pd
+import PIL.Image
+import pytest
+
+import trajstore
+from tests.convert.importing.sources import frame_numbers, numbered_frame, write_video
+
+EPISODES = [[0, 1, 2], [3, 4, 5, 6]]
+
+
+def write_pictures(folder, numbers=range(7)):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in numbers:
+        PIL.Image.fromarray(numbered_frame(number)).save(folder / f"{number}.png")
+
+
+def write_log(file, path=None, order=range(7)):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    log = pd.DataFrame({"episode": [int(n > 2) for n in order], "action": list(order)})
+    if path:
+        log["front"] = [path.format(number) for number in order]
+    log.to_csv(file, index=False)
+
+
+def write_steps(file, numbers):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    arrays = {"action": np.array(numbers) + 1, "dones": np.array(numbers) == numbers[-1]}
+    if file.suffix == ".csv":
+        pd.DataFrame(arrays).to_csv(file, index=False)
+    elif file.suffix == ".npz":
+        np.savez(file, **arrays)
+    else:
+        with h5py.File(file, "w") as root:
+            root.update(arrays)
+
+
+def film(file, numbers):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_video(file, numbers)
+
+
+def shown(store, camera="front"):
+    return [list(frame_numbers(episode[camera])) for episode in store]
+
+
+@pytest.mark.parametrize(
+    ("table", "path"),
+    [
+        ("log.csv", "IMG/{}.png"),
+        ("log.csv", " .\\IMG\\{}.png"),
+        ("log.csv", "{}.png"),
+        ("log.csv", "C:\\Users\\me\\Desktop\\IMG\\{}.png"),
+        ("log.csv", "/home/me/run 3/IMG/{}.png"),
+        ("log.csv", "data/drive/IMG/{}.png"),
+        ("logs/log.csv", "IMG/{}.png"),
+        ("logs/log.csv", "../IMG/{}.png"),
+    ],
+)
+def test_pictures_that_a_column_names(tmp_path, imported, table, path):
+    write_pictures(tmp_path / "drive/IMG")
+    write_log(tmp_path / "drive" / table, path, order=[0, 3, 1, 4, 2, 5, 6])
+    assert shown(imported(tmp_path / "drive")) == EPISODES
+
+
+@pytest.mark.parametrize("path", ["../private/{}.png", "HERE/private/{}.png", "link/{}.png"])
+def test_no_picture_outside_the_folder_is_read(tmp_path, imported, path):
+    write_pictures(tmp_path / "private")
+    write_pictures(tmp_path / "drive/other")
+    (tmp_path / "drive/link").symlink_to(tmp_path / "private")
+    write_log(tmp_path / "drive/log.csv", path.replace("HERE", str(tmp_path)))
+    with pytest.raises(trajstore.MissingFileError, match=r"0\.png', which is not in"):
+        imported(tmp_path / "drive")
+
+
+def test_a_missing_picture_is_named_and_can_be_left_out(tmp_path, imported):
+    write_pictures(tmp_path / "IMG", range(1, 7))
+    write_log(tmp_path / "log.csv", "IMG/{}.png")
+    with pytest.raises(trajstore.MissingFileError, match=r"IMG/0\.png"):
+        imported(tmp_path)
+    assert shown(imported(tmp_path, missing="skip")) == EPISODES[1:]
+    for options in ({"exclude": "front"}, {"columns": "action"}):
+        assert [x["action"].tolist() for x in imported(tmp_path, **options)] == EPISODES
+
+
+@pytest.mark.parametrize("suffix", ["csv", "npz", "h5"])
+@pytest.mark.parametrize(
+    ("steps", "video"),
+    [
+        ("ep_{}/steps", "ep_{}/front"),
+        ("ep_{}/steps", "ep_{}/videos/front"),
+        ("ep_{}", "ep_{}_front"),
+        ("data/ep_{}", "videos/front/ep_{}"),
+        ("steps_{}", "front_{}"),
+    ],
+)
+def test_a_video_for_each_episode(tmp_path, imported, suffix, steps, video):
+    for number, rows in zip((1, 10), EPISODES, strict=True):
+        write_steps(tmp_path / f"{steps.format(number)}.{suffix}", rows)
+        film(tmp_path / f"{video.format(number)}.mp4", rows)
+    assert shown(imported(tmp_path)) == EPISODES
+
+
+@pytest.mark.parametrize(
+    "videos", [{"front": range(7)}, {"front/episode_0": range(3), "front/episode_1": range(3, 7)}]
+)
+def test_videos_of_a_table_with_several_episodes(tmp_path, imported, videos):
+    write_log(tmp_path / "log.csv")
+    for name, numbers in videos.items():
+        film(tmp_path / f"{name}.mp4", numbers)
+    assert shown(imported(tmp_path / "log.csv", workers=2)) == EPISODES
+
+
+@pytest.mark.parametrize(
+    ("frames", "cause"),
+    [(0, "no video 'front'"), (2, "2 frames for 3 rows"), (4, "4 frames for 3")],
+)
+def test_a_video_that_does_not_fit_is_refused(tmp_path, imported, frames, cause):
+    for number, rows in enumerate(EPISODES):
+        write_steps(tmp_path / f"ep_{number}/steps.csv", rows)
+    film(tmp_path / "ep_1/front.mp4", EPISODES[1])
+    if frames:
+        film(tmp_path / "ep_0/front.mp4", range(frames))
+    with pytest.raises(trajstore.Error, match=f"{cause}.*exclude="):
+        imported(tmp_path)
+    assert shown(imported(tmp_path, missing="skip")) == EPISODES[1:]
+    assert imported(tmp_path, exclude="front").episodes().length.tolist() == [3, 4]
