@@ -173,7 +173,7 @@ def test_a_cell_is_read_as_the_file_or_an_option_shows(run, path, three, text, o
     [
         ("episode;x\n0;2\n1;1,234", "line 3, column 'x': '1,234' may be 1234 or 1.234"),
         ("episode;x\n0;1.234", "--decimal"),
-        ("episode,x\n0,0.5\n\n1,NA", "line 4, column 'x': 'NA' is no number"),
+        ("episode,x\n0,0.5\n\n1,lost", "line 4, column 'x': 'lost' is no number"),
         ("episode,x\n0,TRUE\n1,yes", "'yes' is no flag"),
         ("episode,x\n0,0,5", "line 2: '5' stands in column 3"),
         ('episode,x\n0,"open\n1,b', "line 2: check the quotes"),

@@ -128,7 +128,9 @@ class Sheet:
         except LookupError:
             raise ArgumentError(f"there is no encoding {encoding!r}") from None
         if b"\0" in data:
-            raise ArgumentError(f"{self.name} is not readable text (it has NUL bytes): {advice}")
+            line = data.count(b"\n", 0, data.index(0)) + 1
+            cause = f"line {line} has NUL bytes"
+            raise ArgumentError(f"{self.name} is not readable text ({cause}): {advice}")
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
     def _check_quotes(self, data: bytes) -> None:
