@@ -20,7 +20,7 @@ INTRODUCTION = """\
 These are all the public names. `make docs` writes this page from the docstrings.
 """
 
-_NOT_CALLED = {"Store", "View", "Writer", "Stream", "Column", "Problem"}
+_NOT_CALLED = {"Store", "View", "Writer", "Stream", "Column", "Problem", "ImportPlan"}
 """Classes whose constructors are private: users only receive their instances."""
 _FIRST = ["View", "Store", "Episode", "SliceDataset", "SliceSampler"]
 _PROTOCOLS = {"__call__", "__getitem__", "__iter__", "__len__", "__or__"}

@@ -10,9 +10,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from trajstore._api import import_dataset, merge, open, remove
+from trajstore._api import import_dataset, merge, open, plan_import, remove
 from trajstore._columns.encodings import Jpeg, Png, Video, ZstdDictionary
 from trajstore._columns.schema import Column
+from trajstore._convert.plan import ImportPlan
 from trajstore._convert.stream import Stream, stream
 from trajstore._format.compiled import IN_USE as compiled
 from trajstore._read.verify import Problem
@@ -51,6 +52,7 @@ __all__ = [
     "Episode",
     "Error",
     "FunctionError",
+    "ImportPlan",
     "Jpeg",
     "MissingColumnError",
     "MissingEpisodeError",
@@ -78,6 +80,7 @@ __all__ = [
     "import_dataset",
     "merge",
     "open",
+    "plan_import",
     "remove",
     "stream",
 ]

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from trajstore._arrays import whole_number
-from trajstore._columns import images
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Schema
 from trajstore._convert.import_source import ImportSource
-from trajstore._display import format_names
+from trajstore._convert.plan import ImportPlan
+from trajstore._convert.survey import make_plan
+from trajstore._display import format_names, keyword
 from trajstore._format import metadata, versions
 from trajstore._format.header import Settings
 from trajstore._read.source import CACHE_BYTES, DISK_CACHE_BYTES, Options, Source
@@ -153,7 +154,7 @@ def merge(
     count = sum(len(selection.episodes) for selection in selections)
     work = MergeWork(selections, None, count, renumbering)
     common, disputed = metadata.common_metadata(
-        [{**view.metadata, **renumbering.metadata} for view in views]
+        [metadata.without_plan(view.metadata) | renumbering.metadata for view in views]
     )
     if "fps" in common and not all("fps" in view.metadata for view in views if len(view)):
         del common["fps"]  # Nothing says that the other sources have the same rate.
@@ -219,6 +220,9 @@ def import_dataset(
 ) -> Store:
     """Make a store of a dataset in another format, and return it, open for reading.
 
+    It first makes the plan that `plan_import` gives, and logs it. The store's metadata keeps the
+    plan under "import".
+
     If the import stops, `dest` does not open, and the same call goes on from where it stopped. It
     refuses to if a file that it has read has changed since.
 
@@ -230,8 +234,9 @@ def import_dataset(
         split: An RLDS or LeRobot split, or a robomimic mask. RLDS takes "train" by default.
         columns: The columns or paths to take, by their names in the store. No other is decoded.
         max_episodes: Take only the first so many.
-        missing: "skip" leaves out, and logs, the episodes whose files are missing or damaged.
-            "fill" reads chunks of Zarr and HDF5 that were never written as their fill value.
+        missing: "skip" leaves out, and logs, the episodes whose files are missing or damaged, or
+            whose columns do not fit the others'. "fill" reads chunks of Zarr and HDF5 that were
+            never written as their fill value.
         ends: For named arrays, tables and memmaps, what ends an episode: the name of a flag, of
             lengths or of split points; a number of steps; or a list of those. `[]` cuts nowhere.
         storage_options: For fsspec: one mapping for both URLs, or one under each protocol.
@@ -257,17 +262,56 @@ def import_dataset(
         exclude=exclude,
         episode_by=episode_by,
         rename=rename,
+        encodings=target.encodings,
     )
-    target = target._replace(metadata=dataset.metadata)
-    dataset.encodings = parsed = target.encodings
-    for name, is_depth in dataset.reader.videos.items():
-        if is_depth and dataset.wants(name) and parsed.path_of(dataset.final_name(name)) is None:
-            parsed.codecs[dataset.final_name(name)] = images.LOSSLESS
+    plan = make_plan(dataset)
+    logger.warning("Importing %s", plan)
+    target = target._replace(metadata=dataset.metadata | {metadata.PLAN: plan._for_metadata()})
     try:
-        store = store_from_job(target.storage, lambda: jobs.run(dataset, target))
+        return store_from_job(target.storage, lambda: jobs.run(dataset, target))
     except SchemaError as error:
-        error.add_note("To make episodes alike, loop over trajstore.stream() and extend a store.")
+        error.add_note(
+            f"{keyword('missing', 'skip')} leaves out the episodes that do not fit the others. To "
+            "make them alike, loop over trajstore.stream() and extend a store."
+        )
         raise
-    found = len(store), store.num_steps, dataset.reader.location, dataset.reader.ends
-    logger.warning("Took {:,} episodes, with {:,} steps, from {}. They end {}.".format(*found))
-    return store
+
+
+def plan_import(
+    source: "PathLike | pd.DataFrame",
+    *,
+    format: str | None = None,
+    split: str | None = None,
+    columns: str | Iterable[str] | None = None,
+    max_episodes: int | None = None,
+    missing: Literal["error", "skip", "fill"] = "error",
+    ends: str | int | Iterable[str | int] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    encodings: Mapping[str, Any] | None = None,
+    exclude: str | Iterable[str] = (),
+    episode_by: str | int | None = None,
+    rename: Mapping[str, str] | None = None,
+) -> ImportPlan:
+    """What `import_dataset` would do with the same arguments. Nothing is written.
+
+    It refuses what the import would refuse before its first write.
+
+    Args:
+        source, format, split, columns, exclude, rename, encodings: As for `import_dataset`.
+        max_episodes, missing, ends, episode_by, storage_options: As for `import_dataset`.
+    """
+    dataset = ImportSource(
+        source,
+        format=format,
+        split=split,
+        columns=columns,
+        max_episodes=max_episodes,
+        missing=missing,
+        ends=ends,
+        storage_options=storage_options,
+        exclude=exclude,
+        episode_by=episode_by,
+        rename=rename,
+        encodings=Encodings.parse(encodings),
+    )
+    return make_plan(dataset)

@@ -101,7 +101,10 @@ def _build_parser() -> ArgumentParser:
 
     command(cli_commands.verify, "store")
 
-    option = command(cli_commands.import_, "source", "dest", columns=True)
+    option = command(cli_commands.import_, "source", columns=True)
+    # With nargs="?", argparse would not find a DEST that follows an option.
+    option("dest", metavar="DEST", help="the new store; not needed with --dry-run").required = False
+    option("--dry-run", action="store_true", help="print the plan, and write nothing")
     option("--format", choices=FORMATS, metavar="FORMAT", help=f"one of {', '.join(FORMATS)}")
     option("--split", help="an RLDS or LeRobot split, or a robomimic mask")
     option("--max-episodes", type=int, metavar="N")
@@ -109,7 +112,7 @@ def _build_parser() -> ArgumentParser:
         "--missing",
         choices=["error", "skip", "fill"],
         default="error",
-        help="for absent or damaged files",
+        help="for absent or damaged files, and episodes that do not fit",
     )
     option(
         "--ends",

@@ -19,6 +19,7 @@ from trajstore._convert.csv_file import Sheet
 from trajstore._convert.export import new_path
 from trajstore._convert.lerobot.link import write_link
 from trajstore._display import format_bytes, format_names, truncate
+from trajstore._format.metadata import PLAN
 from trajstore._read.sizes import sizes
 from trajstore._read.verify import verify as verify_store
 from trajstore.errors import ArgumentError, CorruptionError, needs_extra, storage_errors
@@ -118,7 +119,7 @@ def _metadata_rows(metadata: dict[str, Any]) -> list[list[str]]:
     """A row for each entry. A mapping, such as `names`, gets a row for each of its keys."""
     values = []
     for key, value in metadata.items():
-        if isinstance(value, dict) and value:
+        if isinstance(value, dict) and value and key != PLAN:
             values += [(f"{key}/{inner}", item) for inner, item in value.items()]
         else:
             values.append((key, value))
@@ -219,7 +220,9 @@ def verify(args: Namespace) -> Report:
 
 
 def import_(args: Namespace) -> Report:
-    """Make a store of a dataset in another format."""
+    """Make a store of a dataset in another format; or, with --dry-run, print the plan."""
+    if args.dest is None and not args.dry_run:
+        raise ArgumentError("give DEST, the new store; or --dry-run, to see the plan")
     named = Counter([*args.png, *args.jpeg, *args.video])
     if twice := [name for name, count in named.items() if count > 1]:
         raise ArgumentError(f"{twice[0]!r} can have only one of --video, --jpeg and --png")
@@ -233,11 +236,14 @@ def import_(args: Namespace) -> Report:
     if video and not args.video:
         raise ArgumentError("--codec, --crf and --keyframe-interval are for the columns of --video")
     encodings |= dict.fromkeys(args.video, trajstore.Video(**video))
-    keys = ["format", "split", "columns", "max_episodes", "missing", "ends", "workers"]
-    options = {key: getattr(args, key) for key in [*keys, "storage_options"]}
-    options |= {"exclude": args.exclude, "episode_by": args.episode_by, "rename": dict(args.rename)}
+    keys = ["format", "split", "columns", "max_episodes", "missing", "ends", "storage_options"]
+    options = {key: getattr(args, key) for key in [*keys, "exclude", "episode_by"]}
+    options |= {"rename": dict(args.rename), "encodings": encodings}
+    if args.dry_run:
+        plan = trajstore.plan_import(args.source, **options)
+        return Report(asdict(plan), lambda: str(plan))
     return summary_report(
-        trajstore.import_dataset(args.source, args.dest, encodings=encodings, **options)
+        trajstore.import_dataset(args.source, args.dest, workers=args.workers, **options)
     )
 
 

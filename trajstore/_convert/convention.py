@@ -84,7 +84,7 @@ def pair_with_next(leaves: dict[str, Leaf], following: Mapping[str, str]) -> dic
             if (other := following.get(name[:end])) is None:
                 continue
             if (twin := other + name[end:]) in paired and twin != name:
-                paired[name] = replace(leaf, load_next=paired.pop(twin).load)
+                paired[name] = replace(leaf, load_next=paired.pop(twin).load, next_name=twin)
     return paired
 
 

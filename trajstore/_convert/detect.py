@@ -57,6 +57,7 @@ _MARKERS = {
 }
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 _STORE = "trajstore"
+_OTHER_LAYOUTS = "see 'Any other layout' in docs/importing.md"
 _MAX_DESCENT = 8
 _MAX_FOLDERS = 256
 
@@ -88,6 +89,12 @@ def reader_for(
     _check_options(reader_class, choices, f"{location}, which is {format or found!r}")
     with read_errors(location):
         return reader_class(location, choices)
+
+
+def format_of(reader: Reader) -> str:
+    """The name of the format that a reader reads."""
+    names = {reader_class: name for name, reader_class in reversed(FORMATS.items())}
+    return next((names[x] for x in type(reader).__mro__ if x in names), "npz")
 
 
 def _check_options(reader_class: type[Reader], choices: Choices, source: str) -> None:
@@ -169,11 +176,12 @@ def _find_dataset(start: Location, format: str | None) -> tuple[Location, str]:
     if start.name.endswith((".pkl", ".pickle")):
         raise UnsupportedError(
             f"{start} is a pickle, which can run code. If you trust it, load it yourself and "
-            "give its episodes to store.extend()"
+            "give its episodes to store.extend(): " + _OTHER_LAYOUTS
         )
     raise UnsupportedError(
         f"{start} holds no dataset of a known format; those are {format_names(FORMATS)}. If a "
-        f"download is unfinished, finish it; {keyword('format')} tells what it lacks"
+        f"download is unfinished, finish it; {keyword('format')} tells what it lacks. For any "
+        f"other layout, give its episodes to store.extend(): {_OTHER_LAYOUTS}"
     )
 
 

@@ -18,6 +18,7 @@ from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema
 from trajstore._display import format_names, python_or_shell
 from trajstore._format.attributes import parse_attrs
+from trajstore._format.metadata import without_plan
 from trajstore._read.selection import Selection, read_blocks, rows_per_block
 from trajstore._storage.location import Location, PathLike
 from trajstore._system import IS_WINDOWS
@@ -134,7 +135,9 @@ def note_descriptions(
     incomplete = episodes.id[~episodes.complete].tolist()
     notices.add_list(incomplete, f"{format} cannot mark as incomplete the episodes")
     note_lost_beginnings(selection, format, notices)
-    lost = [key for key in selection.state.settings.metadata if key not in held_metadata]
+    lost = [
+        key for key in without_plan(selection.state.settings.metadata) if key not in held_metadata
+    ]
     notices.add_list(lost, f"{format} has no place for the metadata")
 
 

@@ -1,10 +1,11 @@
 """Applies an import's options to a reader: which episodes and columns, under which names."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from functools import cache
-from typing import Any
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from trajstore._arrays import integer
 from trajstore._columns import images
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import kind_of
-from trajstore._columns.schema import check_names, expand, is_under
+from trajstore._columns.schema import Schema, check_names, expand, is_under
 from trajstore._columns.values import StoredValues
-from trajstore._convert import convention, task_column
-from trajstore._convert.detect import reader_for
+from trajstore._convert import convention, fitting, task_column
+from trajstore._convert.detect import format_of, reader_for
+from trajstore._convert.next_values import NextValues
 from trajstore._convert.reader import (
     Choices,
     EmptyEpisodeError,
@@ -35,16 +37,29 @@ from trajstore.errors import (
     ArgumentError,
     ArgumentTypeError,
     CorruptionError,
+    Error,
     MissingFileError,
     SchemaError,
     UnsupportedError,
 )
 
 _MISSING = ("error", "skip", "fill")
-_PROBED_EPISODES = 16
 _NAMED_SKIPS = 3
 
 logger = logging.getLogger("trajstore")
+
+
+class Preview(NamedTuple):
+    """One episode of a source as the import will take it, but with no frame decoded."""
+
+    episodes: list[Episode]
+    """Several if it is cut. The rows of a video are empty cells."""
+    origins: Mapping[str, str]
+    """Where each column of the store comes from."""
+    left_out: dict[str, str]
+    """The columns that the options leave out, and why."""
+    notices: list[str]
+    has_next_values: bool
 
 
 class ImportSource:
@@ -69,6 +84,7 @@ class ImportSource:
         exclude: str | Iterable[str],
         episode_by: str | int | None,
         rename: Mapping[str, str] | None,
+        encodings: Encodings | None = None,
     ) -> None:
         if missing not in _MISSING:
             raise ArgumentError(f"missing must be one of {format_names(_MISSING)}, not {missing!r}")
@@ -76,7 +92,7 @@ class ImportSource:
         self._columns = [columns] if isinstance(columns, str) else columns and list(columns)
         if columns is not None and not self._columns:
             raise ArgumentError(f"{keyword('columns')} must name at least one column")
-        self._skips = missing == "skip"
+        self.skips = missing == "skip"
         self._excluded = [exclude] if isinstance(exclude, str) else list(exclude or ())
         if not isinstance(episode_by, str | None):
             episode_by = integer("episode_by", episode_by, least=1)
@@ -87,11 +103,19 @@ class ImportSource:
         if not self.reader.count:
             raise ArgumentError(f"{self.reader.location} has no episodes")
         self.count = self._count_episodes(most)
-        self.encodings: Encodings | None = None
-        """Set by an import, so that frames are encoded as they are decoded, in bounded memory."""
+        self.format = format or format_of(self.reader)
+        self._is_stored = encodings is not None
+        self.encodings = encodings or Encodings.parse(None)
+        """Those of an import, so that frames are encoded as they are decoded, in bounded memory."""
+        for name, is_depth in self.reader.videos.items():
+            stored = self.final_name(name)
+            if is_depth and self.wants(name) and encodings and not encodings.path_of(stored):
+                encodings.codecs[stored] = images.LOSSLESS
+        self.schema: Schema | None = None
+        """Set by the plan, if episodes that do not fit these columns are to be skipped."""
+        self.told: set[str] = set()
+        """The notices that the plan or the log has given already."""
         self._stamp = SourceStamp(self.reader)
-        self._warned: set[str] = set()
-        self._have_next_rows: set[str] | None = None
         self._has_task_attribute: bool | None = None
 
     def identity(self, done: int) -> Any:
@@ -128,17 +152,17 @@ class ImportSource:
     def _count_episodes(self, most: int | None) -> int:
         """How many of the source's episodes to visit. Missing files are reported up front."""
         reader, limit = self.reader, min(most or self.reader.count, self.reader.count)
-        if not reader.has_files or not (reader.location.is_local or (self._skips and most)):
+        if not reader.has_files or not (reader.location.is_local or (self.skips and most)):
             return limit
         exists, whole, gaps = cache(Location.exists), 0, []
-        for number in range(reader.count if self._skips else limit):
+        for number in range(reader.count if self.skips else limit):
             needed = {"": reader.file(number)}
             needed |= {n: file for n, file in reader.other_files(number).items() if self.wants(n)}
             if gap := next((pair for pair in needed.items() if not exists(pair[1])), None):
                 gaps.append(gap)
             elif (whole := whole + 1) == most:
                 break
-        if gaps and not (self._skips and whole):
+        if gaps and not (self.skips and whole):
             column, file = gaps[0]
             advice = _skip_advice() if whole else "Finish the download"
             if column:
@@ -150,54 +174,114 @@ class ImportSource:
             )
         return whole + len(gaps)
 
+    def _label(self, number: int) -> str:
+        return f"episode {number} of {self.reader.file(number)}"
+
+    def with_advice(self, error: Error, number: int) -> Error:
+        """An error about an episode, with the options that get past it."""
+        if not isinstance(error, SchemaError):
+            return type(error)(f"episode {number}: {error}. {_skip_advice()}")
+        return SchemaError(
+            f"{self._label(number)}: {error}. {keyword('exclude')} can leave a column out, and "
+            f"{keyword('missing', 'skip')} the episodes that do not fit the others"
+        )
+
     def items(self, numbers: Iterable[int]) -> Iterator[Item]:
         """The episodes for each of the source's `numbers`: none if skipped, several if cut."""
-        skipped = cut = 0
+        skipped, empty = list[int](), list[int]()
         with closing(OpenFiles()) as files:
             for number in numbers:
-                label, episodes = f"episode {number} of {self.reader.file(number)}", []
+                episodes = []
                 try:
                     episodes = self._episodes(number, files)
                 except EmptyEpisodeError as error:
-                    self._warn_once(f"{error}. Such episodes are left out.", "empty episodes")
-                except (MissingFileError, CorruptionError) as error:
-                    if not self._skips:
-                        raise type(error)(f"episode {number}: {error}. {_skip_advice()}") from None
-                    if (skipped := skipped + 1) <= _NAMED_SKIPS:
+                    if not empty:
+                        logger.warning("%s. Such episodes are left out.", error)
+                    empty.append(number)
+                except (MissingFileError, CorruptionError, SchemaError) as error:
+                    if not self.skips:
+                        raise self.with_advice(error, number) from None
+                    skipped.append(number)
+                    if len(skipped) <= _NAMED_SKIPS:
                         logger.warning("Skipping episode %d: %s", number, error)
-                except SchemaError as error:
-                    raise SchemaError(
-                        f"{label}: {error}. {keyword('exclude')} can leave a column out"
-                    ) from None
-                cut += len(episodes) > 1
-                yield Item(label, episodes)
-        if skipped > _NAMED_SKIPS:
-            logger.warning("Skipped %d episodes of %s in all.", skipped, self.reader.location)
-        if cut:
-            logger.warning(
-                "%d episodes of %s were cut where a stored next value is not the following row.",
-                cut,
-                self.reader.location,
-            )
+                yield Item(self._label(number), episodes)
+        if len(skipped) > _NAMED_SKIPS:
+            message = "Skipped %d episodes of %s in all: %s."
+            logger.warning(message, len(skipped), self.reader.location, format_names(skipped, 1000))
 
     def _episodes(self, number: int, files: OpenFiles) -> list[Episode]:
         with read_errors(file := self.reader.file(number)):
-            record = self._record(number, files)
-            loaded, following = {}, {}
-            for name, leaf in record.leaves.items():
-                with _advise_leaving_out(name):
-                    loaded[name] = self._to_store(name, leaf.load(), file)
-                    if leaf.load_next and name in self._columns_with_next_rows():
-                        following[name] = leaf.load_next()
-                        self._check_frames(following[name][-1:], file)
-                    elif leaf.load_next:
-                        loaded[f"next/{name}"] = self._to_store(name, leaf.load_next(), file)
-            return list(convention.to_episodes(record, loaded, following))
+            record, _ = self._record(number, files)
+            loaded, following = self._load(record, lambda name, x: self._to_store(name, x, file))
+            for rows in following.values():
+                self._check_frames(rows[-1:], file)
+            episodes = list(convention.to_episodes(record, loaded, following))
+        if self.schema is None:
+            return episodes
+        return [fitting.conform(episode, self.schema, self.encodings) for episode in episodes]
+
+    def preview(self, number: int, files: OpenFiles) -> Preview:
+        """Read an episode for the plan."""
+        notices = []
+
+        def without_frames(name: str, rows: Any) -> Any:
+            if type(rows) is not Clip:
+                return rows
+            if notice := self._recoding_notice(name, rows):
+                notices.append(notice)
+            return StoredValues(rows.video.column, np.empty(len(rows.numbers), object))
+
+        with read_errors(self.reader.file(number)):
+            record, left_out = self._record(number, files)
+            loaded, following = self._load(record, without_frames)
+            episodes = list(convention.to_episodes(record, loaded, following))
+        origins = dict(record.origins)
+        paired = {name: x.next_name for name, x in record.leaves.items() if x.load_next}
+        for name, twin in paired.items():
+            if twin and name in following:
+                origins[name] += f", {twin}"
+            elif twin:
+                origins[f"next/{name}"] = twin
+        return Preview(episodes, origins, left_out, notices, bool(paired))
+
+    def _load(
+        self, record: SourceRecord, convert: Callable[[str, Any], Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The converted rows of each column, and the next values that give final values."""
+        loaded, following = {}, {}
+        for name, leaf in record.leaves.items():
+            is_apart = leaf.load_next and name in self.next_values.kept_apart
+            with _advise_leaving_out(name):
+                loaded[name] = convert(name, leaf.load())
+                if leaf.load_next and is_apart:
+                    loaded[f"next/{name}"] = convert(name, leaf.load_next())
+                elif leaf.load_next:
+                    following[name] = leaf.load_next()
+        return loaded, following
+
+    @cached_property
+    def next_values(self) -> NextValues:
+        """What the source's next values stand for. This reads them all, with their columns."""
+        found = NextValues(may_cut=self.reader.choices.ends != ())
+        with closing(OpenFiles()) as files:
+            for number in range(self.count):
+                # Reading the episode will report what is wrong with it.
+                unreadable = suppress(MissingFileError, CorruptionError, SchemaError)
+                with unreadable, read_errors(self.reader.file(number)):
+                    leaves = self._record(number, files)[0].leaves
+                    differs = {
+                        name: convention.find_resets(leaf.load(), leaf.load_next())
+                        for name, leaf in leaves.items()
+                        if leaf.load_next
+                    }
+                    found.add(number, leaves, differs)
+        found.decide()
+        return found
 
     @property
     def _checks_frames(self) -> bool:
         """Whether frames are decoded to find damage. A plain stream leaves that to its reader."""
-        return not self.reader.has_checksums and (self.encodings is not None or self._skips)
+        return not self.reader.has_checksums and (self._is_stored or self.skips)
 
     def _to_store(self, name: str, rows: Any, file: Location) -> Any:
         if type(rows) is Clip:
@@ -212,29 +296,30 @@ class ImportSource:
 
     def _frames(self, name: str, clip: Clip) -> Any:
         """A clip in the user's encoding; by default as its own packets, if they can be copied."""
-        encodings, why_not_copyable = self.encodings, clip.video.why_not_copyable
-        if encodings is not None and (path := encodings.path_of(name)) is not None:
-            return clip.load(name, encodings.codecs[path])
-        if why_not_copyable is None:
+        if (path := self.encodings.path_of(name)) is not None:
+            return clip.load(name, self.encodings.codecs[path])
+        if clip.video.why_not_copyable is None:
             return clip.load_packets(check=self._checks_frames)
-        if encodings is None:
-            return clip.load(name, None)
-        option = python_or_shell(f"encodings={{{name!r}: Video()}}", f"--video {name}")
-        self._warn_once(
-            f"The videos of {name!r} are encoded once more, as PNG, because {why_not_copyable}. "
-            f"That loses nothing, but is large. {option} is far smaller, and loses some detail.",
-            name,
-        )
-        return clip.load(name, images.LOSSLESS)
-
-    def _warn_once(self, notice: str, topic: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
+        if (notice := self._recoding_notice(name, clip)) and notice not in self.told:
+            self.told.add(notice)
             logger.warning("%s", notice)
+        return clip.load(name, images.LOSSLESS if self._is_stored else None)
 
-    def _record(self, number: int, files: OpenFiles) -> SourceRecord:
-        """An episode with only the wanted columns, under their names in the store."""
+    def _recoding_notice(self, name: str, clip: Clip) -> str | None:
+        """What to tell the user, if a clip becomes PNG because its packets cannot be copied."""
+        why = clip.video.why_not_copyable
+        if why is None or not self._is_stored or self.encodings.path_of(name) is not None:
+            return None
+        option = python_or_shell(f"encodings={{{name!r}: Video()}}", keyword("video", name))
+        return (
+            f"The videos of {name!r} are encoded once more, as PNG, because {why}. "
+            f"That loses nothing, but is large. {option} is far smaller, and loses some detail."
+        )
+
+    def _record(self, number: int, files: OpenFiles) -> tuple[SourceRecord, dict[str, str]]:
+        """An episode's wanted columns, under their names in the store; and why others are not."""
         record = self.reader.record(number, files)
+        record = replace(record, leaves=self._unpair_renamed(record.leaves))
         asked = self._renames(record.leaves)
         # A column may be named as the source has it, or as the store would.
         early = {path: new for path, new in asked.items() if _is_among(record.leaves, [path])}
@@ -244,28 +329,54 @@ class ImportSource:
         last = convention.apply_renames(standard.values(), late, self.reader.location)
         names = {name: last[standard[first[name]]] for name in record.leaves}
         known = {name: (name, names[name], record.origins.get(name, name)) for name in names}
+        twins = {
+            name: (leaf.next_name or f"next/{name}", f"next/{names[name]}")
+            for name, leaf in record.leaves.items()
+            if leaf.load_next
+        }
         for path in self._excluded:
-            others = [*record.left_out, TASK, "terminated"]
-            if not any(_is_among(its, [path]) for its in [*known.values(), others]):
+            others = [*record.left_out, *self.reader.left_out, TASK, "terminated"]
+            if not any(_is_among(x, [path]) for x in [*known.values(), *twins.values(), others]):
                 raise ArgumentError(
                     f"{keyword('exclude')} names {path!r}, but the columns are "
                     f"{format_names(names.values())}"
                 )
-        kept = [name for name in names if not _is_among(known[name], self._excluded)]
-        leaves = {names[name]: record.leaves[name] for name in kept}
+        origins = {names[name]: known[name][2] for name in names}
+        leaves, left_out = {}, {}
+        for name, leaf in record.leaves.items():
+            if _is_among(known[name], self._excluded):
+                left_out[known[name][2]] = "excluded"
+            elif name in twins and _is_among(twins[name], self._excluded):
+                left_out[twins[name][0]] = "excluded"
+                leaves[names[name]] = replace(leaf, load_next=None)
+            else:
+                leaves[names[name]] = leaf
         if self.wants("terminated") and (terminated := convention.terminal_flag(leaves)):
             leaves["terminated"] = terminated
+            origins["terminated"] = f"{origins['done']} and not {origins['truncated']}"
         if self._lacks_task(names.values()):
-            task = task_column.from_columns(leaves) or self._task_attribute(number, record)
-            leaves |= {TASK: task} if task else {}
+            if found := task_column.from_columns(leaves):
+                origins[TASK], leaves[TASK] = origins[found[0]], found[1]
+            elif task := self._task_attribute(number, record):
+                origins[TASK], leaves[TASK] = "an attribute", task
         if self._columns:
-            paths = [_as_path(path, leaves) for path in self._columns]
-            leaves = {name: leaves[name] for name in expand(paths, leaves)}
+            chosen = dict.fromkeys(expand([_as_path(x, leaves) for x in self._columns], leaves))
+            left_out |= {origins[name]: "not asked for" for name in leaves if name not in chosen}
+            leaves = {name: leaves[name] for name in chosen}
         check_names(leaves)
         attrs = record.attrs
         if TASK in leaves:
             attrs = task_column.without_task(attrs, leaves[TASK])
-        return SourceRecord(leaves, attrs, record.complete)
+        return replace(record, leaves=leaves, attrs=attrs, origins=origins), left_out
+
+    def _unpair_renamed(self, leaves: dict[str, Leaf]) -> dict[str, Leaf]:
+        """`leaves`, in which next values that the user has renamed are columns of their own."""
+        result, renamed = dict(leaves), self._renames(())
+        for name, leaf in leaves.items():
+            if leaf.load_next and leaf.next_name and _is_among([leaf.next_name], renamed):
+                result[name] = replace(leaf, load_next=None)
+                result[leaf.next_name] = Leaf(leaf.load_next)
+        return result
 
     def _lacks_task(self, names: Collection[str]) -> bool:
         """Whether the import wants a column `task`, and the source's `names` leave that free."""
@@ -293,28 +404,6 @@ class ImportSource:
                 with suppress(MissingFileError, CorruptionError), read_errors(file):
                     return self.reader.record(number, files).attrs
         return {}
-
-    def _columns_with_next_rows(self) -> set[str]:
-        """The columns whose stored next values mostly equal their following rows.
-
-        The next values of any other column mean something else, so they are kept under `next/`.
-        """
-        if self._have_next_rows is None:
-            votes: dict[str, list[bool]] = {}
-            with closing(OpenFiles()) as files:
-                for number in range(min(self.reader.count, _PROBED_EPISODES)):
-                    try:
-                        with read_errors(self.reader.file(number)):
-                            for name, leaf in self._record(number, files).leaves.items():
-                                if leaf.load_next:
-                                    differs = convention.find_resets(leaf.load(), leaf.load_next())
-                                    votes.setdefault(name, []).extend(differs.tolist())
-                    except (MissingFileError, CorruptionError):
-                        continue  # Reading the episode will report it.
-                    if min(map(len, votes.values()), default=0) >= _PROBED_EPISODES:
-                        break
-            self._have_next_rows = {name for name, x in votes.items() if 2 * sum(x) <= len(x)}
-        return self._have_next_rows
 
 
 @contextmanager

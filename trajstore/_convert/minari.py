@@ -32,6 +32,7 @@ from trajstore._convert.reader import (
     read_errors,
 )
 from trajstore._display import format_names, progress_bar
+from trajstore._format.metadata import without_plan
 from trajstore._read import step_table
 from trajstore._read.selection import Selection, rows_per_block
 from trajstore._storage.location import Location, PathLike
@@ -534,7 +535,7 @@ def _as_attribute(value: Any) -> Any:
 
 def _dataset_metadata(selection: Selection) -> dict[str, Any]:
     """The store's metadata, in the types that Minari expects of its own keys, and the counts."""
-    metadata = dict(selection.state.settings.metadata)
+    metadata = without_plan(selection.state.settings.metadata)
     for key in ("env_spec", "eval_env_spec"):
         if isinstance(metadata.get(key), dict):
             metadata[key] = json.dumps(metadata[key])

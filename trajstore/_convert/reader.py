@@ -62,6 +62,8 @@ class Leaf:
     """Loads the column's next values, such as `next_obs`, if the source stores those too."""
     load_final: Callable[[], Any] | None = None
     """Loads the column's final value as one row, if the source stores that apart."""
+    next_name: str = ""
+    """The source's name for what `load_next` loads."""
 
 
 @dataclass

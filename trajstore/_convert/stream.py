@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from trajstore._arrays import Ints, integer, ranges, run_lengths
-from trajstore._columns.cells import raw_bytes
-from trajstore._columns.values import StoredValues
+from trajstore._convert.fitting import weight
 from trajstore._convert.import_source import ImportSource
+from trajstore._convert.survey import make_plan
 from trajstore._storage.location import PathLike
 from trajstore.episode import Episode
 
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SHUFFLE_BYTES = 256 << 20
-_CELL_BYTES = 100
-_EPISODE_BYTES = 2000
 
 
 class Stream:
@@ -98,19 +96,9 @@ def stream(
         episode_by=episode_by,
         rename=rename,
     )
+    if dataset.skips:
+        make_plan(dataset, is_stream=True)  # It finds the columns that episodes must fit.
     return Stream(dataset, bool(shuffle), integer("seed", seed) % 2**128)
-
-
-def weight(episode: Episode) -> int:
-    """Roughly the bytes of memory that an episode of a stream takes."""
-    size = _EPISODE_BYTES
-    for leaf in episode._leaves.values():
-        rows = leaf.rows if isinstance(leaf, StoredValues) else leaf
-        if isinstance(rows, np.ndarray):
-            size += raw_bytes(rows)
-        else:
-            size += sum(getattr(x, "nbytes", 0) or len(str(x)) + _CELL_BYTES for x in rows)
-    return size
 
 
 def _shuffle_in_buffer(

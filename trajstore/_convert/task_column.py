@@ -24,13 +24,13 @@ _NAMES = (
 """What sources call the task. Of several, the first is the likeliest to be a sentence."""
 
 
-def from_columns(leaves: Mapping[str, Leaf]) -> Leaf | None:
-    """The task of each step, if one of `leaves` is a text column with a usual name."""
+def from_columns(leaves: Mapping[str, Leaf]) -> tuple[str, Leaf] | None:
+    """A text column of `leaves` that has a usual name, and the task of each step from it."""
     for wanted in _NAMES:
         paths = [name for name in leaves if name.rpartition("/")[2] == wanted]
         for name in sorted(paths, key=lambda path: path.count("/")):
             if (texts := _texts(name, leaves[name].load())) is not None:
-                return Leaf((texts[:-1] if leaves[name].has_final else texts).copy)
+                return name, Leaf((texts[:-1] if leaves[name].has_final else texts).copy)
     return None
 
 

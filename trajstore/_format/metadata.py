@@ -10,6 +10,8 @@ from trajstore._columns.schema import Schema, expand, flatten
 from trajstore.errors import ArgumentTypeError, SchemaError
 
 MAX_BYTES = 4 << 20
+PLAN = "import"
+"""The key under which an imported store keeps the plan of its import."""
 
 Metadata = Mapping[str, Any]
 
@@ -89,6 +91,11 @@ def fit_to_schema(
     names = element_names({"names": moved}, schema)
     others = {key: value for key, value in metadata.items() if key != "names"}
     return others | {"names": names} if names else others
+
+
+def without_plan(metadata: Metadata) -> dict[str, Any]:
+    """`metadata` for an export or a merged store, of which an import's plan would be untrue."""
+    return {key: value for key, value in metadata.items() if key != PLAN}
 
 
 def common_metadata(each: list[Metadata]) -> tuple[dict[str, Any], list[str]]:

@@ -9,7 +9,8 @@ import numpy as np
 from trajstore._arrays import Ints, integer
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import flatten
-from trajstore._convert.stream import Stream, weight
+from trajstore._convert.fitting import weight
+from trajstore._convert.stream import Stream
 from trajstore._read.source import Options
 from trajstore._storage.memory import MemoryStorage
 from trajstore._train.batch import check_fits, join

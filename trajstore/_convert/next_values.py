@@ -1,0 +1,87 @@
+"""Decides what a source's second copy of a column, such as `next_obs`, stands for.
+
+The evidence is exact, and comes from every step: a next value either equals the following row or
+does not. Where one differs among many that are equal, the environment was reset.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from trajstore._arrays import Bools
+from trajstore._convert.reader import Leaf
+from trajstore._display import format_names, keyword, python_or_shell
+from trajstore.errors import ArgumentError
+
+
+class NextValues:
+    """The result of comparing each next value of a source with the following row.
+
+    Args:
+        may_cut: False if the user has said that nothing ends an episode.
+    """
+
+    def __init__(self, may_cut: bool) -> None:
+        self._may_cut = may_cut
+        self._sources: dict[str, str] = {}
+        self._compared: Counter[str] = Counter()
+        self._differing: defaultdict[str, dict[int, list[int]]] = defaultdict(dict)
+        """By column and episode, the steps whose next value is not the following row."""
+        self.kept_apart: set[str] = set()
+        """The columns whose next values are something else, and so are stored under `next/`."""
+        self.cuts: dict[int, int] = {}
+        """How many times each episode that holds a reset is cut."""
+        self.decisions: list[str] = []
+
+    def add(self, number: int, leaves: Mapping[str, Leaf], differs: Mapping[str, Bools]) -> None:
+        """Count in an episode. `differs` has the result of `find_resets` for each column."""
+        for name, flags in differs.items():
+            self._sources[name] = leaves[name].next_name
+            self._compared[name] += len(flags)
+            if flags.any():
+                self._differing[name][number] = np.flatnonzero(flags).tolist()
+
+    def decide(self) -> None:
+        """Fill in the results, once every episode has been added."""
+        resets: defaultdict[int, set[int]] = defaultdict(set)
+        for name, by_episode in self._differing.items():
+            count = sum(map(len, by_episode.values()))
+            if count == self._compared[name] or not self._may_cut:
+                self.kept_apart.add(name)
+                continue
+            # Resets lie apart, since few episodes have only one step.
+            in_a_row = sum(int((np.diff(steps) == 1).sum()) for steps in by_episode.values())
+            if 2 * in_a_row >= count or 2 * count > self._compared[name]:
+                raise self._unclear(name, count)
+            for number, steps in by_episode.items():
+                resets[number].update(steps)
+        self.cuts = {number: len(resets[number]) for number in sorted(resets)}
+        if self.kept_apart:
+            self.decisions.append(
+                f"The next values of {format_names(sorted(self.kept_apart), 5)} are not the "
+                "following rows, so they are kept under 'next/'."
+            )
+        if resets:
+            cutting = [name for name in self._differing if name not in self.kept_apart]
+            first = min(resets)
+            self.decisions.append(
+                f"The next values of {format_names(cutting, 5)} are the following rows, except at "
+                f"{sum(self.cuts.values()):,} steps. Those are resets, so the source's episodes "
+                f"{format_names(self.cuts, 5)} are cut there, first after step "
+                f"{min(resets[first])}. A part that ends at a cut is incomplete."
+            )
+
+    def _unclear(self, name: str, count: int) -> ArgumentError:
+        source = self._sources[name]
+        advice = f"{keyword('exclude', source or f'next/{name}')} leaves them out"
+        if source:
+            rename = python_or_shell(
+                f"rename={{{source!r}: 'after'}}", keyword("rename", f"{source}=after")
+            )
+            advice += f", and {rename} keeps them as a column"
+        return ArgumentError(
+            f"the next values of {name!r} differ from the following row at {count:,} of "
+            f"{self._compared[name]:,} steps, which is too many or too close together for resets. "
+            f"{advice}"
+        )

@@ -1,0 +1,107 @@
+"""What an import will do, as text for people and as JSON for scripts and the store's metadata."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from typing import Any
+
+from trajstore._display import format_names, truncate
+
+_SHOWN_ROWS = 24
+_SHOWN_ITEMS = 8
+_SHOWN_NAME = 48
+_SHOWN_SENTENCE = 400
+_KEPT_ITEMS = 64
+
+
+@dataclass(frozen=True, repr=False)
+class ImportPlan:
+    """What an import will do with a source, from `plan_import`. Print it to see all in brief."""
+
+    source: str
+    """The path or URL of the dataset that was found, without credentials."""
+    format: str
+    """Its format, as the keyword `format` takes it."""
+    episodes: int
+    """How many episodes the store will have, unless further ones prove to be empty or damaged."""
+    lengths: list[int]
+    """The numbers of steps in the first episodes."""
+    ends: str
+    """Where episodes end, and what shows that."""
+    columns: dict[str, dict[str, Any]]
+    """By name in the store: the `source` of each column, what it `holds`, and whether it has a
+    `final` value."""
+    attributes: list[str]
+    """The attributes of the first episode."""
+    left_out: dict[str, str]
+    """Each array, file or episode that is not taken, and why."""
+    decisions: list[str]
+    """A sentence on each thing that is done to the rows, with its evidence."""
+
+    def __repr__(self) -> str:
+        """The plan in a few lines. Control characters in the source's names are escaped."""
+        lengths = [f"{length:,}" for length in self.lengths]
+        lengths += ["..."] * (self.episodes > len(lengths))
+        count = "1 episode" if self.episodes == 1 else f"{self.episodes:,} episodes"
+        sentences = [f"Lengths: {', '.join(lengths)}", f"They end {self.ends}."]
+        if self.attributes:
+            sentences.append(f"Attributes: {format_names(self.attributes, _SHOWN_ITEMS)}")
+        sentences += _first(self.decisions, 2 * _SHOWN_ITEMS, "decisions")
+        sentences += _first(self._left_out_lines(), _SHOWN_ITEMS, "reasons to leave out")
+        lines = [f"{truncate(self.source, 1000)} ({self.format}): {count}", *self._table()]
+        return "\n".join(lines + [truncate(text, _SHOWN_SENTENCE) for text in sentences])
+
+    def _table(self) -> list[str]:
+        """A line for each column. Of very many, a run of one type takes two lines."""
+        rows = [
+            (x["source"], name, x["holds"] + (", with a final value" if x["final"] else ""))
+            for name, x in self.columns.items()
+        ]
+        if len(rows) > _SHOWN_ROWS:
+            runs = [list(run) for _, run in groupby(rows, key=lambda row: row[2])]
+            rows = []
+            for run in runs:
+                more = ("...", f"{len(run) - 1:,} more", run[0][2])
+                rows += [run[0], more] if len(run) > _SHOWN_ITEMS else run
+        cells = [("in the source", "in the store", "holds"), *rows[:_SHOWN_ROWS]]
+        shown = [[truncate(cell, _SHOWN_NAME) for cell in row] for row in cells]
+        left, middle = (max(len(row[at]) for row in shown) for at in (0, 1))
+        lines = [f"  {a:{left}}  {b:{middle}}  {c}" for a, b, c in shown]
+        return lines + [f"  and more, {len(self.columns):,} in all"] * (len(rows) > _SHOWN_ROWS)
+
+    def _left_out_lines(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for what, why in self.left_out.items():
+            by_reason.setdefault(why, []).append(truncate(what, 2 * _SHOWN_NAME))
+        return [
+            f"Left out {', '.join(_first(names, _SHOWN_ITEMS))}: {why}"
+            for why, names in by_reason.items()
+        ]
+
+    def _for_metadata(self) -> dict[str, Any]:
+        """The plan as a store keeps it: small, and without the folders above the source."""
+        parent = os.path.dirname(self.source).rstrip("/")
+
+        def shorten(value: Any) -> Any:
+            if isinstance(value, dict):
+                kept = {shorten(key): shorten(value[key]) for key in list(value)[:_KEPT_ITEMS]}
+                more = len(value) - _KEPT_ITEMS
+                return kept | {"...": f"and {more:,} more"} if more > 0 else kept
+            if isinstance(value, list):
+                return _first(map(shorten, value), _KEPT_ITEMS)
+            if isinstance(value, str):
+                text = value.replace(f"{parent}/", "").replace(parent, ".") if parent else value
+                return truncate(text, _SHOWN_SENTENCE)
+            return value
+
+        kept: dict[str, Any] = shorten(asdict(self))
+        return kept
+
+
+def _first(items: Iterable[Any], most: int, what: str = "") -> list[Any]:
+    """At most `most` of the items, and then a text that counts the others."""
+    listed = list(items)
+    if len(listed) <= most:
+        return listed
+    return [*listed[:most], f"and {len(listed) - most:,} more {what}".rstrip()]

@@ -1,0 +1,136 @@
+"""Makes the plan of an import, from what its reader found and from a look at its episodes."""
+
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from trajstore._columns.schema import Column
+from trajstore._convert import fitting
+from trajstore._convert.import_source import ImportSource, Preview
+from trajstore._convert.plan import ImportPlan
+from trajstore._convert.reader import EmptyEpisodeError, OpenFiles
+from trajstore.errors import ArgumentError, CorruptionError, MissingFileError, SchemaError
+
+_FIRST_EPISODES = 5
+_FIRST_BYTES = 16 << 20
+"""No further episode is read for its length alone, once those before it take this much."""
+_FIRST_OF_SKIPPING = 16
+_MAX_VARIANTS = 16
+
+
+class _Variant(NamedTuple):
+    """The episodes that have exactly the same columns."""
+
+    schema: dict[str, Column]
+    numbers: list[int]
+    description: Preview
+    """That of the first of them, without its rows."""
+    attributes: list[str]
+
+
+def make_plan(source: ImportSource, *, is_stream: bool = False) -> ImportPlan:
+    """Plan the import, and bind `source` to the result.
+
+    With `missing="skip"` the columns are those that the most episodes fit. To find them, an import
+    reads all of a local source. Otherwise the first episodes tell.
+    """
+    survey = _Survey(source)
+    reads_all = source.skips and source.reader.location.is_local and not is_stream
+    with closing(OpenFiles()) as files:
+        for number in range(source.count):
+            survey.add(number, files)
+            if not reads_all and survey.has_seen_enough:
+                break
+        chosen = survey.choose(files)
+    if source.skips:
+        source.schema = chosen.schema
+    return survey.plan(chosen)
+
+
+class _Survey:
+    def __init__(self, source: ImportSource) -> None:
+        self._source = source
+        self._variants: dict[frozenset[Any], _Variant] = {}
+        self._lengths: dict[int, list[int]] = {}
+        self._left_out: dict[int, str] = {}
+        self._size = 0
+
+    @property
+    def has_seen_enough(self) -> bool:
+        if self._source.skips:
+            return len(self._lengths) >= _FIRST_OF_SKIPPING
+        return len(self._lengths) >= _FIRST_EPISODES or self._size > _FIRST_BYTES
+
+    def add(self, number: int, files: OpenFiles) -> None:
+        source = self._source
+        try:
+            preview = source.preview(number, files)
+            schema = fitting.schema_of(preview.episodes[0], source.encodings)
+        except (MissingFileError, CorruptionError, SchemaError) as error:
+            if not source.skips and not isinstance(error, EmptyEpisodeError):
+                raise source.with_advice(error, number) from None
+            self._left_out[number] = str(error)
+            return
+        self._lengths[number] = [episode.length for episode in preview.episodes]
+        self._size += sum(map(fitting.weight, preview.episodes))
+        if (key := frozenset(schema.items())) not in self._variants:
+            attributes = list(preview.episodes[0].attrs)
+            self._variants[key] = _Variant(schema, [], preview._replace(episodes=[]), attributes)
+        self._variants[key].numbers.append(number)
+
+    def choose(self, files: OpenFiles) -> _Variant:
+        """The variant that gives the store its columns. Episodes that do not fit are left out."""
+        source, variants = self._source, list(self._variants.values())
+        if not variants:
+            number, why = next(iter(self._left_out.items()))
+            raise ArgumentError(
+                f"no episode of {source.reader.location} can be taken. Episode {number}: {why}"
+            )
+        if len(variants) == 1:
+            return variants[0]
+        by_size = sorted(variants, key=lambda variant: -len(variant.numbers))
+        candidates = by_size[:_MAX_VARIANTS] if source.skips else variants[:1]
+        misfits: list[dict[int, str]] = [{} for _ in candidates]
+        for variant in variants:
+            episode = source.preview(variant.numbers[0], files).episodes[0]
+            for candidate, its_misfits in zip(candidates, misfits, strict=True):
+                try:
+                    fitting.conform(episode, candidate.schema, source.encodings)
+                except SchemaError as error:
+                    if not source.skips:
+                        raise source.with_advice(error, variant.numbers[0]) from None
+                    its_misfits |= dict.fromkeys(variant.numbers, str(error))
+        best = min(range(len(candidates)), key=lambda at: len(misfits[at]))
+        self._left_out |= misfits[best]
+        return candidates[best]
+
+    def plan(self, chosen: _Variant) -> ImportPlan:
+        source, reader, description = self._source, self._source.reader, chosen.description
+        taken = [x for number, x in self._lengths.items() if number not in self._left_out]
+        next_values = source.next_values if description.has_next_values else None
+        cuts = next_values.cuts if next_values else {}
+        num_cuts = sum(count for number, count in cuts.items() if number not in self._left_out)
+        columns = {
+            name: {
+                "source": description.origins.get(name, name),
+                "holds": str(column),
+                "final": column.final,
+            }
+            for name, column in chosen.schema.items()
+        }
+        left_out = reader.left_out | description.left_out
+        left_out |= {f"episode {number}": why for number, why in sorted(self._left_out.items())}
+        if source.count < reader.count:
+            left_out[f"the last {reader.count - source.count:,} episodes"] = "not asked for"
+        decisions = [*reader.decisions, *(next_values.decisions if next_values else ())]
+        source.told.update(description.notices)
+        return ImportPlan(
+            source=repr(reader.location),
+            format=source.format,
+            episodes=source.count - len(self._left_out) + num_cuts,
+            lengths=[length for lengths in taken for length in lengths][:_FIRST_EPISODES],
+            ends=reader.ends,
+            columns=columns,
+            attributes=chosen.attributes,
+            left_out=left_out,
+            decisions=[*decisions, *description.notices],
+        )
