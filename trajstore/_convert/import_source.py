@@ -229,7 +229,7 @@ class ImportSource:
                 return rows
             if notice := self._recoding_notice(name, rows):
                 notices.append(notice)
-            return StoredValues(rows.video.column, np.empty(len(rows.numbers), object))
+            return StoredValues(rows.video.column, np.full(len(rows.numbers), b"", object))
 
         with read_errors(self.reader.file(number)):
             record, left_out = self._record(number, files)

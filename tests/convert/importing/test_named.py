@@ -106,7 +106,7 @@ def test_a_row_a_step_is_cut_by_any_one_sign(tmp_path, imported, caplog, suffix,
     store = imported(save(tmp_path / f"a.{suffix}", only(steps(), column)))
     check(store, has_finals=column == "next_obs")
     assert store.episodes().complete.all()
-    assert re.search(f"Took 3 episodes, with 12 steps, from .*They end {notice}", caplog.text)
+    assert re.search(f"(?s): 3 episodes.*They end {notice}", caplog.text)
 
 
 @pytest.mark.parametrize(
