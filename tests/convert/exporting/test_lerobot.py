@@ -108,7 +108,7 @@ def test_depth_subtasks_and_flags_come_back(path, tmp_path):
     store.set_metadata({"fps": 5, "depth": parameters, "subtasks": ["reach", "grasp"]})
     back = round_trip(store, tmp_path)
     assert_columns(back, store)
-    assert back.metadata == store.metadata
+    assert back.metadata == store.metadata | {"import": back.metadata["import"]}
     assert "next.done" in features(tmp_path / "out")
 
 
@@ -156,7 +156,7 @@ def test_a_real_dataset_is_edited_and_comes_back(samples, path, tmp_path, name):
     assert set(back.schema) == set(store.schema)
     counters = {"timestamp", "frame_index", "episode_index", "index", "task_index"}
     assert_columns(back, store, store.schema.keys() - counters)
-    assert back.metadata == store.metadata
+    assert back.metadata == store.metadata | {"import": back.metadata["import"]}
     assert all(episode.attrs["good"] for episode in back)
     assert set(packets(tmp_path / "out")) <= set(packets(samples / "lerobot" / name))
 

@@ -47,7 +47,7 @@ def test_each_episode_has_its_own_files(path, tmp_path, monkeypatch):
     for name in store.schema:
         np.testing.assert_array_equal(joined(back, name), joined(store, name), strict=True)
     assert [episode.attrs.get("success") for episode in back] == [None, True, None]
-    assert back.metadata == store.metadata
+    assert back.metadata == store.metadata | {"import": back.metadata["import"]}
 
 
 def test_it_has_what_gr00t_reads(path, tmp_path, caplog):

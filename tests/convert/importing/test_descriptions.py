@@ -42,7 +42,8 @@ def declare(source, features):
 def test_joint_names_are_kept_in_each_spelling(toy, imported, given, names):
     declare(toy, {"observation.state": {"dtype": "float64", "shape": [2], "names": given}})
     expected = {"names": {"observation/state": names}} if names else {}
-    assert imported(toy).metadata == {"fps": 30, "robot_type": "toy", **expected}
+    metadata = imported(toy).metadata
+    assert metadata == {"fps": 30, "robot_type": "toy", "import": metadata["import"], **expected}
 
 
 def test_names_follow_their_column(toy, imported):

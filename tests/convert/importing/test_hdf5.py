@@ -73,7 +73,7 @@ def test_next_observations_become_final_values_and_reveal_resets(tmp_path, impor
     store = imported(write(tmp_path / "x.hdf5", arrays | {"next_observations": following}))
     assert extents(store) == [(8, False), (12, True), (10, False)]
     assert [x.final["observation"][0] for x in store] == [-1, -1, 15]
-    assert "were cut" in caplog.text
+    assert "are cut there, first after step 7" in caplog.text
 
 
 def test_next_observations_that_are_something_else_are_kept_whole(tmp_path, imported):

@@ -258,7 +258,7 @@ def test_version_1_is_read_from_the_hub_and_as_it_records(tmp_path, web, importe
     source = toy_v1(tmp_path / "toy", suffix)
     assert taken(source) == taken(f"{web.url}/toy", split="train") == EVERY
     store = imported(source, workers=2)
-    assert (store.episodes().length.tolist(), store.metadata) == (LENGTHS, {"fps": 30})
+    assert (store.episodes().length.tolist(), store.metadata["fps"]) == (LENGTHS, 30)
     next(source.rglob("*00001-of-00002*")).unlink()
     with pytest.raises(FileNotFoundError, match="00001-of-00002|1 shards, but their names count 2"):
         taken(source)

@@ -490,7 +490,7 @@ def test_our_own_tables_come_back(store, tmp_path, imported):
     store.set_metadata({"names": {"observation": ["tag", "time"]}})
     store.to_parquet(tmp_path / "a.parquet")
     back = imported(tmp_path / "a.parquet")
-    assert (back.schema, back.metadata) == (store.schema, store.metadata)
+    assert (back.schema, back.metadata["names"]) == (store.schema, store.metadata["names"])
     assert_same([x.read() for x in back], [x.read() for x in store])
     check(imported(store.to_pandas()))
 

@@ -142,7 +142,7 @@ def test_whole_numbers_do_not_make_an_episode_with_fractions_odd(tmp_path, impor
 
 def test_the_kept_plan_names_no_folder_and_troubles_nothing(tmp_path, imported, caplog):
     files = [
-        demonstrations(tmp_path / name, [demonstration(), ODD["short column"]])
+        demonstrations(tmp_path / name, [demonstration(rewards=np.ones(6)), ODD["short column"]])
         for name in ("a.hdf5", "b.hdf5")
     ]
     stores = [imported(file, missing="skip") for file in files]
