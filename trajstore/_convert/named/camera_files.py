@@ -13,6 +13,7 @@ import numpy as np
 
 from trajstore._arrays import Ints
 from trajstore._convert import convention
+from trajstore._convert.csv_file import MISSING_WORDS
 from trajstore._convert.named import spellings
 from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._convert.reader import MAX_BYTES, OpenFiles, list_names, read_errors
@@ -138,6 +139,8 @@ class Cameras:
 
     def _add(self, bundle: Bundle, folder: Location, videos: Videos, files: OpenFiles) -> None:
         bundle.columns = self._with_pictures(bundle.columns, folder)
+        for name in (name for name, rows in bundle.columns.items() if rows.fetch):
+            bundle.decisions.append(f"{name!r} takes the pictures that it names, as they are.")
         if videos and (count := _count_steps(bundle.columns)):
             for name, frames in _video_frames(bundle.columns, count, videos).items():
                 self._taken.update(file for file in frames.files if file)
@@ -147,6 +150,7 @@ class Cameras:
                 )
                 rows.fetch = partial(self._clip, frames, name, folder, files)
                 bundle.columns[name] = rows
+                bundle.decisions.append(f"{name!r} takes a video that has a frame for each row.")
 
     # Pictures
 
@@ -339,7 +343,8 @@ def _texts(cells: Any) -> list[str]:
     if not isinstance(cells, list | np.ndarray):
         return []
     texts = (cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in cells)
-    return [text.strip() if isinstance(text, str) else "" for text in texts]
+    stripped = (text.strip() if isinstance(text, str) else "" for text in texts)
+    return ["" if text.lower() in MISSING_WORDS else text for text in stripped]
 
 
 class _Frames(NamedTuple):
