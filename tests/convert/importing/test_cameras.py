@@ -114,6 +114,25 @@ def test_videos_of_a_table_with_several_episodes(tmp_path, imported, videos):
     assert shown(imported(tmp_path / "log.csv", workers=2)) == EPISODES
 
 
+def test_videos_of_episodes_that_only_a_flag_ends(tmp_path, imported):
+    (tmp_path / "log.csv").write_text("action,done\n" + "1,0\n1,0\n1,1\n1,0\n1,0\n1,0\n1,1\n")
+    for number, rows in enumerate(EPISODES):
+        film(tmp_path / f"videos/episode_{number}.mp4", rows)
+    assert shown(imported(tmp_path), "video") == EPISODES
+    for number, rows in enumerate(reversed(EPISODES)):
+        film(tmp_path / f"videos/episode_{number}.mp4", rows)
+    with pytest.raises(trajstore.CorruptionError, match="one frame for each of 3 rows"):
+        imported(tmp_path)
+
+
+def test_the_plan_names_the_cameras_that_are_left_out(tmp_path):
+    for number, rows in enumerate(EPISODES):
+        write_steps(tmp_path / f"ep_{number}.csv", rows)
+    write_pictures(tmp_path / "depth")
+    film(tmp_path / "teaser.mp4", range(9))
+    assert {"depth", "teaser.mp4"} <= trajstore.plan_import(tmp_path).left_out.keys()
+
+
 @pytest.mark.parametrize(
     ("frames", "cause"),
     [(0, "no video 'front'"), (2, "2 frames for 3 rows"), (4, "4 frames for 3")],

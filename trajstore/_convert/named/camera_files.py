@@ -124,6 +124,7 @@ class Cameras:
         if bundle.groups:
             is_alone = not is_file or len(self._data_files.get(folder, ())) == 1
             videos = self._matched(folder, bundle.groups if is_alone else (), by_numbers=False)
+            self._taken.update(file for own in videos.values() for file in own.values() if file)
             bundle.groups = {
                 key: partial(self._group, opened, folder, videos.get(key, {}), files)
                 for key, opened in bundle.groups.items()
@@ -257,7 +258,10 @@ class Cameras:
         file, numbers = frames.files[position], frames.number[rows]
         if file is None or not self._is_inside(file):
             raise MissingFileError(f"{folder} has no video {name!r} for this episode")
-        if (frames.video[rows] != position).any() or (np.diff(numbers) <= 0).any():
+        has_two = (frames.video[rows] != position).any()
+        if has_two or (frames.must_be_whole and len(rows) != frames.counts[position]):
+            raise CorruptionError(f"{file} has not one frame for each of {len(rows):,} rows")
+        if (np.diff(numbers) <= 0).any():
             raise UnsupportedError(f"the frames of {file} are not in the order of the steps")
         video = files.get(name, file, partial(VideoFile, file))
         if len(video.times) != frames.counts[position]:
@@ -355,6 +359,8 @@ class _Frames(NamedTuple):
     """The number of frames that each file must have."""
     video: Ints
     number: Ints
+    must_be_whole: bool = False
+    """Whether only the lengths show which video is an episode's, so that it must take all of it."""
 
     @classmethod
     def of(cls, files: list[Location | None], video: Ints) -> "_Frames":
@@ -372,14 +378,20 @@ def _video_frames(columns: dict[str, LazyRows], count: int, videos: Videos) -> d
     of_episodes: dict[str, dict[int, Location | None]] = defaultdict(dict)
     frames = {}
     for name, file in videos.items():
-        if (episode := _EPISODE.search(name)) and labels and len(labels[0]) == count:
+        if episode := _EPISODE.search(name):
             of_episodes[_camera_name(name.replace(episode[0], ""))][int(episode[1])] = file
         else:
             has_finals = observed > count and _declared_frames(file) == observed
             frames[name] = _Frames.of([file], np.zeros(observed if has_finals else count, np.int64))
     for name, files in of_episodes.items():
-        numbers, video = np.unique(np.ravel(labels[0].whole()), return_inverse=True)
-        frames[name] = _Frames.of([files.get(number) for number in numbers.tolist()], video)
+        if labels and len(labels[0]) == count:
+            numbers, video = np.unique(np.ravel(labels[0].whole()), return_inverse=True)
+            frames[name] = _Frames.of([files.get(number) for number in numbers.tolist()], video)
+        else:
+            in_order = [files[number] for number in sorted(files)]
+            stops = np.cumsum(list(map(_declared_frames, in_order)))[:-1]
+            video = stops.searchsorted(np.arange(count), "right")
+            frames[name] = _Frames.of(in_order, video)._replace(must_be_whole=len(files) > 1)
     return frames
 
 
