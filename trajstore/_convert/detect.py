@@ -84,11 +84,27 @@ def reader_for(
         reader_class = (
             dreamer.Dreamer if files and dreamer.has_late_actions(files[0]) else reader_class
         )
-    if format is None and found == "aloha" and is_divided:
-        reader_class = Named
+    cameras = {}
+    if issubclass(reader_class, Aloha | Robomimic | dreamer.Dreamer):
+        cameras = file_kinds.cameras_of(choices.root or location, location).left_out()
+    if (
+        format is None
+        and found == "aloha"
+        and (is_divided or (cameras and _lacks_frames(location)))
+    ):
+        reader_class, cameras = Named, {}
     _check_options(reader_class, choices, f"{location}, which is {format or found!r}")
     with read_errors(location):
-        return reader_class(location, choices)
+        reader = reader_class(location, choices)
+    reader.left_out |= dict.fromkeys(cameras, "this format has its frames within its files")
+    return reader
+
+
+def _lacks_frames(location: Location) -> bool:
+    """Whether files that are laid out as ALOHA's have no cameras of their own."""
+    file = files_in(location, *hdf5.SUFFIXES)[0]
+    with read_errors(file), hdf5.open_file(file) as root:
+        return "observations/images" not in root
 
 
 def format_of(reader: Reader) -> str:
@@ -195,6 +211,7 @@ def _has_only_text(location: Location) -> bool:
 def _has_episode_folders(location: Location) -> bool:
     """Whether the subfolders are numbered episodes of named arrays."""
     names = [name for name in list_names(location) if "." not in name]
+    names = [x for x in names if re.search("[0-9]", x) or file_kinds.data_files(location / x)]
     if len(names) < 2 or len({re.sub("[0-9]+", "0", name) for name in names}) > 1:
         return False
     found = _recognise(location / names[0], None)

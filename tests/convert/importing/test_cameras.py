@@ -35,7 +35,7 @@ def write_steps(file, numbers):
         np.savez(file, **arrays)
     else:
         with h5py.File(file, "w") as root:
-            root.update(arrays)
+            root.update(arrays | {"observations/joints": np.array(numbers, float)})
 
 
 def film(file, numbers):
@@ -92,6 +92,7 @@ def test_a_missing_picture_is_named_and_can_be_left_out(tmp_path, imported):
     [
         ("ep_{}/steps", "ep_{}/front"),
         ("ep_{}/steps", "ep_{}/videos/front"),
+        ("ep_{}/steps", "videos/ep_{}_front"),
         ("ep_{}", "ep_{}_front"),
         ("data/ep_{}", "videos/front/ep_{}"),
         ("steps_{}", "front_{}"),

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +57,8 @@ class Cameras:
         self._real_root = os.path.realpath(self._root.path) if source.is_local else ""
         self._suffixes = suffixes
         self._data_files: dict[Location, list[str]] = {}
-        self._picture_folders: list[Location] = []
+        self._picture_folders: dict[Location, list[Location]] = {}
+        """By the folder above them."""
         self._videos: list[_Video] = []
         self._taken: set[Location] = set()
         self._absent: dict[str, str] = {}
@@ -76,15 +78,17 @@ class Cameras:
                     self._data_files[folder] = data_files
                 home = folder if data_files else above
                 if any(name.lower().endswith(_PICTURES + _OTHER_PICTURES) for name in names):
-                    self._picture_folders.append(folder)
+                    self._picture_folders.setdefault(folder.parent, []).append(folder)
                 for name in names:
                     if name.lower().endswith(_VIDEOS):
                         self._videos.append(_Video(folder / name, home))
                     elif not name.lower().endswith(_PICTURES + _OTHER_PICTURES + self._suffixes):
                         below.append((folder / name, home))
-            level = [x for x in below if not x[0].is_local or self._is_own_folder(x[0])]
+            level = [x for x in below if self._may_be_own_folder(x[0])]
 
-    def _is_own_folder(self, folder: Location) -> bool:
+    def _may_be_own_folder(self, folder: Location) -> bool:
+        if not folder.is_local:  # To ask about each file would take a request.
+            return "." not in folder.name or folder.parent.name in _VIDEO_FOLDERS
         return folder.is_folder() and self._is_inside(folder)
 
     def _is_inside(self, file: Location) -> bool:
@@ -99,7 +103,7 @@ class Cameras:
 
     def left_out(self) -> dict[str, str]:
         """The folders of pictures, and the videos, that no bundle so far has taken."""
-        folders = [folder for folder in self._picture_folders if folder not in self._taken]
+        folders = [x for x in chain(*self._picture_folders.values()) if x not in self._taken]
         videos = [video.file for video in self._videos if video.file not in self._taken]
         reasons = dict.fromkeys(folders, "no column names its pictures as JPEG or PNG files")
         reasons |= dict.fromkeys(videos, "nothing shows which rows this video's frames belong to")
@@ -166,7 +170,8 @@ class Cameras:
             return replace(rows, inner=lambda row: self._with_pictures(inner(row), folder))
         if len(rows.shape) > 1 or not _names_pictures(rows, folder):
             return rows
-        paths = _PicturePaths(self._root, folder, self._picture_folders, _texts(rows.whole()))
+        below = self._picture_folders.get(folder, [])
+        paths = _PicturePaths(self._root, folder, below, _texts(rows.whole()))
         if not paths.folders and not self._picture_folders:
             self._absent[f"the pictures of {name!r}"] = (
                 f"none is in {self._root}; the names are kept"
@@ -232,7 +237,7 @@ class Cameras:
         numbered = defaultdict(list)
         for key in keys if by_numbers else ():
             numbered[_numbers(key)].append(key)
-        for file, home in self._videos:
+        for file, home in self._videos if keys else ():
             is_below = file.path.startswith(f"{folder.path}/")
             if by_numbers and home not in (folder, None):
                 continue
@@ -291,7 +296,7 @@ class _PicturePaths:
             probed = [x for x in names[:: -(-len(names) // 8)] if x != ".."]
             found = _holding(self._candidates(written), probed)[:1]
             if not found and not written:  # A bare name, of a file in a folder such as `images`.
-                found = _holding([x for x in picture_folders if x.parent == folder], probed)
+                found = _holding(picture_folders, probed)
             if len(found) == 1:
                 self.folders[written] = found[0]
         # Two of the recorder's folders that end alike, such as `a/IMG` and `b/IMG`, may have files

@@ -17,7 +17,7 @@ from trajstore._convert.named import groups, hdf5_files, json_rows, tables
 from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._convert.named.camera_files import Cameras
 from trajstore._convert.numpy_files import NpzFile, load_npy
-from trajstore._convert.reader import Choices, files_in, read_errors
+from trajstore._convert.reader import Choices, files_in, list_names, read_errors
 from trajstore._storage.location import Location
 from trajstore.errors import UnsupportedError
 
@@ -38,6 +38,12 @@ def data_files(location: Location) -> list[Location]:
     for file in plain:
         series[re.sub("[0-9]+", "0", file.name)].append(file)
     return [file for alike in series.values() if any(map(_has_rows, alike[:2])) for file in alike]
+
+
+def episode_folders(location: Location) -> list[Location]:
+    """The subfolders, except those such as `videos`, which have neither a number nor steps."""
+    folders = [location / name for name in list_names(location) if (location / name).is_folder()]
+    return [x for x in folders if re.search("[0-9]", x.name) or data_files(x)]
 
 
 def cameras_of(source: Location, first: Location) -> Cameras:

@@ -12,7 +12,7 @@ from trajstore._convert import convention, hdf5
 from trajstore._convert.named import file_kinds, padding, runs, spellings, tables
 from trajstore._convert.named.bundle import Bundle
 from trajstore._convert.named.steps import RunSteps
-from trajstore._convert.reader import Choices, OpenFiles, list_names, read_errors
+from trajstore._convert.reader import Choices, OpenFiles, read_errors
 from trajstore._display import format_names, keyword
 from trajstore._storage.location import Location
 from trajstore.errors import ArgumentError, MissingFileError
@@ -173,7 +173,7 @@ def _locations_in(location: Location) -> list[Location]:
         return [location]
     if files:
         return files
-    folders = [location / name for name in list_names(location) if (location / name).is_folder()]
+    folders = file_kinds.episode_folders(location)
     if not folders:
         raise MissingFileError(f"{location} has no file of named arrays, and no table")
     return folders
