@@ -154,7 +154,7 @@ def merge(
     count = sum(len(selection.episodes) for selection in selections)
     work = MergeWork(selections, None, count, renumbering)
     common, disputed = metadata.common_metadata(
-        [metadata.without_plan(view.metadata) | renumbering.metadata for view in views]
+        [{**metadata.without_plan(view.metadata), **renumbering.metadata} for view in views]
     )
     if "fps" in common and not all("fps" in view.metadata for view in views if len(view)):
         del common["fps"]  # Nothing says that the other sources have the same rate.

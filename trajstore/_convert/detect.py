@@ -33,9 +33,7 @@ FORMATS: dict[str, type[Reader]] = {
     "lerobot": LeRobot,
     "minari": Minari,
     "arrays": Named,
-    "d4rl": Named,
     "robomimic": Robomimic,
-    "libero": Robomimic,
     "aloha": Aloha,
     "zarr": ZarrBuffer,
     "npz": Named,
@@ -56,6 +54,7 @@ _MARKERS = {
     "meta.json": "memmap",
 }
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
+_NUMBER = re.compile(r"(?<![0-9])(?<![-_]v)[0-9]+")  # Not the version in "hopper-v2".
 _STORE = "trajstore"
 _OTHER_LAYOUTS = "see 'Any other layout' in docs/importing.md"
 _MAX_DESCENT = 8
@@ -165,7 +164,7 @@ def _find_dataset(start: Location, format: str | None) -> tuple[Location, str]:
             raise ArgumentError(f"{start} is a store already: open it, or copy it")
         found += [pair for pair in known.values() if pair and pair[1] != _STORE]
         parents = [location for location in level if not known[location]]
-        episodes = [location for location in parents if _has_episode_folders(location)]
+        episodes = [location for location in parents if _has_episode_folders(location, format)]
         found += [(location, "arrays") for location in episodes]
         level = [
             folder
@@ -208,14 +207,26 @@ def _has_only_text(location: Location) -> bool:
     return bool(files) and all(is_text) and _recognise(location, None) == (location, "arrays")
 
 
-def _has_episode_folders(location: Location) -> bool:
-    """Whether the subfolders are numbered episodes of named arrays."""
+def _has_episode_folders(location: Location, format: str | None) -> bool:
+    """Whether the subfolders are episodes of named arrays: numbered, or said to be by `format`.
+
+    Where their names differ in more than numbers, as `success_0` and `failure_1` do, their files
+    must have the same names.
+    """
     names = [name for name in list_names(location) if "." not in name]
     names = [x for x in names if re.search("[0-9]", x) or file_kinds.data_files(location / x)]
-    if len(names) < 2 or len({re.sub("[0-9]+", "0", name) for name in names}) > 1:
+    if len(names) < 2 or not (format == "arrays" or all(map(_NUMBER.search, names))):
         return False
-    found = _recognise(location / names[0], None)
-    return found is not None and FORMATS.get(found[1]) in (Named, Aloha)
+    examples = {_NUMBER.sub("0", name): location / name for name in reversed(names)}
+    contents = set()
+    for folder in list(examples.values())[:_MAX_FOLDERS]:
+        found = _recognise(folder, None)
+        if found is None or FORMATS.get(found[1]) not in (Named, Aloha):
+            return False
+        files = file_kinds.data_files(folder)
+        names_within = (_NUMBER.sub("0", file.name.replace(folder.name, "")) for file in files)
+        contents.add(frozenset(names_within))
+    return len(contents) == 1
 
 
 def _subfolders(location: Location) -> list[Location]:
@@ -247,7 +258,7 @@ def _recognise(location: Location, format: str | None) -> tuple[Location, str] |
         found = format or _hdf5_format(files[0])
         if FORMATS[found] is Minari:
             return files[0].parent, found
-        if found == "d4rl" and len(files) > 1:
+        if found == "arrays" and not format and not _are_numbered(files) and _is_d4rl(files[0]):
             raise _several_error(location, files)
         return files[0] if len(files) == 1 else location, found
     if files_in(location, ".npz"):
@@ -266,13 +277,29 @@ def _hdf5_format(file: Location) -> str:
             return "robomimic"
         if "episode_0/terminations" in root or file.name == "main_data.hdf5":
             return "minari"
-        if "terminals" in root or "timeouts" in root:
-            return "d4rl"
         if hasattr(root.get("action"), "shape") and hasattr(root.get("observations"), "keys"):
-            return "aloha"
+            return "arrays" if _has_d4rl_flags(root) else "aloha"
         return "arrays"
+
+
+def _are_numbered(files: list[Location]) -> bool:
+    """Whether the files' names differ only in their numbers."""
+    return len({_NUMBER.sub("0", file.name) for file in files}) == 1
+
+
+def _is_d4rl(file: Location) -> bool:
+    """Whether a file is laid out as D4RL's, each of which is a dataset of its own."""
+    with read_errors(file), hdf5.open_file(file) as root:
+        return _has_d4rl_flags(root)
+
+
+def _has_d4rl_flags(root: Any) -> bool:
+    return "terminals" in root or "timeouts" in root
 
 
 def _several_error(start: Location, locations: list[Location]) -> ArgumentError:
     names = [location.path.removeprefix(f"{start.path}/") for location in locations]
-    return ArgumentError(f"{start} holds several datasets, so name one: {format_names(names)}")
+    return ArgumentError(
+        f"{start} holds several datasets, so name one: {format_names(names)}. If they are parts "
+        f"of one, with the same named arrays, {keyword('format', 'arrays')} takes them all"
+    )

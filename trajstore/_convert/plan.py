@@ -1,7 +1,8 @@
 """What an import will do, as text for people and as JSON for scripts and the store's metadata."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import Any
@@ -13,6 +14,7 @@ _SHOWN_ITEMS = 8
 _SHOWN_NAME = 48
 _SHOWN_SENTENCE = 400
 _KEPT_ITEMS = 64
+_INNER_FOLDER = re.compile(r"(?<=-v[0-9])/data$|/[0-9]+\.[0-9]+\.[0-9]+$")
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,10 +49,9 @@ class ImportPlan:
         sentences = [f"Lengths: {', '.join(lengths)}", f"They end {self.ends}."]
         if self.attributes:
             sentences.append(f"Attributes: {format_names(self.attributes, _SHOWN_ITEMS)}")
-        sentences += _first(self.decisions, 2 * _SHOWN_ITEMS, "decisions")
-        sentences += _first(self._left_out_lines(), _SHOWN_ITEMS, "reasons to leave out")
         lines = [f"{truncate(self.source, 1000)} ({self.format}): {count}", *self._table()]
-        return "\n".join(lines + [truncate(text, _SHOWN_SENTENCE) for text in sentences])
+        lines += [truncate(text, _SHOWN_SENTENCE) for text in sentences]
+        return "\n".join(lines + findings(self.decisions, self.left_out))
 
     def _table(self) -> list[str]:
         """A line for each column. Of very many, a run of one type takes two lines."""
@@ -70,18 +71,11 @@ class ImportPlan:
         lines = [f"  {a:{left}}  {b:{middle}}  {c}" for a, b, c in shown]
         return lines + [f"  and more, {len(self.columns):,} in all"] * (len(rows) > _SHOWN_ROWS)
 
-    def _left_out_lines(self) -> list[str]:
-        by_reason: dict[str, list[str]] = {}
-        for what, why in self.left_out.items():
-            by_reason.setdefault(why, []).append(truncate(what, 2 * _SHOWN_NAME))
-        return [
-            f"Left out {', '.join(_first(names, _SHOWN_ITEMS))}: {why}"
-            for why, names in by_reason.items()
-        ]
-
     def _for_metadata(self) -> dict[str, Any]:
         """The plan as a store keeps it: small, and without the folders above the source."""
-        parent = os.path.dirname(self.source).rstrip("/")
+        # A folder such as `data` or `1.0.0` says little without the dataset's name above it.
+        parent = os.path.dirname(_INNER_FOLDER.sub("", self.source)).rstrip("/")
+        folders = re.compile(rf"(?<!\w){re.escape(parent)}(/|(?!\w))")
 
         def shorten(value: Any) -> Any:
             if isinstance(value, dict):
@@ -91,12 +85,25 @@ class ImportPlan:
             if isinstance(value, list):
                 return _first(map(shorten, value), _KEPT_ITEMS)
             if isinstance(value, str):
-                text = value.replace(f"{parent}/", "").replace(parent, ".") if parent else value
-                return truncate(text, _SHOWN_SENTENCE)
+                return truncate(folders.sub("", value) if parent else value, _SHOWN_SENTENCE)
             return value
 
         kept: dict[str, Any] = shorten(asdict(self))
         return kept
+
+
+def findings(decisions: list[str], left_out: Mapping[str, str]) -> list[str]:
+    """A few lines on what is done to a source's rows, and on what is left out."""
+    by_reason: dict[str, list[str]] = {}
+    for what, why in left_out.items():
+        by_reason.setdefault(why, []).append(truncate(what, _SHOWN_SENTENCE // 2))
+    reasons = [
+        f"Left out {', '.join(_first(names, _SHOWN_ITEMS))}: {truncate(why, _SHOWN_SENTENCE)}"
+        for why, names in by_reason.items()
+    ]
+    sentences = [truncate(text, _SHOWN_SENTENCE) for text in decisions]
+    lines = _first(sentences, 2 * _SHOWN_ITEMS, "decisions")
+    return lines + _first(reasons, _SHOWN_ITEMS, "reasons to leave something out")
 
 
 def _first(items: Iterable[Any], most: int, what: str = "") -> list[Any]:

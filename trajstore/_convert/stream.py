@@ -1,5 +1,6 @@
 """Episodes straight from a source, with nothing saved."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import tee
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,6 +10,7 @@ import numpy as np
 from trajstore._arrays import Ints, integer, ranges, run_lengths
 from trajstore._convert.fitting import weight
 from trajstore._convert.import_source import ImportSource
+from trajstore._convert.plan import findings
 from trajstore._convert.survey import make_plan
 from trajstore._storage.location import PathLike
 from trajstore.episode import Episode
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SHUFFLE_BYTES = 256 << 20
+
+logger = logging.getLogger("trajstore")
 
 
 class Stream:
@@ -98,6 +102,8 @@ def stream(
     )
     if dataset.skips:
         make_plan(dataset, is_stream=True)  # It finds the columns that episodes must fit.
+    if lines := findings(dataset.reader.decisions, dataset.reader.left_out):
+        logger.warning("Streaming %s:\n%s", dataset.reader.location, "\n".join(lines))
     return Stream(dataset, bool(shuffle), integer("seed", seed) % 2**128)
 
 

@@ -103,7 +103,8 @@ def test_right_counts_pass_in_silence_and_the_description_is_kept(toy, imported,
     metadata = imported(toy).metadata
     assert (metadata["dataset_id"], "total_steps" in metadata) == ("toy-v0", False)
     assert '"Discrete"' in metadata["action_space"]
-    assert "'total_steps' in" not in caplog.text and "total_episodes" not in caplog.text
+    assert "'total_steps' in" not in caplog.text
+    assert "total_episodes" not in caplog.text
 
 
 @pytest.mark.parametrize(

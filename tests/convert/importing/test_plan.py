@@ -160,3 +160,31 @@ def test_an_unknown_layout_points_to_the_manual(tmp_path):
     (tmp_path / "steps.bin").write_bytes(b"\0")
     with pytest.raises(trajstore.UnsupportedError, match="'Any other layout' in docs/importing.md"):
         trajstore.plan_import(tmp_path)
+
+
+def episode_folders(root, names):
+    for length, name in enumerate(names, 3):
+        (root / name).mkdir()
+        np.save(root / name / "actions.npy", np.arange(length) / 2)
+        np.save(root / name / "dones.npy", np.arange(length) == length - 1)
+
+
+def test_numbered_folders_are_episodes_whatever_their_prefixes(tmp_path):
+    episode_folders(tmp_path, ["failure_1", "success_0", "success_2"])
+    assert trajstore.plan_import(tmp_path).lengths == [3, 4, 5]
+
+
+@pytest.mark.parametrize("names", [["test", "train"], ["hopper-v2", "walker-v2"]])
+def test_other_folders_are_one_dataset_only_if_the_user_says_so(tmp_path, names):
+    episode_folders(tmp_path, names)
+    with pytest.raises(trajstore.ArgumentError, match="several datasets.*format='arrays'"):
+        trajstore.plan_import(tmp_path)
+    assert trajstore.plan_import(tmp_path, format="arrays").lengths == [3, 4]
+
+
+def test_json_lines_are_found_under_the_suffix_json(tmp_path):
+    lines = [json.dumps({"episode": at // 2, "action": at}) for at in range(4)]
+    (tmp_path / "steps.json").write_text("\n".join(lines))
+    (tmp_path / "config.json").write_text(json.dumps({"seed": 1}, indent=2))
+    assert trajstore.plan_import(tmp_path).lengths == [2, 2]
+    assert trajstore.plan_import(tmp_path / "steps.json").lengths == [2, 2]
