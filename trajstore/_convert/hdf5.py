@@ -119,7 +119,16 @@ def read_all(array: Any, choices: Choices) -> Any:
 
 def leaf(array: Any, choices: Choices, length: int) -> Leaf:
     """An array as a column of an episode of `length` steps. One more row is a final value."""
-    return Leaf(partial(read_all, array, choices), has_final=len(array) == length + 1)
+
+    def check() -> None:
+        if len(array) not in (length, length + 1):
+            raise CorruptionError(
+                f"{array.name!r} in {array.file.filename} has {len(array)} rows for {length} steps"
+            )
+        check_written(array, choices)
+
+    load, has_final = partial(read_all, array, choices), len(array) == length + 1
+    return Leaf(load, has_final, check=check, row_shape=array.shape[1:])
 
 
 def split_steps(found: dict[str, Any], length: int) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,7 +1,6 @@
 """Imports Minari datasets (HDF5, Arrow or Parquet), and exports them as HDF5."""
 
 import json
-import logging
 import math
 import os
 import re
@@ -24,6 +23,7 @@ from trajstore._convert.export import EpisodePart, Notices, episode_attrs, episo
 from trajstore._convert.json_fields import Fields
 from trajstore._convert.reader import (
     Choices,
+    EmptyEpisodeError,
     Leaf,
     OpenFiles,
     Reader,
@@ -56,11 +56,9 @@ _REWARD_STATISTICS = ("sum", "mean", "std", "min", "max")
 _CHUNK_BYTES = 256 << 10
 _ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
 
-logger = logging.getLogger("trajstore")
-
 
 class Minari(Reader):
-    ends = "where Minari stored them apart"
+    has_odd_episodes = True
 
     def __init__(self, location: Location, choices: Choices) -> None:
         super().__init__(location, choices)
@@ -70,6 +68,7 @@ class Minari(Reader):
         self._format = metadata.text("data_format", "hdf5")
         if self._format not in _FORMATS:
             raise metadata.error("data_format", "'hdf5', 'arrow' or 'parquet'")
+        self.ends = f"where their {'groups' if self._format == 'hdf5' else 'folders'} do"
         if self._format == "hdf5":
             with read_errors(self._main), hdf5.open_file(self._main) as root:
                 attributes = convention.to_json(hdf5.attributes(root))
@@ -106,11 +105,13 @@ class Minari(Reader):
         declared = metadata.count("total_steps", -1)
         if total > len(present) and (steps != declared or not present):
             return sorted({*present, *range(total)})
-        wrong = "%r in %s is %d, but the data has %d. All of it is taken."
-        if total != len(present):
-            logger.warning(wrong, "total_episodes", metadata.where, total, len(present))
-        if steps is not None and declared not in (-1, steps):
-            logger.warning(wrong, "total_steps", metadata.where, declared, steps)
+        counts = {"total_episodes": (total, len(present)), "total_steps": (declared, steps)}
+        for key, (stated, real) in counts.items():
+            if real is not None and stated not in (-1, real):
+                self.decisions.append(
+                    f"{key!r} in {metadata.where} is {stated}, but the data has {real}. All of it "
+                    "is taken."
+                )
         return present
 
     def _steps_in_folder(self, episode: int) -> int:
@@ -143,7 +144,10 @@ class Minari(Reader):
         if lacking := [name for name in _PADDED[2:] if name not in record.leaves]:
             raise CorruptionError(f"{self.file(number)} has no {lacking[0]!r} for the episode")
         for name, leaf in record.leaves.items():
-            record.leaves[name] = replace(leaf, load=partial(self._load_in_shape, name, leaf.load))
+            leaf = replace(leaf, load=partial(self._load_in_shape, name, leaf.load))
+            # The rows of a picture's space may be JPEG files, which are padded to any size.
+            is_picture = len(self._space_shapes.get(name, ())) > 1
+            record.leaves[name] = replace(leaf, row_shape=None) if is_picture else leaf
         ends = (flat.any_in_row(record.leaves[name].load())[-1:] for name in _PADDED[2:])
         record.complete = bool(np.any(list(ends)))
         return record
@@ -154,7 +158,8 @@ class Minari(Reader):
             raise MissingFileError(f"{self._main} lacks {name!r}, which 'total_episodes' counts")
         group = hdf5.member(root, name)
         found = {_TUPLE_MEMBER.sub("", path): x for path, x in hdf5.arrays(group).items()}
-        length = len(hdf5.member(group, "rewards"))
+        if not (length := len(hdf5.member(group, "rewards"))):
+            raise EmptyEpisodeError(f"{name!r} in {self._main} has no steps")
         found = {path: x for path, x in found.items() if not path.startswith("options/")}
         steps, others = hdf5.split_steps(found, length)
         leaves = {path: hdf5.leaf(array, self.choices, length) for path, array in steps.items()}
@@ -172,15 +177,21 @@ class Minari(Reader):
             else:
                 table = pyarrow.parquet.read_table(file, page_checksum_verification=True)
         table.validate(full=True)
+        attrs = dict(Fields.read(self.file(number).parent / "metadata.json").values)
+        if attrs.get("total_steps") == len(table) > 0:
+            raise CorruptionError(
+                f"{self.file(number)} has {len(table)} rows for as many 'total_steps', so it lacks "
+                "the row of the last observation"
+            )
+        if len(table) < 2:
+            raise EmptyEpisodeError(f"{self.file(number)} has no steps")
         leaves = {}
         for top in table.schema:
             is_padded = top.name in _PADDED
             column = table[top.name].combine_chunks()[: len(table) - is_padded]
             for name, field, array in arrow_tables.leaf_fields(top.name, top, column):
                 leaves[name] = Leaf(partial(_arrow_rows, name, field, array), not is_padded)
-        return SourceRecord(
-            leaves, dict(Fields.read(self.file(number).parent / "metadata.json").values)
-        )
+        return SourceRecord(leaves, attrs)
 
     def _load_in_shape(self, name: str, load: Callable[[], Any]) -> Any:
         """Load rows in the shape of their space, or as frames if they are image files."""

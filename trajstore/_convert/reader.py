@@ -64,6 +64,10 @@ class Leaf:
     """Loads the column's final value as one row, if the source stores that apart."""
     next_name: str = ""
     """The source's name for what `load_next` loads."""
+    check: Callable[[], object] | None = None
+    """Raises if a quick look, such as at a header, shows that the column cannot be taken."""
+    row_shape: tuple[int, ...] | None = None
+    """The shape of one row, if the source tells it without `load`."""
 
 
 @dataclass
@@ -117,6 +121,8 @@ class Reader(ABC):
     """False for a source that is in memory."""
     has_checksums: ClassVar[bool] = False
     """Whether checksums always cover the source's pictures, so that they need not be decoded."""
+    has_odd_episodes: ClassVar[bool] = False
+    """Whether each episode has its own columns or files, so that an import checks all first."""
 
     ends = "where the format says"
     """How the ends of episodes were found, in words that complete "They end ..."."""

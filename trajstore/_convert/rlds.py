@@ -1,6 +1,5 @@
 """Imports RLDS as TFDS writes it, the format of Open X-Embodiment. A record is an episode."""
 
-import logging
 import math
 import re
 import zlib
@@ -50,8 +49,6 @@ _AS_TENSORS: dict[str, dict[str, Any]] = {
     "boundingBox": {"dtype": "float32", "shape": {"dimensions": ["4"]}},
 }
 
-logger = logging.getLogger("trajstore")
-
 
 class _RldsShard(NamedTuple):
     file: Location
@@ -72,6 +69,11 @@ class Rlds(Reader):
         names = [] if is_ordinary and "alternativeFileFormats" not in info else list_names(location)
         self._container = _container(info, names)
         self._name = _dataset_name(info, names)
+        if self._name != (declared := info.text("name")):
+            self.decisions.append(
+                f"'name' in {info.where} is {declared!r}, but its shards are named {self._name!r}, "
+                "and are taken."
+            )
         self._shards = [x for split in self._splits(info) for x in self._shards_of(split)]
         self._firsts = list(accumulate((shard.episodes for shard in self._shards), initial=0))
         self.count = self._firsts[-1]
@@ -84,10 +86,9 @@ class Rlds(Reader):
             raise UnsupportedError(f"{file} has no sequence of 'steps', so this is not RLDS")
         others = [one for one in features if one not in self._steps]
         self._metadata = [one for one in others if one.kind in ("tensor", "image")]
-        if unknown := [one.key for one in others if one not in self._metadata]:
-            logger.warning(
-                "Leaving out the metadata %s, of an unknown kind.", format_names(unknown)
-            )
+        for one in others:
+            if one not in self._metadata:
+                self.left_out[one.key] = f"metadata of the unknown kind {one.kind!r}"
 
     def _splits(self, info: Fields) -> list[Fields]:
         splits = {split.text("name"): split for split in info.objects("splits")}
@@ -95,13 +96,11 @@ class Rlds(Reader):
             return list(splits.values())
         if self.choices.split is not None or "train" not in splits:
             return [splits[self.require_split([*splits, "all"])]]
-        others = format_names(name for name in splits if name != "train")
-        logger.warning(
-            "Taking the split 'train' of %s. %s can name %s.",
-            self.location,
-            keyword("split"),
-            others,
-        )
+        for name in splits:
+            if name != "train":
+                self.left_out[f"the split {name!r}"] = (
+                    f"'train' is the default; {keyword('split', 'all')} takes every split"
+                )
         return [splits["train"]]
 
     def _shards_of(self, split: Fields) -> list[_RldsShard]:
@@ -182,11 +181,7 @@ def _dataset_name(info: Fields, names: list[str]) -> str:
     splits = "|".join(re.escape(split.text("name")) for split in info.objects("splits"))
     matches = (re.fullmatch(rf"(.+)-(?:{splits})\.\w+-[0-9]+(?:-of-[0-9]+)?", x) for x in names)
     found = {match[1] for match in matches if match}
-    if len(found) != 1 or declared in found:
-        return declared
-    [name] = found
-    logger.warning("'name' in %s is %r, but its shards are named %r.", info.where, declared, name)
-    return name
+    return found.pop() if len(found) == 1 else declared
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A TensorDict saved with `memmap`, or a TorchRL replay buffer saved with `dumps`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -11,10 +11,10 @@ import numpy as np
 
 from trajstore._arrays import Array, Bools, Ints
 from trajstore._columns.numeric import to_user
-from trajstore._columns.schema import DTYPES, MAX_COLUMNS, MAX_DEPTH, element_dtype
+from trajstore._columns.schema import DTYPES, MAX_COLUMNS, MAX_DEPTH, element_dtype, is_under
 from trajstore._convert import convention, flat
 from trajstore._convert.json_fields import Fields
-from trajstore._convert.named import ordering
+from trajstore._convert.named import ordering, spellings
 from trajstore._convert.named.bundle import LazyRows
 from trajstore._convert.reader import (
     Choices,
@@ -30,13 +30,20 @@ from trajstore._storage.location import Location
 from trajstore.errors import ArgumentError, UnsupportedError
 
 _OUTCOMES = ("reward", "terminated", "truncated")
+_END_NAMES = " ".join(convention.FLAG_NAMES.values()).split()
 _FLAGS = (
     ("next/done",),
-    ("next/terminated", "next/truncated"),
+    tuple(f"next/{name}" for name in _END_NAMES),
     ("done",),
-    ("terminated", "truncated"),
+    tuple(_END_NAMES),
 )
-_NUMBERS = ("episode", "collector/traj_ids")
+"""The end flags. Of these groups, the first that a source has is used."""
+_STARTS = ("is_init", "is_first")
+_NUMBERS = ("episode", "episode_id", "episode_index", "traj_id", "traj_ids", "collector/traj_ids")
+_COUNTER = "step_count"
+_OBSERVATIONS = ("observation", "pixels", "state")
+"""What TorchRL's own datasets call them."""
+_PROBED_STEPS = 16
 _MASK = "collector/mask"
 _BOOKKEEPING = ("index", "collector/traj_ids", _MASK)
 
@@ -69,11 +76,22 @@ class Memmap(Reader):
             file = root.parent / "writer/metadata.json"
             writer = Fields.read(file) if file.exists() else Fields(str(file), {})
             self._lanes = Lanes.of_buffer(batch, Fields.read(storage).integer("len"), writer)
-        if len(batch) == 1 and self._lanes.valid:
+        self._next_paths = _next_paths(self._entries)
+        if self._lanes.has_wrapped:
+            self.decisions.append(
+                f"The buffer is full, and is read from its oldest row, {self._lanes.oldest:,}, "
+                "where the writer's cursor is."
+            )
+        if len(batch) > 1:
+            axis = "first" if self._lanes.is_time_first else "last"
+            self.decisions.append(f"Time is the {axis} axis of the batch {list(batch)}.")
+        elif self._lanes.valid:
             self._lanes = replace(self._lanes, order=self._step_order())
         self._starts, self._stops, self._complete = self._find_episodes()
         self.count = len(self._stops)
-        self._blank = [name for name in self._entries if self._has_blank_finals(name)]
+        self._blank = [path for path in _OBSERVATIONS if self._has_blank_finals(path)]
+        self._dropped = self._dropped_columns()
+        self.left_out |= self._dropped
 
     @staticmethod
     def has_tensordict_meta(location: Location) -> bool:
@@ -85,50 +103,137 @@ class Memmap(Reader):
         lanes = self._lanes
         if "collector/traj_ids" in self._entries:
             ids = lanes.arrange(self._array("collector/traj_ids"))
-            return ordering.numbered(ids).argsort(kind="stable")
-        columns = {
-            name: LazyRows(
-                name,
-                (lanes.valid, *entry.shape[1:]),
-                element_dtype(entry.dtype),
-                partial(self._steps, name),
-            )
-            for name, entry in self._entries.items()
-            if entry.dtype in DTYPES
-        }
-        envs = ordering.period(ordering.observation_pair(columns), None) or 1
-        return (np.arange(lanes.valid) % envs).argsort(kind="stable") if envs > 1 else None
+            numbers = ordering.numbered(ids)
+            if (np.diff(numbers) < 0).any():
+                self.decisions.append("Steps are put together by their 'collector/traj_ids'.")
+            return numbers.argsort(kind="stable")
+        if (pair := self._widest_pair()) is None:
+            return None
+        if (envs := ordering.period(pair, None) or 1) == 1:
+            return None
+        self.decisions.append(
+            f"The rows of {envs} environments alternate, since {pair[1].name!r} equals "
+            f"{pair[0].name!r} {envs} rows later. They are pulled apart."
+        )
+        return (np.arange(lanes.valid) % envs).argsort(kind="stable")
+
+    def _twins(self, path: str) -> dict[str, str]:
+        """For each array of numbers under `path`, the one with its next values."""
+        known, twins = self._entries, {}
+        for name, entry in known.items():
+            twin = self._next_paths.get(path, f"next/{path}") + name.removeprefix(path)
+            if is_under(name, path) and entry.dtype in DTYPES and twin in known:
+                is_alike = (known[twin].dtype, known[twin].shape) == (entry.dtype, entry.shape)
+                if is_alike and entry.file.exists() and known[twin].file.exists():
+                    twins[name] = twin
+        return twins
+
+    def _widest_pair(self) -> tuple[LazyRows, LazyRows] | None:
+        """A column and its next values. A narrow one may stay the same from step to step."""
+        twins = {name: twin for x in self._next_paths for name, twin in self._twins(x).items()}
+        twins.pop(_COUNTER, None)  # Environments that step together have the same count.
+        if not twins:
+            return None
+
+        def rows(name: str) -> LazyRows:
+            _, dtype, shape = self._entries[name]
+            shape = self._lanes.valid, *shape[1:]
+            return LazyRows(name, shape, element_dtype(str(dtype)), partial(self._steps, name))
+
+        name = max(twins, key=lambda name: math.prod(self._entries[name].shape))
+        return rows(name), rows(twins[name])
 
     def _steps(self, name: str, start: int, stop: int) -> Array:
         return self._lanes.steps(self._array(name), start, stop)
 
     def _find_episodes(self) -> tuple[Ints, Ints, Bools]:
         known, ends = self._entries, self.choices.ends
+        self.ends = "with each trajectory"
         if ends is None:
             flags = next((some for some in _FLAGS if known.keys() & some), ())
             ends = tuple(name for name in (*flags, *_NUMBERS) if name in known)
+            ends = ends or tuple(name for name in (*_STARTS, _COUNTER) if name in known)[:1]
+            if not ends and self._lanes.is_time_first:
+                self.ends = self._ends_without_marks()
+        if ends:
+            self.ends = " or ".join(map(_describe_end, ends))
         names = [end for end in ends if isinstance(end, str)]
-        self.ends = f"by {format_names(ends)}" if ends else "with each trajectory"
         if unknown := [name for name in names if name not in known]:
             raise ArgumentError(
                 f"{keyword('ends')} names {format_names(unknown)}; there are only "
                 f"{format_names(known)}"
             )
-        return self._lanes.episodes(
-            flags=[self._array(name) for name in names if name not in _NUMBERS],
-            numbers=[self._array(name) for name in names if name in _NUMBERS],
-            mask=self._array(_MASK) if _MASK in known else None,
+        if _MASK in known:
+            self.decisions.append(f"Steps where {_MASK!r} is false are padding, and are left out.")
+        lanes, flags_set, labels = self._lanes, [], []
+        for name in names:
+            column = lanes.arrange(self._array(name))
+            if name in _STARTS:
+                labels.append(column.cumsum(axis=1))
+            elif name == _COUNTER:
+                labels.append((np.diff(column, axis=1, prepend=0) != 1).cumsum(axis=1))
+            else:
+                (labels if name in _NUMBERS else flags_set).append(column)
+        return lanes.episodes(
+            flags=flags_set,
+            numbers=labels,
+            mask=lanes.arrange(self._array(_MASK)) if _MASK in known else None,
             limits=[end for end in ends if isinstance(end, int)],
         )
 
-    def _has_blank_finals(self, name: str) -> bool:
-        """Whether a column's final values are placeholders, as the zeros in TorchRL's downloads."""
-        twin = self._entries.get(f"next/{name}")
-        is_paired = twin and twin.dtype in DTYPES and twin.file.exists()
-        if not is_paired or "episode" not in self._entries or name in (*_OUTCOMES, "done"):
+    def _ends_without_marks(self) -> str:
+        """Where episodes end if no flag, label or counter says. Raises if nothing shows that."""
+        for path in self._next_paths:
+            for name, twin in self._twins(path).items():
+                count = min(self._lanes.shape[1], _PROBED_STEPS)
+                differs = convention.find_resets(*(self._steps(x, 0, count) for x in (name, twin)))
+                if not (len(differs) and differs.all()):
+                    return f"where {twin!r} is not the following row of {name!r}"
+        raise ArgumentError(
+            f"nothing in {self.location} shows where its episodes end. {keyword('ends')} takes a "
+            f"flag among {format_names(self._entries)}, or a number of steps, such as "
+            f"{keyword('ends', 100)}; {keyword('ends', 'none')} says that nothing cuts"
+        )
+
+    def _has_blank_finals(self, path: str) -> bool:
+        """Whether the final values under `path` are the zeros that TorchRL's downloads put there.
+
+        Zeros can be a real state, such as a goal. So every episode must end in nothing but zeros,
+        and the arrays must be those of Open X, or a time limit must have led there too.
+        """
+        known, lasts = self._entries, self._stops[self._complete] - 1
+        if not (twins := self._twins(path)) or not len(lasts):
             return False
-        rows = self._array(f"next/{name}")
-        return not any(self._lanes.steps(rows, stop - 1, stop).any() for stop in self._stops)
+
+        def is_ever_set(name: str) -> bool:
+            rows = self._array(name)
+            return any(self._lanes.steps(rows, last, last + 1).any() for last in lasts)
+
+        if any(map(is_ever_set, twins.values())):
+            return False
+        if {"episode", "is_init"} <= known.keys() and "collector/traj_ids" not in known:
+            evidence = "as in TorchRL's copies of Open X, which have these arrays"
+        elif "next/truncated" in known and is_ever_set("next/truncated"):
+            evidence = "even at a time limit"
+        else:
+            return False
+        self.decisions.append(
+            f"Each episode's last next {path!r} is all zeros, {evidence}. So those are "
+            "placeholders, and no final values."
+        )
+        return True
+
+    def _dropped_columns(self) -> dict[str, str]:
+        """The arrays that are not taken, and why."""
+        known = self._entries
+        dropped = {name: "TorchRL's own bookkeeping" for name in _BOOKKEEPING if name in known}
+        for name in (*_OUTCOMES, "done"):
+            if name in known and f"next/{name}" in known:
+                dropped[name] = "it is of the step before, and the step's own is under 'next'"
+        if {"next/terminated", "next/truncated"} <= known.keys():
+            reason = "'next/terminated' and 'next/truncated' say the same"
+            dropped |= {name: reason for name in ("done", "next/done") if name in known}
+        return dropped
 
     def _array(self, name: str) -> Array:
         file, dtype, shape = self._entries[name]
@@ -155,25 +260,35 @@ class Memmap(Reader):
             check_size(file, (stop - start, *shape[len(self._lanes.batch) :]), array.dtype)
             return to_user(self._lanes.steps(array, start, stop), dtype)
 
-        leaves = {n: Leaf(partial(load, n)) for n in self._entries if n not in _BOOKKEEPING}
-        if any(name.startswith("next/") for name in leaves):
-            # A step's own reward and flags are under `next`. The root has the previous step's.
-            outcomes = {
-                n: leaves.pop(f"next/{n}") for n in (*_OUTCOMES, "done") if f"next/{n}" in leaves
-            }
-            leaves |= outcomes
-            if "terminated" in outcomes and "truncated" in outcomes:
-                leaves.pop("done", None)
-            leaves = convention.pair_with_next(leaves, {"": "next/"})
-            leaves |= {n: replace(leaves[n], load_next=None) for n in self._blank if n in leaves}
+        leaves = {n: Leaf(partial(load, n)) for n in self._entries if n not in self._dropped}
+        origins = {n: f"next/{n}" for n in (*_OUTCOMES, "done") if f"next/{n}" in leaves}
+        leaves |= {name: leaves.pop(origin) for name, origin in origins.items()}
+        leaves = convention.pair_with_next(leaves, self._next_paths)
+        for name in leaves:
+            if any(is_under(name, path) for path in self._blank):
+                leaves[name] = replace(leaves[name], load_next=None)
         is_cut = (
             self._lanes.has_wrapped
             and self._lanes.is_time_first
             and not start % self._lanes.shape[1]
         )
-        return SourceRecord(
-            leaves, {"lacks_beginning": True} if is_cut else {}, bool(self._complete[number])
-        )
+        attrs = {"lacks_beginning": True} if is_cut else {}
+        return SourceRecord(leaves, attrs, bool(self._complete[number]), origins, self._dropped)
+
+
+def _next_paths(names: Collection[str]) -> dict[str, str]:
+    """For each column or group, where its next values are: under `next`, or by another name."""
+    own = [name for name in names if name not in (*_OUTCOMES, *_END_NAMES)]
+    roots = dict.fromkeys(name.partition("/")[0] for name in own if f"next/{name}" in names)
+    return spellings.next_paths(names) | {root: f"next/{root}" for root in roots}
+
+
+def _describe_end(end: str | int) -> str:
+    if isinstance(end, int):
+        return f"after {end:,} steps"
+    if end in (*_STARTS, _COUNTER):
+        return f"before {end!r} {'begins again' if end == _COUNTER else 'is set'}"
+    return f"where {end!r} {'changes' if end in _NUMBERS else 'is set'}"
 
 
 def _entries(folder: Location, prefix: str) -> Iterator[tuple[str, _MemmapEntry]]:
@@ -284,15 +399,15 @@ class Lanes:
     def episodes(
         self, flags: list[Array], numbers: list[Array], mask: Array | None, limits: Sequence[int]
     ) -> tuple[Ints, Ints, Bools]:
-        """Each episode's start, stop and completeness, from columns of the whole batch.
+        """Each episode's start, stop and completeness, from columns that are arranged.
 
         An episode ends where one of the `flags` is set, or after one of the `limits` of steps. It
         is cut off where one of the `numbers` changes, at `mask`'s padding, and at its lane's end.
         """
         is_end, is_cut = (np.zeros(self.shape, dtype=bool) for _ in range(2))
-        for column in map(self.arrange, flags):
+        for column in flags:
             is_end |= column.any(axis=2)
-        for column in map(self.arrange, numbers if mask is None else [*numbers, mask]):
+        for column in numbers if mask is None else [*numbers, mask]:
             is_cut[:, :-1] |= (column[:, 1:] != column[:, :-1]).any(axis=2)
         if not flags:  # Without flags, only the tail of an unnumbered stream is incomplete.
             is_end |= is_cut
@@ -301,5 +416,5 @@ class Lanes:
         stops, _ = flat.episode_stops((is_end | is_cut).ravel(), limits)
         starts = np.append(0, stops)[:-1]
         complete = is_end.ravel()[stops - 1] | np.isin(stops - starts, limits)
-        kept = slice(None) if mask is None else self.arrange(mask).any(axis=2).ravel()[starts]
+        kept = slice(None) if mask is None else mask.any(axis=2).ravel()[starts]
         return starts[kept], stops[kept], complete[kept]

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, dropwhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,6 +68,12 @@ class VideoFile:
         self.column = Column("image", "uint8", (*size, 3))
         if is_depth and codec.format and (bits := codec.format.components[0].bits) > 8:
             self._format, self.column = f"gray{bits}le", Column("image", "uint16", (*size, 1))
+
+    @cached_property
+    def extent(self) -> "Extent":
+        """The length of the video. Its last frame is taken to last as long as most do."""
+        period = float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
+        return Extent(len(self.times), float(self.times[-1]) + period)
 
     def close(self) -> None:
         self._container.close()
@@ -141,10 +148,18 @@ def _video_errors(location: Location) -> Iterator[None]:
             raise ValueError(error.strerror) from error
 
 
-def frame_count(location: Location) -> int:
-    """The number of frames that a video's header declares, or 0."""
+class Extent(NamedTuple):
+    """How long a video is."""
+
+    frames: int
+    seconds: float
+
+
+def declared_extent(location: Location) -> Extent:
+    """The length that a video's header declares. What it does not declare is 0."""
     with _video_errors(location), location.open() as file, _open(file) as container:
-        return int(container.streams.video[0].frames)
+        stream = container.streams.video[0]
+        return Extent(int(stream.frames), float((stream.duration or 0) * (stream.time_base or 0)))
 
 
 def _open(file: Any) -> Any:

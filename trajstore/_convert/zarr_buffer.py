@@ -1,12 +1,12 @@
 """Imports and exports diffusion_policy's and UMI's replay buffer, which is a Zarr group."""
 
 import json
-import logging
 import re
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from trajstore._convert.export import new_path
 from trajstore._convert.json_fields import Fields
 from trajstore._convert.reader import (
     Choices,
+    EmptyEpisodeError,
     Leaf,
     OpenFiles,
     Reader,
@@ -31,7 +32,7 @@ from trajstore._convert.reader import (
     list_names,
     read_errors,
 )
-from trajstore._convert.video_files import Clip, VideoFile
+from trajstore._convert.video_files import Clip, VideoFile, declared_extent
 from trajstore._display import format_names, keyword, progress_bar
 from trajstore._read.selection import Selection, read_block, rows_per_block
 from trajstore._storage.location import Location, PathLike
@@ -49,15 +50,13 @@ _CODECS = {"blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd", "vlen-utf8"}
 _CODECS |= {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"}
 _CODECS |= {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
 _CODECS |= {f"imagecodecs_{name}" for name in ("jpeg", "jpeg2k", "jpegxl", "png", "webp", "avif")}
-_LATE_STEPS = 10  # A recorder stops its cameras a moment before the robot.
 
 _CHUNK_BYTES = 2 << 20  # As diffusion_policy chooses.
 _TEXT_BYTES = 64
 
-logger = logging.getLogger("trajstore")
-
 
 class ZarrBuffer(Reader):
+    has_odd_episodes = True
     ends = "where 'meta/episode_ends' says"
 
     def __init__(self, location: Location, choices: Choices) -> None:
@@ -66,7 +65,7 @@ class ZarrBuffer(Reader):
             ends = group.array(_ENDS)
             check_size(location, ends.shape, ends.dtype)
             self._stops = np.append(0, ends[:]).astype(np.int64, casting="same_kind")
-            if (np.diff(self._stops) <= 0).any():
+            if (np.diff(self._stops) < 0).any():
                 raise CorruptionError(f"the numbers of {location / _ENDS} do not rise")
             self.count, self._names = len(self._stops) - 1, group.arrays("data")
             self._attrs = {}
@@ -75,6 +74,8 @@ class ZarrBuffer(Reader):
                 if f"meta/{name}" != _ENDS and array.shape[:1] == (self.count,):
                     check_size(location, array.shape, array.dtype)
                     self._attrs[name] = array[:]
+                elif f"meta/{name}" != _ENDS:
+                    self.left_out[f"meta/{name}"] = "it does not have a row for each episode"
             self._finals = [x for x in group.arrays("final") if x in self._names]
             # A recording that was cut off has steps after the last end.
             rows = min((group.rows(f"data/{name}") for name in self._names), default=0)
@@ -82,10 +83,14 @@ class ZarrBuffer(Reader):
             if any(group.rows(f"final/{name}") != self.count for name in self._finals) or (
                 self._finals and rows > self._stops[-1]
             ):
-                logger.warning("Leaving out %s, which lacks a row an episode.", location / "final")
+                self.left_out["final/"] = "it does not have a row for each episode"
                 self._finals = []
         self._finished = self.count
         if rows > self._stops[-1]:
+            self.decisions.append(
+                f"The {rows - self._stops[-1]:,} steps after the last end are an incomplete "
+                "episode."
+            )
             self._stops, self.count = np.append(self._stops, rows), self.count + 1
         self._folder, self._cameras = location.parent / "videos", {}
         if location.name == "replay_buffer.zarr" and "timestamp" in self._names:
@@ -94,6 +99,10 @@ class ZarrBuffer(Reader):
             ]
             self._cameras = {f"camera_{x.name.removesuffix('.mp4')}": x.name for x in videos}
             self.videos = dict.fromkeys(self._cameras, False)
+        if self._cameras:
+            self.decisions.append(
+                "Each step gets the first frame from its own time on, as in diffusion_policy."
+            )
 
     def other_files(self, number: int) -> dict[str, Location]:
         return {name: self._folder / f"{number}/{file}" for name, file in self._cameras.items()}
@@ -102,10 +111,17 @@ class ZarrBuffer(Reader):
         group = files.get("group", None, partial(_ZarrGroup, self.location, self.choices))
         start, stop = self._stops[number : number + 2].tolist()
 
+        if start == stop:
+            raise EmptyEpisodeError(f"{self.location / _ENDS} gives episode {number} no steps")
+
+        def check_rows(path: str, stop: int) -> None:
+            rows = files.get(("rows", path), None, partial(group.rows, path))
+            if rows < stop:
+                raise ValueError(f"{path!r} has {rows:,} rows, and episodes go on after")
+
         def read(path: str, start: int, stop: int) -> Any:
             array, rows = files.get(("array", path), None, partial(group.chunk_reader, path))
-            if array.shape[0] < stop:
-                raise ValueError(f"{path!r} has {array.shape[0]:,} rows, and episodes go on after")
+            check_rows(path, stop)
             check_size(
                 f"{path!r} in {self.location}", (stop - start, *array.shape[1:]), array.dtype
             )
@@ -120,25 +136,41 @@ class ZarrBuffer(Reader):
             with read_errors(file):
                 return Clip(video, _frame_numbers(file, video.times, np.ravel(load("timestamp"))))
 
-        leaves = {name: Leaf(partial(load, name)) for name in self._names}
+        def check_clip(name: str, file: Location) -> None:
+            """Look at the video's header, and at all its packets only if that leaves a doubt."""
+            frames, seconds = declared_extent(file)
+            last = _step_times(np.ravel(load("timestamp")))[-1]
+            if last * frames >= seconds * (frames - 1):
+                clip(name, file)
+
+        leaves = {
+            name: Leaf(partial(load, name), check=partial(check_rows, f"data/{name}", stop))
+            for name in self._names
+        }
         for name in self._finals:
             load_final = partial(read, f"final/{name}", number, number + 1)
-            leaves[name] = Leaf(partial(load, name), load_final=load_final)
-        leaves |= {n: Leaf(partial(clip, n, file)) for n, file in self.other_files(number).items()}
+            leaves[name] = replace(leaves[name], load_final=load_final)
+        for name, file in self.other_files(number).items():
+            leaves[name] = Leaf(partial(clip, name, file), check=partial(check_clip, name, file))
         is_complete = number < self._finished
         attrs = {name: x[number] for name, x in self._attrs.items()} if is_complete else {}
         return SourceRecord(leaves, attrs, is_complete)
 
 
-def _frame_numbers(file: Location, frames: Floats, steps: Floats) -> Ints:
-    """The frame for each step. As in diffusion_policy, step k gets the first from k periods on."""
-    period = float(np.median(np.diff(steps))) if len(steps) > 1 else 1.0
-    numbers = frames.searchsorted((np.arange(len(steps)) - 1e-3) * period)
-    if (late := (numbers == len(frames)).sum()) > _LATE_STEPS:
-        raise ValueError(f"it ends {late} steps before its episode")
-    if late:
-        logger.warning("%s ends early, so %d steps repeat its last frame.", file, late)
-    return np.minimum(numbers, len(frames) - 1)
+def _step_times(stamps: Floats) -> Floats:
+    """The time in its video of each step. As in diffusion_policy, step k is k periods in."""
+    period = float(np.median(np.diff(stamps))) if len(stamps) > 1 else 1.0
+    return (np.arange(len(stamps)) - 1e-3) * period
+
+
+def _frame_numbers(file: Location, frames: Floats, stamps: Floats) -> Ints:
+    """The first frame from each step's time on, given the times of the frames."""
+    numbers = frames.searchsorted(_step_times(stamps))
+    if late := (numbers == len(frames)).sum():
+        raise CorruptionError(
+            f"{file} ends early, and has no frame for the last {late} of {len(stamps)} steps"
+        )
+    return numbers
 
 
 class _ZarrGroup:

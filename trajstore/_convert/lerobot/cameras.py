@@ -1,6 +1,5 @@
 """Finds which frames of which video belong to each episode of a LeRobot dataset."""
 
-import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -12,10 +11,9 @@ from trajstore._convert import video_files
 from trajstore._convert.lerobot import meta
 from trajstore._convert.lerobot.catalogue import MAX_REMOTE_FILES, EpisodeEntry, format_episodes
 from trajstore._convert.lerobot.meta import Info
+from trajstore._convert.video_files import Extent, VideoFile
 from trajstore._storage.location import Location
 from trajstore.errors import CorruptionError, Error
-
-logger = logging.getLogger("trajstore")
 
 
 @dataclass(frozen=True)
@@ -29,10 +27,39 @@ class VideoSpan:
     """The number of the first frame, if frames were counted because the times are wrong."""
     fault: str = ""
     """Why the episode's frames cannot be identified. Empty if they can."""
+    listed_frames: int | None = None
+    """How many frames the list of episodes gives the whole video, if episodes share it."""
 
-    def frame_numbers(self, frames: Floats, steps: Floats, fps: float) -> Ints:
-        """The frame for each step, given the times of both."""
-        half = 0.5 / fps
+    def is_plain(self, extent: Extent, steps: int, fps: float) -> bool:
+        """Whether a video of this length has just the listed frames, with one for each step."""
+        if self.first is not None:
+            return True
+        if self.listed_frames is None:
+            return extent.frames == steps
+        has_one_each = np.round((self.stop - self.start) * fps) == steps
+        return extent.frames == self.listed_frames and bool(has_one_each)
+
+    def _check_total(self, extent: Extent, fps: float) -> None:
+        """Raise unless the listed times account for a shared video of this length.
+
+        A frame too many or too few moves all later ones, and the list does not show where it is.
+        A video that lasts as long as listed shows that itself, in the times of its frames.
+        """
+        if self.listed_frames in (None, extent.frames, round(extent.seconds * fps)):
+            return
+        raise CorruptionError(
+            f"{self.file} has {extent.frames} frames, but the times of its episodes come to "
+            f"{self.listed_frames}. Nothing shows where they differ, so any of its episodes may be "
+            "out of step. If you know, correct 'from_timestamp' and 'to_timestamp' in "
+            f"meta/episodes, so that the video's last episode ends at {extent.frames / fps:.3f} s"
+        )
+
+    def frame_numbers(self, video: VideoFile, steps: Floats, fps: float) -> Ints:
+        """The frame for each step, given the times of the steps."""
+        self._check_total(video.extent, fps)
+        frames, half = video.times, 0.5 / fps
+        if self.listed_frames == len(frames) != round(video.extent.seconds * fps):
+            frames = np.arange(len(frames)) / fps  # Its own rate, such as 29.97, would drift.
         first, last = frames.searchsorted([self.start - half, self.stop - half]).tolist()
         if self.first is not None:
             first, last = self.first, min(self.first + len(steps), len(frames))
@@ -69,11 +96,30 @@ def spans(info: Info, entries: list[EpisodeEntry], camera: str) -> list[VideoSpa
     is_absent = info.location.is_local and not all(
         map(Location.exists, _positions_by_file(declared))
     )
+    declared = _with_listed_frames(info, entries, declared)
     if _are_end_to_end(info, entries, declared) and not is_absent:
         return declared
     return _count_frames(info, entries, camera, declared) or _mark_overlaps(
         info, entries, camera, declared
     )
+
+
+def _with_listed_frames(
+    info: Info, entries: list[EpisodeEntry], declared: list[VideoSpan]
+) -> list[VideoSpan]:
+    """Tell each span of a shared video how many frames the list gives that video."""
+
+    def stop(at: int) -> float:
+        span = declared[at]
+        return span.stop if span.stop < np.inf else span.start + entries[at].length / info.fps
+
+    found = list(declared)
+    for positions in _positions_by_file(declared).values():
+        if len(positions) > 1 or _frames_between(info, 0, declared[positions[0]].start):
+            frames = int(_frames_between(info, 0, max(map(stop, positions))))
+            for at in positions:
+                found[at] = replace(declared[at], listed_frames=frames)
+    return found
 
 
 def _positions_by_file(declared: list[VideoSpan]) -> dict[Location, list[int]]:
@@ -101,9 +147,9 @@ def _match_by_file_name(
         if is_elsewhere:
             moved.append(entry)
     if moved:
-        logger.warning(
-            "The videos of %r are in other chunks than %s says, for %s, and are taken from there.",
-            *(camera, info.file, format_episodes(moved)),
+        info.decisions.append(
+            f"The videos of {camera!r} are in other chunks than {info.file} says, for "
+            f"{format_episodes(moved)}, and are taken from there."
         )
     return found
 
@@ -132,14 +178,10 @@ def _fix_inclusive_stops(
                 found[at] = replace(declared[at], stop=declared[at].stop + 1 / info.fps)
                 changed.append(at)
     if changed:
-        logger.warning(
-            "'videos/%s/to_timestamp' in %s is the time of the last frame, and not of its end, "
-            "for %s. That frame is taken too.",
-            *(
-                camera,
-                meta.episodes_location(info),
-                format_episodes(entries[at] for at in sorted(changed)),
-            ),
+        info.decisions.append(
+            f"'videos/{camera}/to_timestamp' is the time of the last frame, and not of its end, "
+            f"for {format_episodes(entries[at] for at in sorted(changed))}. That frame is "
+            "taken too."
         )
     return found
 
@@ -167,35 +209,56 @@ def _count_frames(
     files, lengths = list(info.present_files(camera)), [entry.length for entry in entries]
     if not all(lengths) or (not info.location.is_local and len(files) > MAX_REMOTE_FILES):
         return None
-    is_in_order = all(
-        sorted(positions) == positions for positions in _positions_by_file(declared).values()
-    )
-    if not is_in_order and not _overlaps(info, entries, declared):
-        return None  # The times are possible, and say that the videos have another order.
     try:
-        ends = list(accumulate(map(video_files.frame_count, files), initial=0))
+        counts = {file: video_files.declared_extent(file).frames for file in files}
     except Error:
         return None  # Reading the episode will report it, if the camera is wanted.
+    if _are_possible(info, entries, declared, counts):
+        return None
+    ends = list(accumulate(counts.values(), initial=0))
+    if sum(lengths) != ends[-1]:  # The videos may hold the frames of leftovers, or not.
+        lengths = [0 if entry.is_left_out else entry.length for entry in entries]
     firsts = list(accumulate(lengths, initial=0))
-    if ends[-1] != firsts[-1] or not set(ends) <= set(firsts):
+    if not files or ends[-1] != firsts[-1] or not set(ends) <= set(firsts):
         return None
     found = []
     for first, length in zip(firsts, lengths, strict=False):
-        at = int(np.searchsorted(ends, first, "right")) - 1
+        at = min(int(np.searchsorted(ends, first, "right")), len(files)) - 1
         start = first - ends[at]
         found.append(VideoSpan(files[at], start / info.fps, (start + length) / info.fps, start))
     wrong = [
         entry
         for entry, old, new in zip(entries, declared, found, strict=True)
-        if old.file != new.file or _frames_between(info, old.start, new.start)
+        if not entry.is_left_out
+        and (old.file != new.file or _frames_between(info, old.start, new.start))
     ]
     if wrong:
-        logger.warning(
-            "%s has the wrong file or times of %r for %s. The videos have just a frame for each "
-            "step, and end where episodes do, so their frames are taken in order.",
-            *(meta.episodes_location(info), camera, format_episodes(wrong)),
+        info.decisions.append(
+            f"{meta.episodes_location(info)} has the wrong file or times of {camera!r} for "
+            f"{format_episodes(wrong)}. The videos have just a frame for each step, and end where "
+            "episodes do, so their frames are taken in order."
         )
     return found
+
+
+def _are_possible(
+    info: Info, entries: list[EpisodeEntry], declared: list[VideoSpan], counts: dict[Location, int]
+) -> bool:
+    """Whether the listed times may be right, given the `counts` of frames, and so must be kept.
+
+    They may then say that the videos have another order, or that one episode has a frame too
+    many and another one too few. Taking the frames in order would slip in both cases.
+    """
+    if _overlaps(info, entries, declared):
+        return False
+    if any(sorted(positions) != positions for positions in _positions_by_file(declared).values()):
+        return True
+    return all(
+        not span.fault
+        and counts.get(span.file)
+        == (span.listed_frames or _frames_between(info, span.start, span.stop))
+        for span in declared
+    )
 
 
 def _overlaps(info: Info, entries: list[EpisodeEntry], declared: list[VideoSpan]) -> dict[int, int]:
@@ -205,7 +268,8 @@ def _overlaps(info: Info, entries: list[EpisodeEntry], declared: list[VideoSpan]
         return min(declared[at].stop, declared[at].start + entries[at].length / info.fps)
 
     found: dict[int, int] = {}
-    for positions in _positions_by_file(declared).values():
+    for every in _positions_by_file(declared).values():
+        positions = [at for at in every if not entries[at].is_left_out] or every[:1]
         reaching = positions[0]
         for before, at in pairwise(positions):
             reaching = max(reaching, before, key=end)

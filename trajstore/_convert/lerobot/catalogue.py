@@ -1,6 +1,5 @@
 """Finds a LeRobot dataset's episodes and their rows. The data overrules the metadata."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
@@ -21,8 +20,6 @@ MAX_REMOTE_FILES = 64
 
 _NO_ROW = Fields("", {})
 
-logger = logging.getLogger("trajstore")
-
 
 @dataclass(frozen=True)
 class EpisodeEntry:
@@ -37,6 +34,8 @@ class EpisodeEntry:
     runs: tuple[EpisodeRows, ...] = ()
     fault: str = ""
     """Why the episode's steps cannot be identified. Empty if they can."""
+    is_left_out: bool = False
+    """Whether it is a leftover that is not imported. A shared video may still hold its frames."""
 
     @property
     def is_listed(self) -> bool:
@@ -61,7 +60,7 @@ def entries(info: Info) -> list[EpisodeEntry]:
         found = scan_data_files(info, listed) if is_quick else listed
     if not found and not meta.episodes_location(info).exists():
         raise MissingFileError(f"{meta.episodes_location(info)} is missing, and so is the data")
-    _check_totals(info, found)
+    _check_totals(info, [entry for entry in found if not entry.is_left_out])
     return found
 
 
@@ -153,16 +152,15 @@ def _length(runs: Sequence[EpisodeRows]) -> int:
 def _reconcile(
     info: Info, listed: list[EpisodeEntry], found: list[EpisodeEntry], unread: set[Location]
 ) -> list[EpisodeEntry]:
-    """Match the `listed` episodes with those `found` in the data, and log how they differ.
+    """Match the `listed` episodes with those `found` in the data, and note how they differ.
 
     Episodes listed in the `unread` files are left as they are.
     """
     source = meta.episodes_location(info)
     if _are_renumbered(listed, found):
-        logger.warning(
-            "%s numbers the episodes otherwise than the data does. Their lengths agree one by "
-            "one, so they are paired in order, under the numbers of the data.",
-            source,
+        info.decisions.append(
+            f"{source} numbers the episodes otherwise than the data does. Their lengths agree one "
+            "by one, so they are paired in order, under the numbers of the data."
         )
         return [replace(real, row=entry.row) for entry, real in zip(listed, found, strict=True)]
     by_number = defaultdict(list)
@@ -173,32 +171,31 @@ def _reconcile(
         for entry in listed
     ]
     if moved := [new for old, new in zip(listed, located, strict=True) if old.file != new.file]:
-        logger.warning(
-            "The metadata of %s names the wrong file for %s. The steps are taken from where "
-            "they are, such as %s.",
-            *(info.location, format_episodes(moved), moved[0].file),
+        info.decisions.append(
+            f"The metadata names the wrong file for {format_episodes(moved)}. The steps are taken "
+            f"from where they are, such as {moved[0].file}."
         )
 
     # Where the list and the files disagree on which episodes there are, the total decides.
     total, known = info.fields.count("total_episodes", 0), {entry.number for entry in listed}
     absent = [entry for entry in located if entry.number not in by_number]
-    if absent and not unread and 0 < total == len(located) - len(absent):
-        logger.warning(
-            "%s still lists %s, which neither the data nor 'total_episodes' has.",
-            *(source, format_episodes(absent)),
+    count = len(located)
+    if absent and not unread and 0 < total == count - len(absent):
+        info.left_out[format_episodes(absent)] = (
+            f"still listed in {source}, but neither in the data nor in 'total_episodes'"
         )
-        located = [entry for entry in located if entry.number in by_number]
+        located = [replace(x, is_left_out=x.number not in by_number) for x in located]
+        count = total
     extra = [_locate(each[0], each) for number, each in by_number.items() if number not in known]
-    if extra and (not listed or total == len(located) + len(extra)):
-        logger.warning("%s lacks %s, taken from the data.", source, format_episodes(extra))
-        return sorted(located + extra, key=lambda entry: entry.number)
-    if extra:
-        logger.warning(
-            "Leaving out %s, as in %s, which neither %s nor 'total_episodes' has. To take "
-            "everything, set that to %d in %s.",
-            *(format_episodes(extra), extra[0].file, source, len(located) + len(extra), info.file),
+    if extra and (not listed or total == count + len(extra)):
+        info.decisions.append(f"{source} lacks {format_episodes(extra)}, taken from the data.")
+    elif extra:
+        info.left_out[format_episodes(extra)] = (
+            f"in {extra[0].file}, but neither in {source} nor in 'total_episodes'. To take "
+            f"everything, set that to {count + len(extra)} in {info.file}"
         )
-    return located
+        extra = [replace(entry, is_left_out=True) for entry in extra]
+    return sorted(located + extra, key=lambda entry: entry.number)
 
 
 def _are_renumbered(listed: list[EpisodeEntry], found: list[EpisodeEntry]) -> bool:
@@ -241,10 +238,10 @@ def _check_totals(info: Info, found: list[EpisodeEntry]) -> None:
         totals["total_frames"] = sum(entry.length for entry in found)
     for key, real in totals.items():
         if (declared := info.fields.count(key, real)) != real:
-            logger.warning("%r in %s is %d, but there are %d.", key, info.file, declared, real)
+            info.decisions.append(f"{key!r} in {info.file} is {declared}, but there are {real}.")
     gaps = [after for before, after in pairwise(found) if after.number > before.number + 1]
     if gaps:
-        logger.warning(
-            "The numbers of %s have gaps, before %s. The attribute 'episode_index' keeps them.",
-            *(info.location, format_episodes(gaps)),
+        info.decisions.append(
+            f"The episodes' numbers have gaps, before {format_episodes(gaps)}. The attribute "
+            "'episode_index' keeps them."
         )

@@ -1,8 +1,7 @@
 """Imports a LeRobot dataset of version 1, 2 or 3."""
 
-import logging
 import re
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,28 +17,28 @@ from trajstore._convert.lerobot.catalogue import EpisodeEntry, format_episodes
 from trajstore._convert.lerobot.data_files import DataFile, EpisodeRows
 from trajstore._convert.lerobot.meta import Info
 from trajstore._convert.reader import Choices, Leaf, OpenFiles, Reader, SourceRecord
-from trajstore._convert.video_files import Clip, VideoFile
-from trajstore._display import format_names, keyword
+from trajstore._convert.video_files import Clip, VideoFile, declared_extent
+from trajstore._display import format_names
 from trajstore._storage.location import Location
 from trajstore.errors import CorruptionError, MissingFileError, UnsupportedError
 
 _TASK_KEYS = ("tasks", "task")
 
-logger = logging.getLogger("trajstore")
-
 
 class LeRobot(Reader):
     options = ("split",)
+    has_odd_episodes = True
     ends = "where 'episode_index' changes"
 
     def __init__(self, location: Location, choices: Choices) -> None:
         super().__init__(location, choices)
         self._info = info = Info(location)
-        self._warned: set[str] = set()
+        self.decisions, self.left_out = info.decisions, info.left_out
+        self._decided: set[str] = set()
         self._tasks_file, self._tasks = meta.read_texts(info, "task")
         if not self._tasks and info.version > 1:
-            logger.warning(
-                "%s is missing or empty, so 'task_index' has no texts.", self._tasks_file
+            self.decisions.append(
+                f"{self._tasks_file} is missing or empty, so 'task_index' has no texts."
             )
         self._entries = catalogue.entries(info)
         if info.version == 1:
@@ -61,8 +60,7 @@ class LeRobot(Reader):
             for key, name in self._names.items()
         }
         self.metadata = meta.store_metadata(info, stored)
-        self._warn_of_done()
-        meta.warn_of_unread_files(info)
+        self.left_out |= meta.unread_files(info)
 
     def _spans_in_steps(self) -> dict[str, list[VideoSpan]]:
         """The videos of version 1, where a camera's column holds a video's path and a time."""
@@ -79,7 +77,7 @@ class LeRobot(Reader):
 
     def _split_positions(self) -> list[int]:
         """The positions of the split's episodes."""
-        everything = list(range(len(self._entries)))
+        everything = [at for at, entry in enumerate(self._entries) if not entry.is_left_out]
         if self.choices.split is None:
             return everything
         whole = {"train": f"0:{len(everything)}"} if self._info.version == 1 else {}
@@ -92,32 +90,17 @@ class LeRobot(Reader):
             raise splits.error(name, "a range of episodes, such as '0:50'")
         if list(ranges.values()) == [range(len(everything))]:  # One split has all, even with gaps.
             return everything
-        if left := [
-            x for x in self._entries if not any(x.number in span for span in ranges.values())
-        ]:
-            logger.warning("No split in %s has %s.", self._info.file, format_episodes(left))
-        return [at for at in everything if self._entries[at].number in ranges[name]]
+        numbers = {at: self._entries[at].number for at in everything}
+        if left := [at for at, x in numbers.items() if not any(x in y for y in ranges.values())]:
+            episodes = format_episodes(self._entries[at] for at in left)
+            self.left_out[episodes] = f"in no split of {self._info.file}"
+        return [at for at, number in numbers.items() if number in ranges[name]]
 
-    def _warn_of_done(self) -> None:
-        keys = list(self._info.features)
-        if self._entries and (self.location.is_local or not keys):
-            with (
-                suppress(MissingFileError, CorruptionError),  # Reading the episode will report it.
-                closing(DataFile(self._entries[0].file)) as steps,
-            ):
-                keys = steps.schema.names
-        is_terminated = convention.standard_names(keys).get("next.done") == "terminated"
-        if is_terminated and "next.done" not in self.choices.rename:
-            logger.warning(
-                "LeRobot's 'next.done' is set at time limits too, and often on every last step. "
-                "So as 'terminated' it does not mean a terminal state; %s can call it 'done'.",
-                keyword("rename"),
-            )
-
-    def _warn_once(self, topic: str, notice: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            logger.warning("%s Other episodes like it are not named.", notice)
+    def _decide_once(self, topic: str, sentence: str) -> None:
+        """Note a decision that only an episode's steps show, for the first such episode."""
+        if topic not in self._decided:
+            self._decided.add(topic)
+            self.decisions.append(f"{sentence} Other episodes like it are not named.")
 
     def file(self, number: int) -> Location:
         return self._entries[self._positions[number]].file
@@ -175,16 +158,26 @@ class LeRobot(Reader):
             video = files.get(
                 key, span.file, partial(VideoFile, span.file, self.videos[names[key]])
             )
-            return Clip(video, span.frame_numbers(video.times, times, self._info.fps))
+            return Clip(video, span.frame_numbers(video, times, self._info.fps))
 
-        leaves |= {names[key]: Leaf(partial(clip, key)) for key in self._spans}
+        def check_clip(key: str) -> None:
+            """Look at the video's header, and at all its packets only if that leaves a doubt."""
+            span = self._spans[key][at]
+            if not span.fault:
+                extent = files.get((key, "header"), span.file, partial(declared_extent, span.file))
+                if span.is_plain(extent, entry.length, self._info.fps):
+                    return
+            clip(key)
+
+        for key in self._spans:
+            leaves[names[key]] = Leaf(partial(clip, key), check=partial(check_clip, key))
         attrs = {k: x for k, x in entry.row.values.items() if "/" not in k and "dataset_" not in k}
         for key in ("length", *(_TASK_KEYS if "task" in leaves else ())):
             attrs.pop(key, None)
         attrs |= {"episode_index": entry.number, "fps": self._info.fps}
-        return SourceRecord(
-            leaves, attrs | {"robot_type": self._info.fields.values.get("robot_type")}
-        )
+        attrs |= {"robot_type": self._info.fields.values.get("robot_type")}
+        origins = {names[key]: key for key in [*keys, *self._spans]}
+        return SourceRecord(leaves, attrs, origins=origins)
 
     def _locate(self, entry: EpisodeEntry, files: OpenFiles) -> EpisodeEntry:
         """The entry with its `runs` filled in. Raises if its steps cannot be found."""
@@ -233,26 +226,29 @@ class LeRobot(Reader):
         counter = np.ravel(leaves["frame_index"].load()) if "frame_index" in leaves else ()
         if not np.array_equal(counter, np.arange(entry.length)):
             raise CorruptionError(f"{mismatch}, and no 'frame_index' shows that they are all")
-        self._warn_once("length", f"{mismatch}. Their 'frame_index' has no gap, so they are taken.")
+        self._decide_once(
+            "length", f"{mismatch}. Their 'frame_index' has no gap, so they are taken."
+        )
 
     def _task_column(self, entry: EpisodeEntry, indices: Leaf | None) -> dict[str, Leaf]:
         """The column `task`: by `task_index`, or else from the list of episodes, if that tells."""
         if self._tasks and indices is not None:
-            return {"task": Leaf(partial(self._task_texts, entry, indices))}
+            texts = partial(self._task_texts, entry, indices)
+            return {"task": Leaf(texts, check=texts)}
         if self._has_one_task_each:
             return {"task": Leaf(lambda: _listed_tasks(entry) * entry.length)}
         return {}
 
     @cached_property
     def _has_one_task_each(self) -> bool:
-        return all(len(_listed_tasks(entry)) == 1 for entry in self._entries)
+        return all(len(_listed_tasks(x)) == 1 for x in self._entries if not x.is_left_out)
 
     def _task_texts(self, entry: EpisodeEntry, indices: Leaf) -> list[Any]:
         numbers, own = np.ravel(indices.load()).tolist(), _listed_tasks(entry)
         if not (unknown := set(numbers) - self._tasks.keys()):
             texts = [self._tasks[number] for number in numbers]
             if unused := [task for task in own if task not in texts]:
-                self._warn_once(
+                self._decide_once(
                     "unused task",
                     f"{entry.row.where} lists {format_names(unused)}, which is no step's task. "
                     "As in LeRobot, 'task_index' counts, so that text is left out.",
@@ -261,7 +257,7 @@ class LeRobot(Reader):
         lack = f"{self._tasks_file} has no 'task_index' {min(unknown)}"
         if len(set(numbers)) > 1 or len(own) != 1:
             raise CorruptionError(lack)
-        self._warn_once(
+        self._decide_once(
             "task", f"{lack}, so episode {entry.number} has its task from {entry.row.where}."
         )
         return own * len(numbers)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import math
 import re
 from collections.abc import Mapping
@@ -10,7 +9,6 @@ from typing import Any
 
 from trajstore._convert.json_fields import Fields
 from trajstore._convert.reader import files_in, list_names, read_errors
-from trajstore._display import format_names
 from trajstore._format.metadata import MAX_BYTES
 from trajstore._storage.location import Location
 from trajstore.errors import CorruptionError, UnsupportedError
@@ -24,13 +22,17 @@ _PANDAS_INDEX = "__index_level_0__"
 _DEPTH_NUMBERS = ("depth_min", "depth_max", "shift")
 _DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
 
-logger = logging.getLogger("trajstore")
-
 
 class Info:
-    """What `info.json` declares: the version, the features, and how files are named."""
+    """What `info.json` declares: the version, the features, and how files are named.
+
+    `decisions` and `left_out` collect what is done where the dataset contradicts itself, as in a
+    `Reader`.
+    """
 
     def __init__(self, location: Location) -> None:
+        self.decisions: list[str] = []
+        self.left_out: dict[str, str] = {}
         self.location, self.file = location, location / "meta/info.json"
         is_old = not self.file.exists() and (location / "meta_data/info.json").exists()
         if is_old:
@@ -193,15 +195,12 @@ def store_metadata(info: Info, columns: Mapping[str, str]) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value}
 
 
-def warn_of_unread_files(info: Info) -> None:
-    """Name the files that other tools have put beside the steps."""
+def unread_files(info: Info) -> dict[str, str]:
+    """The files that other tools have put beside the steps, and why each is left out."""
     unread = [f"scores/{name}" for name in list_names(info.location / "scores")]
     if (info.location / "meta/modality.json").exists():
         unread.append("meta/modality.json")
-    if unread:
-        logger.warning(
-            "These files of %s are not imported: %s.", info.location, format_names(unread)
-        )
+    return dict.fromkeys(unread, "it is no part of LeRobot's steps")
 
 
 def is_done_terminal(info: Info) -> bool:
@@ -225,7 +224,7 @@ def _element_names(info: Info, key: str) -> list[str]:
             f"{group}.{name}" for group, each in given.items() for name in _flatten_names(each)
         ]
     if len(set(names)) < len(names):
-        logger.warning("The names of %r in %s repeat, so each gets its position.", key, info.file)
+        info.decisions.append(f"The names of {key!r} repeat, so each gets its position.")
         names = [f"{name}.{position}" for position, name in enumerate(names)]
     return names
 
@@ -262,6 +261,6 @@ def _subtasks(info: Info) -> list[Any]:
     count = max(texts, default=-1) + 1
     listed = [texts.get(number) for number in range(min(count, MAX_BYTES))]
     if len(json.dumps(listed)) > MAX_BYTES // 2:
-        logger.warning("Leaving out %s, which is too large for a store's metadata.", file)
+        info.left_out[f"meta/{file.name}"] = "it is too large for a store's metadata"
         return []
     return listed
