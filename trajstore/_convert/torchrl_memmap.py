@@ -25,7 +25,7 @@ from trajstore._convert.reader import (
     check_size,
     read_errors,
 )
-from trajstore._display import format_names, keyword
+from trajstore._display import format_names, keyword, python_or_shell
 from trajstore._storage.location import Location
 from trajstore.errors import ArgumentError, UnsupportedError
 
@@ -112,8 +112,8 @@ class Memmap(Reader):
         if (envs := ordering.period(pair, None) or 1) == 1:
             return None
         self.decisions.append(
-            f"The rows of {envs} environments alternate, since {pair[1].name!r} equals "
-            f"{pair[0].name!r} {envs} rows later. They are pulled apart."
+            f"The rows of {envs} environments alternate, since {pair[1].label!r} equals "
+            f"{pair[0].label!r} {envs} rows later. They are pulled apart."
         )
         return (np.arange(lanes.valid) % envs).argsort(kind="stable")
 
@@ -165,18 +165,16 @@ class Memmap(Reader):
             )
         if _MASK in known:
             self.decisions.append(f"Steps where {_MASK!r} is false are padding, and are left out.")
-        lanes, flags_set, labels = self._lanes, [], []
-        for name in names:
-            column = lanes.arrange(self._array(name))
-            if name in _STARTS:
-                labels.append(column.cumsum(axis=1))
-            elif name == _COUNTER:
-                labels.append((np.diff(column, axis=1, prepend=0) != 1).cumsum(axis=1))
-            else:
-                (labels if name in _NUMBERS else flags_set).append(column)
+        lanes = self._lanes
+        columns = {name: lanes.arrange(self._array(name)) for name in names}
+        numbers = [columns.pop(name) for name in _NUMBERS if name in columns]
+        # A start says that the step before it was an end.
+        starts = [columns.pop(name)[:, 1:] for name in _STARTS if name in columns]
+        if _COUNTER in columns:
+            starts.append(np.diff(columns.pop(_COUNTER).astype(np.int64), axis=1) <= 0)
         return lanes.episodes(
-            flags=flags_set,
-            numbers=labels,
+            flags=[*columns.values(), *(np.pad(x, [(0, 0), (0, 1), (0, 0)]) for x in starts)],
+            numbers=numbers,
             mask=lanes.arrange(self._array(_MASK)) if _MASK in known else None,
             limits=[end for end in ends if isinstance(end, int)],
         )
@@ -192,7 +190,8 @@ class Memmap(Reader):
         raise ArgumentError(
             f"nothing in {self.location} shows where its episodes end. {keyword('ends')} takes a "
             f"flag among {format_names(self._entries)}, or a number of steps, such as "
-            f"{keyword('ends', 100)}; {keyword('ends', 'none')} says that nothing cuts"
+            f"{keyword('ends', 100)}; {python_or_shell('ends=[]', '--ends none')} says that "
+            "nothing cuts"
         )
 
     def _has_blank_finals(self, path: str) -> bool:

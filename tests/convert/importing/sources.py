@@ -127,14 +127,15 @@ def frame_numbers(frames):
     return ((np.asarray(frames)[:, 16, 4::8, 0] > 127) << np.arange(12)).sum(1).tolist()
 
 
-def write_video(file, numbers, codec="libx264", rate=30):
+def write_video(file, numbers, codec="libx264", rate=30, stamps=None):
     file.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(file), "w") as container:
         stream = container.add_stream(
             codec, rate, options={"g": "12", "bf": "2"}, width=96, height=32, pix_fmt="yuv420p"
         )
-        for number in numbers:
+        for at, number in enumerate(numbers):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number).copy(), "rgb24")
+            frame.pts = stamps[at] if stamps else None
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
 

@@ -78,10 +78,15 @@ def test_umi_frames_are_decoded_and_pickles_are_not(tmp_path, imported):
 
 def test_a_real_robots_videos_are_paired_with_its_steps(tmp_path, imported):
     replay_buffer(tmp_path / "replay_buffer.zarr", (5, 13), timestamp=1.7e9 + np.arange(13) / 10)
-    for episode, count in enumerate([15, 21]):
+    for episode, count in enumerate([15, 22]):
         sources.write_video(tmp_path / f"videos/{episode}/0.mp4", range(count))
     first, second = (sources.frame_numbers(x["camera_0"]) for x in imported(tmp_path))
-    assert (first, second) == ([0, 3, 6, 9, 12], [0, 3, 6, 9, 12, 15, 18, 20])
+    assert (first, second) == ([0, 3, 6, 9, 12], [0, 3, 6, 9, 12, 15, 18, 21])
+    sources.write_video(tmp_path / "videos/1/0.mp4", range(21))
+    with pytest.raises(trajstore.CorruptionError, match="last 1 of 8 steps.*exclude=.*'skip'"):
+        imported(tmp_path)
+    assert imported(tmp_path, missing="skip").episodes().length.tolist() == [5]
+    assert len(imported(tmp_path, exclude="camera_0")) == 2
 
 
 def test_a_real_robots_video_is_turned_as_its_flag_says(tmp_path):
@@ -211,18 +216,50 @@ def test_a_buffer_of_whole_trajectories_gives_them_back(tmp_path, imported, size
     assert found == [0, 100, 200][first:]
 
 
-def test_zeros_are_not_taken_for_final_observations(tmp_path, imported):
+@pytest.mark.parametrize("evidence", ["Open X", "a time limit", None])
+def test_zeros_are_final_observations_unless_shown_to_be_placeholders(tmp_path, imported, evidence):
     steps = collected(0, 8)
     steps["next", "observation"][[3, 7]] = 0
     steps["episode"] = torch.arange(8) // 4
+    if evidence == "Open X":
+        del steps["collector"]
+        steps["is_init"] = torch.arange(8) % 4 == 0
+    elif evidence:
+        steps["next", "truncated"][7] = True
     steps.memmap(tmp_path)
-    assert [x.final for x in imported(tmp_path)] == [{}, {}]
+    assert [x.final for x in imported(tmp_path)] == [{} if evidence else {"observation": 0}] * 2
+    assert ("placeholders" in str(trajstore.plan_import(tmp_path).decisions)) == bool(evidence)
+
+
+@pytest.mark.parametrize(
+    ("own", "following"),
+    [("pixels", ("next", "pixels")), ("obs", "next_obs"), ("state", ("next", "observation"))],
+)
+def test_next_values_of_any_name_part_environments(tmp_path, imported, own, following):
+    steps = torch.stack([collected(0, 8, env) for env in range(3)], 1).reshape(-1)
+    del steps["collector"]
+    steps.rename_key_("observation", own).rename_key_(("next", "observation"), following)
+    steps.memmap(tmp_path)
+    store = imported(tmp_path)
+    assert [x["action"][0] for x in store] == [0, 4, 100, 104, 200, 204]
+    assert list(store[2].final.values()) == [104]
+    assert "3 environments alternate" in str(trajstore.plan_import(tmp_path).decisions)
+
+
+@pytest.mark.parametrize("mark", ["is_init", "step_count"])
+def test_a_memmap_without_end_flags_is_cut_where_episodes_begin(tmp_path, imported, mark):
+    counts = torch.tensor([0, 1, 2, 0, 1])
+    marks = counts == 0 if mark == "is_init" else counts
+    TensorDict({"action": torch.arange(5), mark: marks}, [5]).memmap(tmp_path)
+    assert actions(imported(tmp_path)) == [([0, 1, 2], True), ([3, 4], False)]
 
 
 def test_a_memmap_without_flags_or_with_a_pickle(tmp_path, imported):
     TensorDict({"action": torch.arange(5), "thing": slice(1)}, [5]).memmap(tmp_path)
-    with pytest.raises(ValueError, match="pickle.*'thing'"):
+    with pytest.raises(ValueError, match=r"shows where its episodes end.*ends=\[\]"):
         imported(tmp_path)
+    with pytest.raises(ValueError, match="pickle.*'thing'"):
+        imported(tmp_path, ends=[])
     assert actions(imported(tmp_path, columns="action", ends=3)) == [
         ([0, 1, 2], True),
         ([3, 4], False),

@@ -189,11 +189,7 @@ def test_a_pointer_in_place_of_any_file_is_named(tmp_path, make):
         file.write_bytes(data)
 
 
-def test_robomimic_says_once_what_its_dones_mean(tmp_path, imported, caplog):
-    source = toy_robomimic(tmp_path / "toy")
-    assert imported(source)[1]["terminated"].tolist() == [False, True, True]
-    assert caplog.text.count("'dones' marks success") == 1
-    assert "They end where the group of each demonstration does." in caplog.text
-    caplog.clear()
-    assert list(imported(source, rename={"dones": "done"}).schema) == ["action", "done"]
-    assert "'dones'" not in caplog.text
+def test_robomimics_dones_is_no_terminal_state_unless_renamed(tmp_path, imported):
+    store = imported(source := toy_robomimic(tmp_path / "toy"))
+    assert (list(store.schema), store[1]["done"].tolist()) == (["action", "done"], [0, 1, 1])
+    assert "terminated" in imported(source, rename={"dones": "terminated"}).schema

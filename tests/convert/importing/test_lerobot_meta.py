@@ -12,12 +12,12 @@ def toy(tmp_path):
     return sources.toy_lerobot(tmp_path / "toy", "v2.1", [2, 3])
 
 
-def test_the_task_is_a_column_and_no_attribute(toy, imported, caplog):
+def test_the_task_is_a_column_and_no_attribute(toy, imported):
     edit_rows(toy, "meta/episodes.jsonl", lambda row: row | {"task": "stale"})
     store = imported(toy)
     assert [x["task"] for x in store] == [["tâche 0"] * 2, ["tâche 1"] * 3]
     assert not any(x.attrs.keys() & {"task", "tasks"} for x in store)
-    assert "lists 'stale', which is no step's task" in caplog.text
+    assert "lists 'stale', which is no step's task" in trajstore.plan_import(toy).decisions[0]
 
 
 def test_without_a_list_of_tasks_the_episodes_give_them(toy, imported):
@@ -43,9 +43,9 @@ def test_another_layout_is_named(toy, imported, layout, words):
         imported(toy)
 
 
-def test_tools_are_kept_and_scores_are_named(toy, imported, caplog):
+def test_tools_are_kept_and_scores_are_named(toy, imported):
     tools = [{"type": "function", "function": {"name": "wave"}}]
     edit_json(toy / "meta/info.json", tools=tools, storage_format="lerobot")
     sources.write_table(toy / "scores/progress.parquet", [{"episode_index": 0, "frame_index": 0}])
     assert imported(toy).metadata["tools"] == tools
-    assert "not imported: 'scores/progress.parquet'" in caplog.text
+    assert "scores/progress.parquet" in trajstore.plan_import(toy).left_out

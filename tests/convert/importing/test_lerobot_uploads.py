@@ -62,20 +62,82 @@ def delete_steps(source, number):
         file.unlink()
 
 
-def test_a_sound_dataset_gets_one_notice_which_a_rename_settles(toy, caplog):
+def planned(source):
+    """All that the plan says is decided or left out."""
+    plan = trajstore.plan_import(source)
+    return "\n".join([*plan.decisions, *(f"{x}: {why}" for x, why in plan.left_out.items())])
+
+
+def test_next_done_is_no_terminal_state_unless_renamed(toy):
     assert taken(toy) == EVERY
-    [notice] = caplog.messages
-    assert "'next.done'" in notice
-    caplog.clear()
-    episode = next(iter(trajstore.stream(toy, rename={"next.done": "done"})))
+    episode = next(iter(trajstore.stream(toy)))
     assert (episode["done"].tolist(), "terminated" in episode) == ([0, 0, 0, 0, 1], False)
-    assert not caplog.messages
+    episode = next(iter(trajstore.stream(toy, rename={"next.done": "terminated"})))
+    assert episode["terminated"].tolist() == [0, 0, 0, 0, 1]
 
 
-def test_the_last_frame_is_taken_where_to_timestamp_is_its_time(v3, caplog):
+def frames_of(*episodes):
+    return [100 * e + t for e in episodes for t in range(LENGTHS[e])]
+
+
+SLIPS = {
+    "two more after the first episode": [*frames_of(0), 9, 9, *frames_of(1, 2)],
+    "one more at the start": [9, *frames_of(0, 1, 2)],
+    "one more at the end": [*frames_of(0, 1, 2), 9],
+    "one lost": [*frames_of(0)[1:], *frames_of(1, 2)],
+}
+
+
+@pytest.mark.parametrize("frames", SLIPS.values(), ids=SLIPS)
+def test_a_video_that_does_not_add_up_gives_none_of_its_episodes(v3, web, imported, frames):
+    sources.write_video(next(v3.rglob("file-000.mp4")), frames)
+    for source in (v3, f"{web.url}/v3.0"):
+        with pytest.raises(
+            trajstore.CorruptionError, match=f"{len(frames)} frames.*come to 12.*exclude=.*'skip'"
+        ):
+            taken(source)
+        assert taken(source, missing="skip") == [3, 4]
+    assert [x.attrs["episode_index"] for x in imported(v3, missing="skip")] == [3, 4]
+    assert taken(v3, exclude=CAMERA) == EVERY
+
+
+def test_times_that_show_the_surplus_frames_settle_it(v3):
+    sources.write_video(next(v3.rglob("file-000.mp4")), SLIPS["one more at the end"])
+    with pytest.raises(trajstore.CorruptionError, match="last episode ends at 0.433 s"):
+        taken(v3)
+    edit_list(v3, lambda row: row | {TO: 0.433} if row["episode_index"] == 2 else row)
+    assert taken(v3) == EVERY
+    sources.write_video(next(v3.rglob("file-000.mp4")), SLIPS["two more after the first episode"])
+    times = {1: {FROM: 7 / 30, TO: 10 / 30}, 2: {FROM: 10 / 30, TO: 14 / 30}}
+    edit_list(v3, lambda row: row | times.get(row["episode_index"], {}))
+    assert taken(v3) == EVERY
+
+
+def test_a_frame_too_many_and_one_too_few_do_not_cancel(v3):
+    frames = [*frames_of(0), 9, *frames_of(1), *frames_of(2)[:-1]]
+    sources.write_video(next(v3.rglob("file-000.mp4")), frames)
+    times = {0: {TO: 6 / 30}, 1: {FROM: 6 / 30, TO: 9 / 30}, 2: {FROM: 9 / 30}}
+    edit_list(v3, lambda row: row | times.get(row["episode_index"], {}))
+    assert taken(v3, missing="skip") == [0, 1, 3, 4]
+
+
+@pytest.mark.parametrize("rate", [25, 60])
+def test_a_video_with_a_frame_for_each_step_may_have_another_rate(v3, rate):
+    sources.write_video(next(v3.rglob("file-000.mp4")), frames_of(0, 1, 2), rate=rate)
+    assert taken(v3) == EVERY
+
+
+def test_a_gap_in_the_times_of_the_frames_shows_which_episode_lost_one(v3):
+    frames = frames_of(0, 1, 2)
+    stamps = [at for at in range(12) if at != 6]
+    sources.write_video(next(v3.rglob("file-000.mp4")), [frames[x] for x in stamps], stamps=stamps)
+    assert taken(v3, missing="skip") == [0, 2, 3, 4]
+
+
+def test_the_last_frame_is_taken_where_to_timestamp_is_its_time(v3):
     edit_list(v3, lambda row: row | {TO: row[TO] - 1 / 30})
     assert taken(v3) == EVERY
-    assert caplog.text.count("to_timestamp") == 1
+    assert planned(v3).count("to_timestamp") == 1
     next(v3.rglob("file-001.mp4")).unlink()
     assert taken(v3, missing="skip") == [0, 1, 2]
 
@@ -92,10 +154,10 @@ def test_a_lost_frame_is_not_taken_from_the_next_episode(v3):
 
 
 @pytest.mark.parametrize("stale", [{"data/file_index": 0}, {"data/chunk_index": 7}])
-def test_steps_are_found_in_the_file_that_has_them(v3, web, caplog, monkeypatch, stale):
+def test_steps_are_found_in_the_file_that_has_them(v3, web, monkeypatch, stale):
     edit_list(v3, lambda row: row | stale if row["episode_index"] == 3 else row)
     assert taken(v3) == EVERY
-    assert "wrong file for episode 3" in caplog.text
+    assert "wrong file for episode 3" in planned(v3)
     monkeypatch.setattr(catalogue, "MAX_REMOTE_FILES", 1)
     assert taken(f"{web.url}/v3.0") == EVERY
 
@@ -111,10 +173,10 @@ STALE_VIDEOS = {
 
 
 @pytest.mark.parametrize("change", STALE_VIDEOS.values(), ids=STALE_VIDEOS)
-def test_videos_that_hold_just_the_episodes_settle_where_each_is(v3, caplog, change):
+def test_videos_that_hold_just_the_episodes_settle_where_each_is(v3, change):
     edit_list(v3, change)
     assert taken(v3) == EVERY
-    assert f"wrong file or times of '{KEY}'" in caplog.text
+    assert f"wrong file or times of '{KEY}'" in planned(v3)
 
 
 def test_episodes_that_claim_the_same_frames_are_refused(v3):
@@ -122,7 +184,7 @@ def test_episodes_that_claim_the_same_frames_are_refused(v3):
     sources.write_video(next(v3.rglob("file-001.mp4")), [*range(300, 306), 400, 401, 0])
     with pytest.raises(trajstore.CorruptionError, match="file_index.*episode 3 has too.*'skip'"):
         taken(v3)
-    assert taken(v3, missing="skip") == [2, 4]
+    assert taken(v3, missing="skip") == [2]
     assert taken(v3, exclude=CAMERA) == EVERY
 
 
@@ -134,10 +196,10 @@ def test_videos_in_another_order_are_read_as_declared(v3):
     assert taken(v3) == EVERY
 
 
-def test_files_are_found_under_another_size_of_chunks(v2, caplog):
+def test_files_are_found_under_another_size_of_chunks(v2):
     edit_json(v2 / "meta/info.json", chunks_size=1000)
     assert taken(v2) == EVERY
-    assert "wrong file for episodes 2, 3, 4" in caplog.text
+    assert "wrong file for episodes 2, 3, 4" in planned(v2)
 
 
 def test_files_of_an_earlier_upload_are_passed_over(v3):
@@ -150,43 +212,43 @@ def test_files_of_an_earlier_upload_are_passed_over(v3):
     assert taken(v3, missing="skip") == [0, 1, 2]
 
 
-def test_gaps_in_the_numbers_are_kept_and_lose_nothing_of_a_split(toy, caplog):
+def test_gaps_in_the_numbers_are_kept_and_lose_nothing_of_a_split(toy):
     delete_steps(toy, 1)
     edit_list(toy, without(1))
     edit_json(toy / "meta/info.json", splits={"train": "0:4"})
     assert taken(toy) == taken(toy, split="train") == [0, 2, 3, 4]
     assert [x.attrs["episode_index"] for x in trajstore.stream(toy)] == [0, 2, 3, 4]
-    assert "gaps, before episode 2" in caplog.text
-    assert f"'total_frames' in {toy}/meta/info.json is 20, but there are 17" in caplog.text
+    assert "gaps, before episode 2" in planned(toy)
+    assert f"'total_frames' in {toy}/meta/info.json is 20, but there are 17" in planned(toy)
 
 
-def test_a_list_that_was_numbered_anew_is_paired_in_order(toy, caplog):
+def test_a_list_that_was_numbered_anew_is_paired_in_order(toy):
     delete_steps(toy, 1)
     edit_list(toy, without(1))
     edit_list(toy, lambda row: row | {"episode_index": max(row["episode_index"] - 1, 0)})
     assert taken(toy) == [0, 2, 3, 4]
-    assert "paired in order" in caplog.text
+    assert "paired in order" in planned(toy)
 
 
-def test_the_total_tells_a_deleted_episode_from_a_lost_one(toy, caplog):
+def test_the_total_tells_a_deleted_episode_from_a_lost_one(toy):
     delete_steps(toy, 1)
     with pytest.raises(trajstore.Error, match="(000001.parquet|'episode_index' 1).*'skip'"):
         taken(toy)
     assert taken(toy, missing="skip") == [0, 2, 3, 4]
     edit_json(toy / "meta/info.json", total_episodes=4)
     assert taken(toy) == [0, 2, 3, 4]
-    assert "still lists episode 1" in caplog.text
+    assert "episode 1: still listed" in planned(toy)
 
 
-def test_the_total_tells_whether_an_unlisted_episode_belongs(toy, caplog):
+def test_the_total_tells_whether_an_unlisted_episode_belongs(toy):
     edit_list(toy, without(4))
     edit_json(toy / "meta/info.json", total_episodes=4)
     assert taken(toy) == [0, 1, 2, 3]
-    assert "Leaving out episode 4" in caplog.text
-    assert "set that to 5" in caplog.text
+    assert "episode 4: in " in planned(toy)
+    assert "set that to 5" in planned(toy)
     edit_json(toy / "meta/info.json", total_episodes=5)
     assert taken(toy) == EVERY
-    assert "lacks episode 4" in caplog.text
+    assert "lacks episode 4" in planned(toy)
 
 
 def test_without_a_list_the_data_gives_the_episodes(toy):
@@ -195,10 +257,10 @@ def test_without_a_list_the_data_gives_the_episodes(toy):
     assert taken(toy) == EVERY
 
 
-def test_a_wrong_length_gives_way_only_to_steps_without_a_gap(toy, caplog):
+def test_a_wrong_length_gives_way_only_to_steps_without_a_gap(toy):
     edit_list(toy, lambda row: row | {"length": row["length"] + 1})
     assert taken(toy) == EVERY
-    assert caplog.text.count("'length' in") == 1
+    assert planned(toy).count("'length' in") == 1
     edit_list(toy, lambda row: row | {"length": row["length"] - 1})
     edit_rows(toy, "data/*/*.parquet", lambda row: None if row["action"] == 202 else row)
     with pytest.raises(trajstore.CorruptionError, match="'length' in .* is 4, .* has 3 .*'skip'"):
@@ -216,7 +278,7 @@ def test_an_episode_that_is_listed_twice_must_be_listed_alike(v2):
         taken(v2)
 
 
-def test_a_task_that_is_not_listed_comes_from_its_episode(v2, caplog):
+def test_a_task_that_is_not_listed_comes_from_its_episode(v2):
     edit_rows(v2, "meta/tasks.jsonl", lambda row: None if row["task_index"] else row)
     assert [x["task"][0] for x in trajstore.stream(v2)][:2] == ["tâche 0", "tâche 1"]
     edit_list(v2, lambda row: {key: x for key, x in row.items() if key != "tasks"})
@@ -225,7 +287,7 @@ def test_a_task_that_is_not_listed_comes_from_its_episode(v2, caplog):
     assert taken(v2, exclude="task") == EVERY
     (v2 / "meta/tasks.jsonl").write_text("")
     assert taken(v2) == EVERY
-    assert "tasks.jsonl is missing or empty" in caplog.text
+    assert "tasks.jsonl is missing or empty" in planned(v2)
 
 
 def toy_v1(folder, suffix):

@@ -111,10 +111,11 @@ def test_right_counts_pass_in_silence_and_the_description_is_kept(toy, imported,
     ("key", "wrong", "real"),
     [("total_episodes", 2, 3), ("total_episodes", "5", 3), ("total_steps", 7, 9)],
 )
-def test_a_wrong_count_gives_way_to_the_data(toy, caplog, key, wrong, real):
+def test_a_wrong_count_gives_way_to_the_data(toy, key, wrong, real):
     sources.edit_json(toy / "metadata.json", **{key: wrong})
     assert lengths(toy) == [2, 3, 4]
-    assert f"'{key}' in {toy}/metadata.json is {wrong}, but the data has {real}" in caplog.text
+    [decision] = trajstore.plan_import(toy).decisions
+    assert f"'{key}' in {toy}/metadata.json is {wrong}, but the data has {real}" in decision
 
 
 def test_a_lost_episode_is_named_and_no_other_takes_its_place(toy):
