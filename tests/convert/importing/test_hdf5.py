@@ -101,12 +101,12 @@ def test_robomimic_is_in_numeric_order_with_masks_as_splits(tmp_path, imported, 
     assert store.episodes().demo.tolist() == ["demo_1", "demo_2", "demo_10"]
     assert_same(store[2]["observation/arm"], code(10, range(3)))
     assert store[2].final == {"observation": {"arm": code(10, 3)}}
-    assert store[2]["terminated"].tolist() == [False, True, True]
+    assert store[2]["done"].tolist() == [False, True, True]
     wanted = {"success": True, "initial_state/pose": [[1, 1]]}
     assert store[2]["task"] == ["open it"] * 3
     assert store[2].attrs.items() >= wanted.items()
     assert imported(file, split="valid").episodes().demo.tolist() == ["demo_2"]
-    assert "names 1 demonstrations" in caplog.text
+    assert "in the mask 'valid', but not in the file" in caplog.text
 
 
 def test_a_folder_of_libero_tasks_is_one_dataset(tmp_path, imported):

@@ -28,7 +28,7 @@ def test_each_episode_has_its_own_frames(tmp_path, imported, caplog, version, co
         e, steps = episode.attrs["episode_index"], np.arange(episode.length)
         assert sources.frame_numbers(episode[CAMERA]) == (100 * e + steps).tolist()
         assert_same(episode["action"], 100 * e + steps)
-        assert_same(episode["terminated"], steps == steps[-1])
+        assert_same(episode["done"], steps == steps[-1])
         assert episode["observation"]["state"].tolist() == [[e + 0.5, t] for t in steps]
         assert (episode["task"][0], episode["reward"][0], episode.final) == (
             f"tâche {e % 2}",

@@ -185,11 +185,11 @@ def test_a_damaged_array_record_is_named_and_can_be_skipped(toy, damage, message
     assert tags(trajstore.stream(toy, missing="skip")) == left
 
 
-def test_the_shards_that_are_there_count_before_the_declared_format_and_name(toy, caplog):
+def test_the_shards_that_are_there_count_before_the_declared_format_and_name(toy):
     sources.edit_json(file := toy / "dataset_info.json", name="renamed")
     file.write_text(file.read_text().replace("tfrecord", "array_record"))
     assert tags(trajstore.stream(toy)) == list(range(6))
-    assert "is 'renamed', but its shards are named 'toy'" in caplog.text
+    assert "is 'renamed', but its shards are named 'toy'" in trajstore.plan_import(toy).decisions[0]
 
 
 def test_an_episode_without_steps_is_left_out(tmp_path, imported, caplog):
