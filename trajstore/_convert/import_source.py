@@ -244,6 +244,20 @@ class ImportSource:
                 origins[f"next/{name}"] = twin
         return Preview(episodes, origins, left_out, notices, bool(paired))
 
+    def glance(self, number: int, files: OpenFiles) -> frozenset[Any] | None:
+        """An episode's columns and their shapes, from headers alone. None if it has a fault."""
+        try:
+            with read_errors(self.reader.file(number)):
+                leaves = self._record(number, files)[0].leaves
+                for leaf in leaves.values():
+                    if leaf.check:
+                        leaf.check()
+        except (MissingFileError, CorruptionError, SchemaError):
+            return None  # `preview` reports it.
+        return frozenset(
+            (name, x.row_shape, x.has_final, x.load_next is None) for name, x in leaves.items()
+        )
+
     def _load(
         self, record: SourceRecord, convert: Callable[[str, Any], Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:

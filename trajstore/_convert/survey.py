@@ -31,7 +31,7 @@ def make_plan(source: ImportSource, *, is_stream: bool = False) -> ImportPlan:
     """Plan the import, and bind `source` to the result.
 
     With `missing="skip"` the columns are those that the most episodes fit. To find them, an import
-    reads all of a local source. Otherwise the first episodes tell.
+    reads all of a local source. Otherwise the first episodes tell, and a glance at the others.
     """
     survey = _Survey(source)
     reads_all = source.skips and source.reader.location.is_local and not is_stream
@@ -40,6 +40,8 @@ def make_plan(source: ImportSource, *, is_stream: bool = False) -> ImportPlan:
             survey.add(number, files)
             if not reads_all and survey.has_seen_enough:
                 break
+        if source.reader.has_odd_episodes and source.reader.location.is_local and not is_stream:
+            survey.add_odd_ones(range(number + 1, source.count), files)
         chosen = survey.choose(files)
     if source.skips:
         source.schema = chosen.schema
@@ -76,6 +78,17 @@ class _Survey:
             attributes = list(preview.episodes[0].attrs)
             self._variants[key] = _Variant(schema, [], preview._replace(episodes=[]), attributes)
         self._variants[key].numbers.append(number)
+
+    def add_odd_ones(self, numbers: range, files: OpenFiles) -> None:
+        """Glance at further episodes, and read those that have a fault or look unlike the rest."""
+        if not numbers:
+            return
+        known = {self._source.glance(x.numbers[0], files) for x in self._variants.values()}
+        for number in numbers:
+            if (look := self._source.glance(number, files)) is None or look not in known:
+                known.add(look)
+                self.add(number, files)
+                self._lengths.pop(number, None)  # It is not among the first.
 
     def choose(self, files: OpenFiles) -> _Variant:
         """The variant that gives the store its columns. Episodes that do not fit are left out."""

@@ -189,9 +189,8 @@ class Memmap(Reader):
                     return f"where {twin!r} is not the following row of {name!r}"
         raise ArgumentError(
             f"nothing in {self.location} shows where its episodes end. {keyword('ends')} takes a "
-            f"flag among {format_names(self._entries)}, or a number of steps, such as "
-            f"{keyword('ends', 100)}; {python_or_shell('ends=[]', '--ends none')} says that "
-            "nothing cuts"
+            f"flag among {format_names(self._entries)}, or a number of steps; "
+            f"{python_or_shell('ends=[]', '--ends none')} says that nothing cuts"
         )
 
     def _has_blank_finals(self, path: str) -> bool:

@@ -99,12 +99,11 @@ def lengths(source, **options):
     return [episode.length for episode in trajstore.stream(source, **options)]
 
 
-def test_right_counts_pass_in_silence_and_the_description_is_kept(toy, imported, caplog):
+def test_right_counts_pass_in_silence_and_the_description_is_kept(toy, imported):
     metadata = imported(toy).metadata
     assert (metadata["dataset_id"], "total_steps" in metadata) == ("toy-v0", False)
     assert '"Discrete"' in metadata["action_space"]
-    assert "'total_steps' in" not in caplog.text
-    assert "total_episodes" not in caplog.text
+    assert not trajstore.plan_import(toy).decisions
 
 
 @pytest.mark.parametrize(

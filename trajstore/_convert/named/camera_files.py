@@ -18,7 +18,7 @@ from trajstore._convert.csv_file import MISSING_WORDS
 from trajstore._convert.named import spellings
 from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._convert.reader import MAX_BYTES, OpenFiles, list_names, read_errors
-from trajstore._convert.video_files import Clip, VideoFile, frame_count
+from trajstore._convert.video_files import Clip, VideoFile, declared_extent
 from trajstore._storage.location import Location
 from trajstore.errors import CorruptionError, Error, MissingFileError, SchemaError, UnsupportedError
 
@@ -402,7 +402,7 @@ def _video_frames(columns: dict[str, LazyRows], count: int, videos: Videos) -> d
 
 def _declared_frames(file: Location | None) -> int:
     with suppress(CorruptionError, MissingFileError):  # Reading the episode will report it.
-        return frame_count(file) if file else 0
+        return declared_extent(file).frames if file else 0
     return 0
 
 
