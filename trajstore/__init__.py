@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from trajstore._api import import_dataset, merge, open, plan_import, remove
 from trajstore._columns.encodings import Jpeg, Png, Video, ZstdDictionary
 from trajstore._columns.schema import Column
-from trajstore._convert.plan import ImportPlan
+from trajstore._convert.import_plan import ImportPlan
 from trajstore._convert.stream import Stream, stream
 from trajstore._format.compiled import IN_USE as compiled
 from trajstore._read.verify import Problem

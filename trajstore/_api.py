@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from trajstore._arrays import whole_number
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Schema
+from trajstore._convert.import_plan import ImportPlan
 from trajstore._convert.import_source import ImportSource
-from trajstore._convert.plan import ImportPlan
 from trajstore._convert.survey import make_plan
 from trajstore._display import format_names, keyword
 from trajstore._format import metadata, versions

@@ -9,8 +9,8 @@ import numpy as np
 
 from trajstore._arrays import Ints, integer, ranges, run_lengths
 from trajstore._convert.fitting import weight
+from trajstore._convert.import_plan import findings
 from trajstore._convert.import_source import ImportSource
-from trajstore._convert.plan import findings
 from trajstore._convert.survey import make_plan
 from trajstore._storage.location import PathLike
 from trajstore.episode import Episode

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from trajstore._columns.schema import Column
 from trajstore._convert import fitting
+from trajstore._convert.import_plan import ImportPlan
 from trajstore._convert.import_source import ImportSource, Preview
-from trajstore._convert.plan import ImportPlan
 from trajstore._convert.reader import EmptyEpisodeError, OpenFiles
 from trajstore.errors import ArgumentError, CorruptionError, MissingFileError, SchemaError
 
