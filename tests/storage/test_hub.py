@@ -1,5 +1,6 @@
 """The Hugging Face Hub, through its own client."""
 
+import os
 import time
 import traceback
 
@@ -14,6 +15,10 @@ from tests.servers import CloudMock
 from trajstore.torch import SliceDataset, SliceLoader, SliceSampler
 
 URL = "hf://datasets/a/b/test.traj"
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("HF_HUB_OFFLINE") == "1", reason="offline, the client refuses even a mock"
+)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import trajstore
 from tests.episodes import assert_same, filled
+from tests.optional import needs
 from tests.test_docs import ROOT
 from trajstore._columns.schema import flatten
 from trajstore.torch import EpisodeDataset, Mixture, PrioritizedSampler, SliceDataset, SliceLoader
@@ -63,6 +64,7 @@ def test_bfloat16_needs_no_torch(path):
     assert subprocess.run([sys.executable, "-c", BFLOAT16, path]).returncode == 0
 
 
+@needs("jax")
 def test_the_jax_recipe_learns_without_torch(tmp_path):
     """Apart from the manual's other examples, since a process that has used JAX may not fork."""
     [recipe] = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/recipes.md").read_text(), re.S | re.M)
