@@ -1,6 +1,5 @@
 """One `.npz` file an episode, as Dreamer and DrQ write them; and DreamerV3's chunks."""
 
-import logging
 import re
 from collections.abc import Callable
 from contextlib import closing
@@ -12,20 +11,16 @@ import numpy as np
 
 from trajstore._arrays import Array
 from trajstore._convert import flat
-from trajstore._convert.named.spellings import END_FLAGS, SPELLINGS, all_of, is_inverted
 from trajstore._convert.numpy_files import NpzFile
 from trajstore._convert.reader import Choices, Leaf, OpenFiles, Reader, SourceRecord, files_in
-from trajstore._display import keyword
 from trajstore._storage.location import Location
-from trajstore.errors import ArgumentError, MissingFileError
+from trajstore.errors import MissingFileError
 
 _DREAMER = re.compile(r"[0-9]{8}T[0-9]{6}(-[0-9a-f]{32}-|_[0-9]+_)[0-9]+\.npz")
 _CHUNK = re.compile(r"[0-9]{8}T[0-9]{6}\w*-(\w+)-(\w+)-([0-9]+)\.npz")
+_EXORL = re.compile(r"episode_[0-9]+_([0-9]+)\.npz")
 _OUTCOMES = ("reward", "discount", "is_terminal")
-_OF_MANY_EPISODES = (*SPELLINGS["episode"], "episode_starts", "next_observation", "next_obs")
 _DECISIONS = ("action", "logprob")
-
-logger = logging.getLogger("trajstore")
 
 
 class _FileRows(NamedTuple):
@@ -46,10 +41,15 @@ class Dreamer(Reader):
         if not (files := files_in(location, ".npz")):
             raise MissingFileError(f"{location} has no .npz file")
         self._are_chunks = all(_CHUNK.fullmatch(file.name) for file in files)
-        self._episodes = (
-            _chain_chunks(files) if self._are_chunks else [[_FileRows(file)] for file in files]
-        )
+        found = _chain_chunks(files) if self._are_chunks else [[_FileRows(x)] for x in files]
+        self._episodes = [x for x in found if len(x) > 1 or x[0].stop != x[0].start + 1]
         self.count = len(self._episodes)
+        if lone := len(found) - self.count:
+            self.left_out[f"{lone:,} episodes"] = "they have an observation, but no step"
+        moved = "Rewards" if self._are_chunks and not self.shifts_chunks else "Actions and rewards"
+        self.decisions.append(
+            f"{moved} move back a row, since Dreamer and DrQ log them a row late."
+        )
 
     def file(self, number: int) -> Location:
         return self._episodes[number][0].file
@@ -113,40 +113,14 @@ def _end_flags(leaves: dict[str, Leaf], complete: bool) -> dict[str, Leaf]:
 
 
 def has_late_actions(file: Location) -> bool:
-    """Whether a file's actions lie one row late, as its name or an empty first row shows.
-
-    Raises if the first action is empty and nothing else tells.
-    """
+    """Whether a file is named as those of Dreamer, DrQ or ExORL are, whose actions lie late."""
     if _DREAMER.fullmatch(file.name) or _CHUNK.fullmatch(file.name):
         return True
-    with closing(NpzFile(file)) as archive:
-        shapes = archive.shapes
-        if not shapes.get("action") or len({x[0] for x in shapes.values() if x}) > 1:
-            return False
-        if any(archive.shapes.get(name) for name in _OF_MANY_EPISODES):
-            return False
-        if _holds_several(archive):
-            return False
-        first = [archive.array(name)[:1] for name in ("action", "reward") if shapes.get(name)]
-    if any(np.nan_to_num(row).any() for row in first):
+    if not (named := _EXORL.fullmatch(file.name)):
         return False
-    if shapes.keys() & {"discount", "is_first"}:
-        return True
-    raise ArgumentError(
-        f"the first action in {file} is empty, so it may be a dummy. Pass "
-        f"{keyword('format', 'npz-dreamer')} if each action led to the observation beside it, or "
-        "'npz-plain' if it was taken there"
-    )
-
-
-def _holds_several(archive: NpzFile) -> bool:
-    """Whether a flag is set between the file's first and last rows, and is then unset again."""
-    for name in all_of(("first", *END_FLAGS), archive.shapes):
-        if archive.shapes[name] and archive.dtypes[name].kind in "biuf":
-            is_set = flat.any_in_row(archive.array(name)) != is_inverted(name)
-            if (is_set[1:-1] & ~is_set[2:]).any():
-                return True
-    return False
+    with closing(NpzFile(file)) as archive:  # The name counts the steps, one less than the rows.
+        rows = {archive.shapes.get(name, ())[:1] for name in ("action", "reward", "discount")}
+    return rows == {(int(named[1]) + 1,)}
 
 
 def _chain_chunks(files: list[Location]) -> list[list[_FileRows]]:
@@ -171,7 +145,4 @@ def _chain_chunks(files: list[Location]) -> list[list[_FileRows]]:
                     episodes.append([])
                 episodes[-1].append(_FileRows(file, start, stop))
                 is_running = True
-    kept = [x for x in episodes if len(x) > 1 or x[0].stop != x[0].start + 1]
-    if lone := len(episodes) - len(kept):
-        logger.warning("Leaving out %d episodes that have an observation but no step.", lone)
-    return kept
+    return episodes

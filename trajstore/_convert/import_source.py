@@ -97,7 +97,14 @@ class ImportSource:
         if not isinstance(episode_by, str | None):
             episode_by = integer("episode_by", episode_by, least=1)
         choices = Choices(
-            split, _parse_ends(ends), episode_by, _parse_rename(rename), missing == "fill"
+            split,
+            _parse_ends(ends),
+            episode_by,
+            _parse_rename(rename),
+            fills=missing == "fill",
+            skips=self.skips,
+            columns=tuple(self._columns or ()),
+            exclude=tuple(self._excluded),
         )
         self.reader = reader_for(source, format, choices, storage_options)
         if not self.reader.count:

@@ -47,6 +47,11 @@ class Choices:
     rename: Mapping[str, str] = field(default_factory=dict)
     fills: bool = False
     """Whether a chunk that was never written may be read as the array's fill value."""
+    skips: bool = False
+    """Whether episodes that are missing or damaged are left out."""
+    columns: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    """The import applies these two. They spare a reader the checks of columns that nobody wants."""
     root: Location | None = None
     """The path that the user gave. It may be above the files of the steps, and hold cameras."""
 

@@ -119,7 +119,7 @@ def test_actions_that_led_to_an_observation_move_back_a_row(tmp_path, imported):
 
 def test_an_npz_of_unknown_alignment_is_not_guessed(tmp_path, imported):
     np.savez(tmp_path / "a.npz", observation=np.arange(3), action=np.arange(3))
-    with pytest.raises(ValueError, match="npz-dreamer.*npz-plain"):
+    with pytest.raises(ValueError, match="does not state where"):
         imported(tmp_path)
     assert actions(imported(tmp_path, format="npz-plain")) == [([0, 1, 2], True)]
     assert actions(imported(tmp_path, format="npz-dreamer")) == [([1, 2], True)]
@@ -148,7 +148,7 @@ def test_dreamer_v3_chunks_are_chained_and_split(tmp_path, imported):
 
 
 def test_objects_and_huge_arrays_in_an_npz_are_refused(tmp_path, imported):
-    np.savez(file := tmp_path / "a.npz", action=np.ones(2), info=np.array([{}, {}]))
+    np.savez(file := tmp_path / "a.npz", action=np.ones(2), t=[0, 1], info=np.array([{}, {}]))
     with pytest.raises(ValueError, match="pickle.*columns= can leave out 'info'"):
         imported(file)
     with zipfile.ZipFile(file, "a") as archive:

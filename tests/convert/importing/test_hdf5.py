@@ -50,10 +50,10 @@ def test_d4rl_is_cut_at_its_flags_and_keeps_its_tail(tmp_path, imported, options
     assert (store[1].attrs, store[1].final) == ({"algorithm": "SAC"}, {})
 
 
-def test_ends_chooses_the_flags_and_a_step_limit(tmp_path, imported, caplog):
+def test_ends_chooses_the_flags_and_a_step_limit(tmp_path, imported):
     maze = write(tmp_path / "maze.hdf5", d4rl([2, 3, 4], [4, 9]))
-    assert imported(maze).episodes().length.tolist() == [3, 1, 1, 5]
-    assert "ends='timeouts'" in caplog.text
+    with pytest.raises(ValueError, match="ends='timeouts' if .*: 2 episodes of 5, 5 steps"):
+        imported(maze)
     assert extents(imported(maze, ends="timeouts")) == [(5, True), (5, True)]
     old = write(tmp_path / "old.hdf5", d4rl([0], None))
     assert extents(imported(old, ends=["terminals", 4])) == [
@@ -73,7 +73,7 @@ def test_next_observations_become_final_values_and_reveal_resets(tmp_path, impor
     store = imported(write(tmp_path / "x.hdf5", arrays | {"next_observations": following}))
     assert extents(store) == [(8, False), (12, True), (10, False)]
     assert [x.final["observation"][0] for x in store] == [-1, -1, 15]
-    assert "are cut there, first after step 7" in caplog.text
+    assert "where the next observation does not follow" in caplog.text
 
 
 def test_next_observations_that_are_something_else_are_kept_whole(tmp_path, imported):

@@ -140,7 +140,7 @@ def test_observations_may_have_a_row_more_for_each_episode(tmp_path, imported, c
     columns = {"obs": np.concatenate(seen), "acts": steps()["actions"], "indices": [5, 8]}
     file = save(tmp_path / "a.npz", columns | {"infos": np.array([{}] * 12)})
     check(imported(file), has_finals=True)
-    assert "Leaving out 'infos'" in caplog.text
+    assert "Left out infos" in caplog.text
     check(imported(file, exclude="infos"))
 
 
@@ -319,9 +319,7 @@ def stacked_episodes(mode, side):
         ("edge", 1, ["dones"]),
         (-1, 1, ["dones"]),
         (np.nan, 1, []),
-        (0, 1, []),
         (0, -1, ["mask"]),
-        (0, -1, ["dones"]),
     ],
 )
 def test_padding_of_any_kind_is_no_step(tmp_path, imported, mode, side, marks):
@@ -329,10 +327,21 @@ def test_padding_of_any_kind_is_no_step(tmp_path, imported, mode, side, marks):
     check(imported(save(tmp_path / "a.npz", columns), episode_by="axis0"))
 
 
-def test_the_unused_room_of_a_buffer_is_no_episode(tmp_path, imported):
+@pytest.mark.parametrize("side", [1, -1])
+def test_rows_of_zeros_are_padding_only_if_the_user_says_so(tmp_path, imported, side):
+    file = save(tmp_path / "a.npz", only(stacked_episodes(0, side), "rewards"))
+    with pytest.raises(ValueError, match="ends='zeros' if .*: 3 episodes of 5, 3, 4 steps"):
+        imported(file, episode_by="axis0")
+    check(imported(file, episode_by="axis0", ends="zeros"))
+    assert imported(file, episode_by="axis0", ends=[]).episodes().length.tolist() == [7] * 3
+
+
+def test_the_unused_room_of_a_buffer_is_asked_about(tmp_path, imported):
     columns = only(steps(), "dones", "next_obs")
     roomy = {name: np.concatenate([x, np.zeros_like(x)]) for name, x in columns.items()}
-    check(imported(save(tmp_path / "a.npz", roomy)), has_finals=True)
+    with pytest.raises(ValueError, match="ends='zeros'"):
+        imported(save(tmp_path / "a.npz", roomy))
+    check(imported(tmp_path / "a.npz", ends="zeros"), has_finals=True)
 
 
 @pytest.mark.parametrize(("dummy", "row"), [(np.nan, 0), (np.nan, None), (0, 0)])
@@ -435,7 +444,7 @@ def test_shuffled_transitions_are_not_taken_for_episodes(tmp_path, imported):
         name: rows[order] for name, rows in only(steps([40] * 3), "next_obs", "dones").items()
     }
     file = save(tmp_path / "a.npz", columns)
-    with pytest.raises(ValueError, match="shuffled.*ends=1"):
+    with pytest.raises(ValueError, match=r"shuffled.*\n.*ends=1 "):
         imported(file)
     store = imported(file, ends=1)
     assert_same(np.stack([x.final["observation"] for x in store]), columns["next_obs"])

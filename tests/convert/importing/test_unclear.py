@@ -2,6 +2,7 @@
 
 import ast
 import gzip
+import json
 import re
 
 import gymnasium
@@ -15,6 +16,7 @@ from tests.convert.importing.test_named import (
     LENGTHS,
     alternating,
     check,
+    doubtful,
     each_episode,
     only,
     save,
@@ -28,6 +30,22 @@ def advised(message):
     """The first keyword that an error or a notice names."""
     name, value = re.search(r"Pass (\w+)=(.*?)(?: if |; or )", str(message)).groups()
     return {name: ast.literal_eval(value)}
+
+
+def readings(imported, source, **given):
+    """Follows each line of a refusal's advice, and checks that it gives what the line says."""
+    with pytest.raises(ValueError, match="Pass ") as refusal:
+        imported(source, **given)
+    found = []
+    for words, count, shown in re.findall(
+        r"Pass (.*?) if .*: (\d+) episodes? of ([\d, ]*\d)", str(refusal.value)
+    ):
+        call = ast.parse(f"f({words})", mode="eval").body
+        options = {x.arg: ast.literal_eval(x.value) for x in call.keywords}
+        lengths = [episode.length for episode in trajstore.stream(source, **given | options)]
+        assert (len(lengths), ", ".join(map(str, lengths[:5]))) == (int(count), shown)
+        found.append((options, lengths))
+    return found
 
 
 def after_advice(imported, source):
@@ -56,23 +74,25 @@ def test_the_second_axis_is_one_of_agents_only_if_a_flag_lacks_it(tmp_path, impo
     assert_same(store[1]["observation"], stacked["obs"][5:8])
 
 
-def test_numbered_arrays_are_episodes_unless_the_file_is_said_to_be_one(tmp_path, imported):
+def test_numbered_arrays_of_one_length_are_asked_about(tmp_path, imported):
     agents = enumerate(each_episode(steps([4, 4])))
     columns = {f"{name}_{n}": rows for n, agent in agents for name, rows in only(agent).items()}
     file = save(tmp_path / "a.npz", columns)
-    check(imported(file), [4, 4])
+    check(after_advice(imported, file), [4, 4])
     [episode] = imported(file, format="npz-plain")
     assert_same(episode.read(), columns)
 
 
 @pytest.mark.parametrize("suffix", ["npz", "h5", "csv"])
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_column_that_looks_like_a_label_is_asked_about(tmp_path, imported, count, suffix):
-    for number, episode in enumerate(each_episode(steps([12] * count))):
-        save(tmp_path / f"{number}.{suffix}", only(episode) | {"phase": episode["step"] // 4})
-    with pytest.raises(ValueError, match=r"'phase' looks like the label.*ends=\[\]"):
-        imported(tmp_path)
-    check(imported(tmp_path, ends=[]), [12] * count)
+def test_a_lone_file_needs_evidence_to_be_one_episode_and_one_of_many_does_not(
+    tmp_path, imported, suffix
+):
+    for number, episode in enumerate(each_episode(steps([12] * 3))):
+        file = save(
+            tmp_path / f"{number}.{suffix}", only(episode) | {"phase": episode["step"] // 4}
+        )
+    check(imported(tmp_path), [12] * 3)
+    assert readings(imported, file) == [({"ends": "phase"}, [4] * 3), ({"ends": []}, [12])]
 
 
 @pytest.mark.parametrize("suffix", ["npz", "h5"])
@@ -100,20 +120,18 @@ def d4rl(lengths):
     return plain, only(plain) | flags
 
 
-def test_further_columns_leave_the_episodes_of_d4rl_alone(tmp_path, imported, caplog):
+def test_flags_that_disagree_are_asked_about(tmp_path, imported):
     plain, columns = d4rl([9, 8, 7])
-    more = {"dones": plain["dones"] | (plain["step"] == 4), "env": plain["episode"] % 2}
-    store = imported(file := save(tmp_path / "a.h5", columns | more))
-    check(store, [9, 8, 7])
-    assert store.episodes().length.tolist() == [9, 8, 7]
-    asked = imported(file, **advised(caplog.text))
-    assert asked.episodes().length.tolist() == [5, 4, 5, 3, 5, 2]
+    file = save(tmp_path / "a.h5", columns | {"dones": plain["dones"] | (plain["step"] == 4)})
+    found = readings(imported, file)
+    assert found[0] == ({"ends": ["terminals", "timeouts"]}, [9, 8, 7])
+    assert ({"ends": "dones"}, [5, 4, 5, 3, 5, 2]) in found
 
 
-def test_a_further_flag_cuts_d4rl_where_the_observations_jump(tmp_path, imported):
-    plain, columns = d4rl([9, 8, 7])
-    columns["timeouts"] &= plain["episode"] > 0
-    check(imported(save(tmp_path / "a.h5", columns | {"dones": plain["dones"]})), [9, 8, 7])
+def test_d3rlpy_cuts_only_at_its_episode_terminals(tmp_path, imported):
+    plain = steps()
+    flags = {"terminals": plain["step"] == 1, "episode_terminals": plain["dones"]}
+    check(imported(save(tmp_path / "a.h5", only(plain) | flags)))
 
 
 @pytest.mark.parametrize("sign", ["dones", "episode", "step"])
@@ -122,16 +140,16 @@ def test_one_file_among_many_may_hold_several(tmp_path, imported, sign, suffix, 
     for number in range(singles):
         save(tmp_path / f"{number}.{suffix}", only(steps([6], first=number), sign))
     save(tmp_path / f"{singles}.{suffix}", only(steps(first=singles), sign))
-    store = imported(tmp_path) if singles < 32 else after_advice(imported, tmp_path)
+    store = imported(tmp_path)
     check(store, [6] * singles + LENGTHS)
     assert store.episodes().complete.all()
 
 
-def test_a_success_that_is_lost_again_divides_no_file(tmp_path, imported):
+def test_a_success_that_is_lost_again_is_asked_about(tmp_path, imported):
     for number, episode in enumerate(each_episode(steps([9] * 3))):
         is_success = np.isin(episode["step"], [2, 3, 8] if number == 1 else [8])
         save(tmp_path / f"{number}.npz", only(episode) | {"dones": is_success})
-    check(imported(tmp_path), [9] * 3)
+    assert ({"ends": []}, [9] * 3) in readings(imported, tmp_path)
 
 
 @pytest.mark.parametrize("suffix", ["npz", "csv"])
@@ -173,8 +191,7 @@ def test_agents_that_take_turns_share_an_episode(imported):
 def test_the_axes_of_a_lone_array_are_asked_for(tmp_path, imported):
     array = steps([6] * 3)["obs"].reshape(3, 6, 2)
     np.save(file := tmp_path / "states.npy", array)
-    with pytest.raises(ValueError, match=r"'axis0' if they are \[episodes, steps\].*ends=\[\]"):
-        imported(file)
+    assert [lengths for _, lengths in readings(imported, file)] == [[6] * 3, [3] * 6, [3]]
     assert_same(np.stack([x["observation"] for x in imported(file, episode_by="axis0")]), array)
     assert_same(imported(file, ends=[])[0]["observation"], array)
 
@@ -297,7 +314,7 @@ def test_uneven_csv_files_read_as_even_ones(tmp_path, imported, text):
 )
 def test_other_numbers_show_what_a_comma_means(tmp_path, imported, text, expected):
     (tmp_path / "a.csv").write_text(text)
-    assert imported(tmp_path / "a.csv")[0]["x"].tolist() == expected
+    assert imported(tmp_path / "a.csv", ends=[])[0]["x"].tolist() == expected
 
 
 def test_a_stray_quote_swallows_no_rows(tmp_path, imported):
@@ -324,3 +341,81 @@ def test_speeds_that_swing_are_not_taken_for_environments(tmp_path, imported):
     columns = {"obs": np.stack([position, speed], axis=1), "terminals": plain["dones"]}
     store = imported(save(tmp_path / "a.h5", columns | {"actions": plain["actions"]}))
     assert_same(store[1]["observation"], columns["obs"][30:])
+
+
+@pytest.mark.parametrize(("columns", "lengths"), [pytest.param(*x, id=n) for n, *x in doubtful()])
+def test_every_reading_of_a_refusal_works(tmp_path, imported, columns, lengths):
+    found = readings(imported, save(tmp_path / "a.npz", columns))
+    assert sorted(lengths) in [sorted(x) for _, x in found]
+
+
+def test_labels_and_a_counter_that_disagree_are_asked_about(tmp_path, imported):
+    file = save(tmp_path / "a.npz", only(steps(), "step") | {"episode": np.arange(12) // 8})
+    assert ({"ends": "step"}, LENGTHS) in readings(imported, file)
+
+
+def test_episodes_that_begin_alike_can_be_cut_there(tmp_path, imported):
+    file = save(tmp_path / "a.npz", only(steps()) | {"obs": steps()["obs"] * [0, 1]})
+    assert readings(imported, file)[0] == ({"ends": "obs"}, LENGTHS)
+
+
+def test_a_first_row_of_zeros_moves_the_actions_only_if_the_user_says_so(tmp_path, imported):
+    plain = steps([6, 4, 5])
+    late = np.where(plain["step"] == 0, 0.0, plain["actions"][:, 0] - 1)[:, None]
+    columns = {"obs": plain["obs"], "action": late, "is_first": plain["step"] == 0}
+    file = save(tmp_path / "a.h5", columns)
+    (moved, lengths), (_, as_they_lie) = readings(imported, file)
+    assert as_they_lie == [6, 4, 5]
+    check(imported(file, exclude="is_first", **moved), lengths, has_finals=True)
+
+
+def write_lines(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+@pytest.mark.parametrize("sign", ["episode", "step", "dones"])
+def test_a_list_of_steps_is_cut_by_what_it_states_at_any_depth(tmp_path, imported, sign):
+    lines = []
+    for plain in (steps(), steps([6], first=3)):
+        records = table(only(plain, sign)).to_pylist()
+        for record in records:
+            record["info"] = {sign: record.pop(sign)}
+        lines.append({"log": records})
+    check(imported(write_lines(tmp_path / "a.jsonl", lines)), [*LENGTHS, 6])
+
+
+@pytest.mark.parametrize("sign", ["step", "next_obs", "dones"])
+def test_an_episode_goes_on_in_the_next_line(tmp_path, imported, sign):
+    whole = table(only(steps(), "episode", sign))
+    lines = [whole[:6].to_pydict(), whole[6:].to_pydict()]
+    store = imported(write_lines(tmp_path / "a.jsonl", lines), episode_by="axis0")
+    check(store, has_finals=sign == "next_obs")
+
+
+def test_a_last_next_observation_of_null_gives_no_final_value(tmp_path, imported):
+    rows = table(only(steps(), "next_obs", "dones")).to_pylist()
+    rows = [row | {"next_obs": None} if row["dones"] else row for row in rows]
+    check(imported(write_lines(tmp_path / "a.jsonl", rows)), has_finals=False)
+
+
+@pytest.mark.parametrize("fault", ["cut", "short", "lacking", "wide"])
+def test_an_odd_file_stops_an_import_before_it_writes_and_can_be_skipped(tmp_path, imported, fault):
+    (source := tmp_path / "source").mkdir()
+    for number, episode in enumerate(each_episode(steps([6] * 40))):
+        columns = only(episode, "rewards")
+        odd = {"short": columns | {"rewards": np.ones(4)}, "lacking": only(episode)}
+        odd["wide"] = columns | {"obs": np.ones((6, 3))}
+        save(source / f"{number}.npz", odd.get(fault, columns) if number == 35 else columns)
+    if fault == "cut":
+        (source / "35.npz").write_bytes(b"PK")
+    with pytest.raises(trajstore.CorruptionError, match="35.npz.*missing='skip'"):
+        trajstore.import_dataset(source, tmp_path / "store")
+    assert not (tmp_path / "store").exists()
+    check(imported(source, missing="skip"), [6] * 39)
+
+
+def test_whole_numbers_in_the_first_file_leave_room_for_fractions(tmp_path, imported):
+    for number, text in enumerate(["action,x\n1,0\n2,1\n", "action,x\n1,0.5\n2,1.5\n"]):
+        (tmp_path / f"{number}.csv").write_text(text)
+    assert [x["x"].tolist() for x in imported(tmp_path)] == [[0, 1], [0.5, 1.5]]

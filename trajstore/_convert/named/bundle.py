@@ -15,6 +15,7 @@ from trajstore._convert.reader import check_size
 
 KEPT_BYTES = 256 << 20
 """A column up to this size is kept in memory, where its rows are wanted out of order."""
+MAX_ATTRIBUTE_SIZE = 1024
 
 
 @dataclass(eq=False)
@@ -52,6 +53,11 @@ class LazyRows:
     def is_scalar(self) -> bool:
         """Whether each row is one number."""
         return self.dtype.kind in "biuf" and math.prod(self.shape[1:]) == 1
+
+    @property
+    def is_small(self) -> bool:
+        """Whether all of it may be an attribute."""
+        return math.prod(self.shape) <= MAX_ATTRIBUTE_SIZE and not self.is_pickle
 
     def read(self, start: int, stop: int) -> Any:
         check_size(self.label, (stop - start, *self.shape[1:]), self.dtype)
@@ -96,7 +102,7 @@ class Bundle:
     columns: dict[str, LazyRows] = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)
     groups: dict[str, Callable[[], "Bundle"]] = field(default_factory=dict)
-    """If it has a part for each episode: those, in order."""
+    """If it has a part for each episode: those, in order. Beside `columns`, they may be agents."""
     names: dict[str, list[str]] = field(default_factory=dict)
     """The names of some columns' elements."""
     close: Callable[[], None] = lambda: None

@@ -1,146 +1,313 @@
-"""Cuts all the runs of a source into episodes, and numbers those."""
+"""Divides a whole source into episodes. It reads only small columns, and each run once."""
 
-import logging
-import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from trajstore._convert.named import autoreset, boundaries, doubts, folders, groups, runs, spellings
-from trajstore._convert.named.boundaries import Cuts
-from trajstore._convert.named.layout import RunLocation, SourceLayout
-from trajstore._convert.named.steps import RunSteps
+from trajstore._arrays import Array, Bools
+from trajstore._convert.named import hints, readings, shares, spare_rows, spellings
+from trajstore._convert.named.cuts import Cuts, Cutter
+from trajstore._convert.named.evidence import Steps
+from trajstore._convert.named.readings import Reading, Unclear, ends_at
+from trajstore._convert.named.runs import Run, Runs
 from trajstore._convert.reader import OpenFiles, read_errors
-from trajstore._display import format_names
+from trajstore._display import keyword
 from trajstore.errors import ArgumentError, CorruptionError, MissingFileError
 
-_PROBED_RUNS = 32
-_NO_CUTS = Cuts(np.zeros(0, np.int64), np.zeros(0, bool), None, "")
 
-logger = logging.getLogger("trajstore")
+@dataclass
+class CutRun:
+    run: Run
+    cuts: Cuts
+
+
+@dataclass
+class _Findings(CutRun):
+    """What is known of a run once its file is closed. The arrays have a value for each episode."""
+
+    forms: dict[str, shares.Form]
+    is_flagged: Bools
+    end_flags: list[str]
+    zero_rows: tuple[int, int]
+    resets: spare_rows.Resets
+    marks: dict[str, Bools]
+    keys: list[tuple[Any, ...]]
+    """The labels of episode, environment and agent, if an episode may go on in another run."""
+    counters: tuple[Array, Array] | None
+    """On the first and on the last row."""
+    edges: tuple[bytes, bytes] | None
+    """The run's first observation, and its last next one."""
+    lacks_final: bool
 
 
 class Division:
-    def __init__(self, layout: SourceLayout, files: OpenFiles) -> None:
-        self._layout = layout
-        self._cuts: list[Cuts] | None = None
-        """For each run. None if each is one episode."""
-        self._checks_each = False
-        """Whether a run is only presumed to be one episode, until it is read."""
-        self._has_warned = False
-        self.ends = f"with each {layout.runs[0].unit}"
+    """The episodes of a source. Each is a chain of pieces, and most often just one piece.
 
-        choices = layout.choices
-        is_only_layout = choices.episode_by in (None, groups.AS_EPISODES, *runs.AXES)
-        is_asked = choices.ends is not None or not is_only_layout
-        if is_asked or not self._is_each_an_episode(files):
-            self._cut_all(files, is_asked)
-        counts = [1] * len(layout.runs)
-        if self._cuts is not None:
-            counts = [len(cuts.stops) for cuts in self._cuts]
-        self.firsts = np.cumsum([0, *counts])
-        """The number of each run's first episode, and last the number of episodes."""
+    `is_file_an_episode` is the user's word that nothing in a file cuts it.
+    """
 
-    def run_of(self, episode: int) -> int:
-        return int(self.firsts.searchsorted(episode, "right")) - 1
+    def __init__(self, runs: Runs, is_file_an_episode: bool) -> None:
+        self._runs, self._choices = runs, runs.choices
+        self._is_file_an_episode = is_file_an_episode
+        self.left_out, self._decisions = runs.left_out, runs.decisions
+        with closing(OpenFiles()) as files:
+            found = list(self._findings(files))
+        if not found:
+            reasons = [f": {why}" for why in self.left_out.values()]
+            raise ArgumentError(f"{runs.location} has no steps{''.join(reasons[:1])}")
+        self.columns = shares.Columns([x.forms for x in found], self._choices)
+        found = [x for x in found if self._fits(x, len(found))]
+        self._is_settled = self._choices.ends is not None or is_file_an_episode
+        if not self._is_settled:
+            self._ask_about_zeros(found)
+        marks = self._remove_resets(found)
+        self.runs = [CutRun(x.run, x.cuts) for x in found]
+        self.firsts = np.cumsum([0, *(len(x.cuts.stops) for x in found)])
+        """The number of each run's first piece."""
+        self.following = np.full(self.firsts[-1], -1)
+        """For each piece, that in which its episode goes on, or -1."""
+        self._link(found)
+        self.heads = np.setdiff1d(np.arange(self.firsts[-1]), self.following)
+        """The first piece of each episode."""
+        self.lengths = np.concatenate([x.cuts.lengths for x in found])
+        self._tails = np.arange(self.firsts[-1])
+        for piece in np.flatnonzero(self.following >= 0)[::-1]:
+            self.lengths[piece] += self.lengths[self.following[piece]]
+            self._tails[piece] = self._tails[self.following[piece]]
+        self.lengths = self.lengths[self.heads]
+        self.shifts = self._shifts(found, marks)
+        self.lacks_finals = any(x.lacks_final for x in found)
+        self.ends = self._settle_ends(found)
 
-    def cuts_of(self, at: int, files: OpenFiles) -> Cuts:
-        if self._cuts is not None:
-            return self._cuts[at]
-        steps = self._layout.steps(self._layout.runs[at], files)
-        if self._checks_each and at >= _PROBED_RUNS:
-            self._report(folders.doubt(steps, self._layout.choices), is_first=False)
-        return Cuts(np.array([steps.count]), np.ones(1, bool), None, "")
+    @property
+    def decisions(self) -> list[str]:
+        return list(self._decisions)
 
-    def _report(self, doubt: doubts.Doubt | None, is_first: bool) -> None:
-        """In some of many files a column looks like a label by chance, but hardly in the first."""
-        if doubt is None:
-            return
-        if doubt.is_confirmed or is_first:
-            raise ArgumentError(doubt.message)
-        if not self._has_warned:
-            logger.warning("%s.", doubt.message)
-            self._has_warned = True
+    def pieces_of(self, episode: int) -> list[tuple[CutRun, int]]:
+        """Each as a run, and a position among its cuts."""
+        pieces, piece = [], int(self.heads[episode])
+        while piece >= 0:
+            at = int(self.firsts.searchsorted(piece, "right")) - 1
+            pieces.append((self.runs[at], piece - int(self.firsts[at])))
+            piece = int(self.following[piece])
+        return pieces
 
-    def _is_each_an_episode(self, files: OpenFiles) -> bool:
-        layout, first = self._layout, self._layout.runs[0]
-        if layout.is_file_an_episode:
-            return True
-        if first.lane:
-            return runs.anchor(layout.bundle(RunLocation(first.location), files)).inner is not None
-        if first.group and re.search("[0-9]", first.group):
-            return True
-        if len(layout.runs) == 1 and not first.group:
-            return False
-        self._checks_each = not self._some_hold_several(files)
-        return self._checks_each
+    def _findings(self, files: OpenFiles) -> Iterator[_Findings]:
+        locations = self._runs.locations
+        for location in locations:
+            runs = []
+            with self._or_skipped(Run(location), len(locations) == 1):
+                runs = self._runs.runs_in(location, files, self._is_file_an_episode)
+            is_alone = len(locations) == len(runs) == 1
+            for run in runs:
+                with self._or_skipped(run, is_alone):
+                    if findings := self._examine(run, files, is_alone):
+                        yield findings
+                    else:
+                        self.left_out[str(run)] = "it has no steps"
 
-    def _some_hold_several(self, files: OpenFiles) -> bool:
-        """Reading each of many files twice would take long, so this asks only the first ones."""
-        probed = self._layout.runs[:_PROBED_RUNS]
-        divided, found_doubts = 0, []
-        for run in probed:
-            try:
-                with read_errors(run.location):
-                    steps = self._layout.steps(run, files)
-                    cuts = self._cut(steps)
-                    if folders.is_divided(cuts) and folders.is_confirmed(steps, cuts):
-                        return True
-                    divided += folders.is_divided(cuts)
-                    if steps.count:
-                        found_doubts.append(folders.doubt(steps, self._layout.choices))
-            except (CorruptionError, MissingFileError):
-                continue  # It is reported in its turn.
-        if 2 * divided >= len(probed):
-            return True
-        for at, doubt in enumerate(found_doubts):
-            self._report(doubt, is_first=at == 0)
-        return False
-
-    def _cut(self, steps: RunSteps) -> Cuts:
-        return boundaries.cut(steps, self._layout.choices) if steps.count else _NO_CUTS
-
-    def _cut_all(self, files: OpenFiles, is_asked: bool) -> None:
-        layout = self._layout
-        is_alone = len(layout.runs) == 1
-        all_cuts, suspects = [], []
-        for run in layout.runs:
+    @contextmanager
+    def _or_skipped(self, run: Run, is_alone: bool) -> Iterator[None]:
+        try:
             with read_errors(run.location):
-                steps = layout.steps(run, files)
-                cuts = self._cut(steps)
-                if not is_asked and steps.count:
-                    doubts.check(steps, cuts, is_alone)
-                if cuts.ignored and not self._has_warned:
-                    self._has_warned = True
-                    _tell_of_ignored(steps, cuts)
-                if is_alone and cuts.labels and _counts_steps(steps, cuts):
-                    cuts.spent.append(str(steps.counter))
-                all_cuts.append(cuts)
-                suspects.append(autoreset.suspects(steps, cuts))
-        self._cuts = autoreset.without_reset_rows(all_cuts, suspects, layout.location)
+                yield
+        except (CorruptionError, MissingFileError) as error:
+            if is_alone:
+                raise
+            if not self._choices.skips:
+                advice = f"Pass {keyword('missing', 'skip')} to take the episodes that are whole"
+                raise type(error)(f"{error}. {advice}") from None
+            self.left_out[str(run)] = str(error)
 
-        reasons = [cuts.reason for cuts in all_cuts if cuts.reason]
-        if reasons:
-            self.ends = reasons[0] if is_alone else f"{reasons[0]} or {self.ends}"
-        is_uncut = not reasons and all(len(cuts.stops) <= 1 for cuts in all_cuts)
-        if is_uncut and (layout.runs[0].lane or (is_alone and not layout.is_hdf5)):
-            for cuts in self._cuts:
-                cuts.complete[:] = True
+    def _examine(self, run: Run, files: OpenFiles, is_alone: bool) -> _Findings | None:
+        choices = replace(self._choices, ends=()) if self._is_file_an_episode else self._choices
+        if not (bundle := self._runs.bundle(run, files)).columns:
+            return None
+        if not (steps := Steps(bundle, run)).count:
+            return None
+        is_row = run.lane is not None and run.lane[0] == 0
+        is_padded = is_row and not self._runs.has_lists(run, files)
+        window = spare_rows.stated_window(steps, choices.ends != ()) if is_padded else None
+        zeros = (0, 0)
+        if window is None and (is_padded or is_alone or readings.ZEROS in (choices.ends or ())):
+            zeros = spare_rows.zero_rows(steps)
+            if readings.ZEROS in (choices.ends or ()):
+                window = zeros[0] * is_padded, steps.count - zeros[1], "where rows have only zeros"
+            elif is_alone and not is_padded and zeros[1] > 1 and choices.ends is None:
+                raise hints.Hints(steps).unclear("ends in rows of zeros", _PADDING)
+        if window and window[1] - window[0] < steps.count:
+            self._decisions[f"Padding is left out, {window[2]}."] = None
+            run = run._replace(window=window[:2])
+            if not (steps := Steps(self._runs.bundle(run, files), run)).count:
+                return None
+        is_named = run.is_named_an_episode and (run.group is not None or not is_alone)
+        cuts = Cutter(steps, choices, is_alone and not run.lane, is_named).cuts()
+        self._decisions |= dict.fromkeys(cuts.decisions)
+        firsts, lasts = cuts.rows_at(cuts.stops - cuts.lengths), cuts.rows_at(cuts.stops - 1)
+        labels = [cuts.labels, steps.label("environment"), steps.label("agent")]
+        keys = [steps.values(name)[firsts].tolist() for name in labels if name and cuts.labels]
+        counter = steps.values(steps.counter) if steps.counter else None
+        if is_alone and cuts.labels and steps.counter in ("step", "_step"):
+            positions = np.arange(steps.count) - (cuts.stops - cuts.lengths).repeat(cuts.lengths)
+            if np.array_equal(
+                steps.values(steps.counter)[cuts.rows_at(np.arange(steps.count))], positions
+            ):
+                cuts.spent.append(steps.counter)  # As in our own tables.
+        edges, lacks_final = None, False
+        if steps.pair:
+            first, later = steps.pair[0].take(firsts[:1]), steps.pair[1].take(lasts)
+            edges = first.tobytes(), later[-1:].tobytes()
+            lacks_final = bool((later != later).reshape(len(later), -1).all(axis=1).any())
+        return _Findings(
+            run,
+            cuts,
+            shares.forms_of(steps, cuts),
+            steps.is_flagged[lasts],
+            steps.end_flags,
+            zeros if is_padded else (0, 0),
+            spare_rows.resets_in(steps, cuts),
+            spare_rows.edge_marks(steps, cuts),
+            [] if is_alone else list(zip(*keys, strict=True)),
+            None if counter is None else (counter[firsts], counter[lasts]),
+            edges,
+            lacks_final,
+        )
 
-
-def _tell_of_ignored(steps: RunSteps, cuts: Cuts) -> None:
-    logger.warning(
-        "In %s, %s cuts nothing, since no other flag and no jump of the observations agrees with "
-        "it. Pass %s if it marks ends too.",
-        steps.source,
-        format_names(cuts.ignored),
-        boundaries.ends_at(steps.flags(*spellings.END_FLAGS)),
-    )
-
-
-def _counts_steps(steps: RunSteps, cuts: Cuts) -> bool:
-    """Whether the counter only gives each step's position, as in our own tables."""
-    if steps.counter not in ("step", "_step"):
+    def _fits(self, findings: _Findings, runs: int) -> bool:
+        with self._or_skipped(findings.run, runs == 1):
+            self.columns.admit(findings.forms, findings.run)
+            return True
         return False
-    numbers = steps.values(steps.counter)[cuts.rows]
-    starts = cuts.stops - cuts.lengths
-    return np.array_equal(numbers, np.arange(steps.count) - starts.repeat(cuts.lengths))
+
+    def _ask_about_zeros(self, found: list[_Findings]) -> None:
+        before, after = np.array([x.zero_rows for x in found]).T
+        if after.any() or before.max() > max(before.min(), 1):
+            kept = ends_at(found[0].end_flags, "they are steps")
+            raise Unclear(f"{self._runs.location} has rows of only zeros", [_PADDING, kept])
+
+    def _remove_resets(self, found: list[_Findings]) -> dict[str, Bools]:
+        """The runs of one source were logged alike. Returns their `marks`, if those still hold."""
+        resets = [x.resets for x in found if len(x.resets.positions)]
+        are_possible = bool(resets) and all(x.are_possible for x in resets)
+        is_shown = are_possible and sum(len(x.positions) for x in resets if x.are_shown) > 1
+        is_shown = is_shown and all(x.are_shown or len(x.positions) < 3 for x in resets)
+        if not is_shown and readings.AUTORESET not in (self._choices.ends or ()):
+            if (
+                are_possible
+                and any(x.are_hinted or x.are_shown for x in resets)
+                and not self._is_settled
+            ):
+                raise Unclear(
+                    f"the rows after the ends in {self._runs.location} may be resets and no steps",
+                    [hints.reset_rows(), ends_at(found[0].end_flags, "they are steps")],
+                )
+            names = set.intersection(*(set(x.marks) for x in found))
+            return {name: np.concatenate([x.marks[name] for x in found]) for name in names}
+        for x in found:
+            x.cuts = spare_rows.without_resets(x.cuts, x.resets.positions)
+            x.keys, x.edges, x.is_flagged = [], None, x.cuts.complete
+        # In a store, either all episodes have final values or none has.
+        if any(np.min(np.asarray(x.cuts.final_rows)) < 0 for x in found):
+            for x in found:
+                x.cuts.final_rows = np.full(len(x.cuts.stops), -1)
+        why = "Gymnasium's vector environments spend it on the reset"
+        self._decisions[f"The row after each end is no step: {why}."] = None
+        return {}
+
+    def _link(self, found: list[_Findings]) -> None:
+        """Joins the pieces of an episode that was logged in several files, groups or lines."""
+        if self._is_settled or (found[0].run.lane or (0,))[0]:
+            return
+        unfinished: dict[tuple[Any, ...], tuple[int, Any]] = {}
+        for first, x in zip(self.firsts, found, strict=False):
+            if x.counters is None:
+                continue
+            for position, key in enumerate(x.keys):
+                piece, last = unfinished.pop(key, (-1, None))
+                if 0 <= piece < first and x.counters[0][position] == last + 1:
+                    self.following[piece] = first + position
+                if not x.is_flagged[position]:
+                    unfinished[key] = first + position, x.counters[1][position]
+        for first, (x, y) in zip(self.firsts[1:], pairwise(found), strict=False):
+            if x.is_flagged[-1] or (x.counters and x.keys) or x.keys[-1:] != y.keys[:1]:
+                continue
+            hold_several = len(x.cuts.stops) + len(y.cuts.stops) > 2
+            if x.edges and y.edges:
+                goes_on = x.edges[1] == y.edges[0] and (hold_several or bool(x.keys))
+            else:
+                goes_on = bool(x.keys) and (hold_several or bool(x.end_flags and y.is_flagged[0]))
+            if goes_on and (x.keys or (x.cuts.order is None and y.cuts.order is None)):
+                self.following[first - 1] = first
+        if (self.following >= 0).any():
+            self._decisions[f"An episode may go on in a later {found[0].run.unit}."] = None
+
+    def _shifts(self, found: list[_Findings], marks: dict[str, Bools]) -> spare_rows.Shifts:
+        """Finds a row without an action in each episode, and takes it off the `lengths`."""
+        names, has_steps = self.columns.names, self.lengths > 1
+        marks = {
+            name: marked[(self._tails[self.heads] if "last" in name else self.heads)[has_steps]]
+            for name, marked in marks.items()
+        }
+        shifts: spare_rows.Shifts
+        if readings.LATE_ACTION in self._choices.rename.values():
+            shifts = dict.fromkeys(("action", "reward"), spare_rows.BUT_FIRST)
+        elif self.columns.has_finals or not has_steps.any():
+            return {}
+        elif not (shifts := spare_rows.shifts(marks, "step_type" in names)):
+            if not self._is_settled and self._may_be_late(marks):
+                [action, *_] = spellings.all_named("action", names)
+                late = {"rename": {action: readings.LATE_ACTION}}
+                raise Unclear(
+                    f"the first action of the episodes in {self._runs.location} may be a dummy",
+                    [
+                        Reading(late, "each action and reward led to the observation beside it"),
+                        ends_at(_cutting(found[0]), "each action was taken there"),
+                    ],
+                )
+            return {}
+        edge = "first" if shifts["action"] == spare_rows.BUT_FIRST else "last"
+        note = "so its last observation is the final one"
+        self._decisions[f"The {edge} row of each episode has no action, {note}."] = None
+        if lone := int((~has_steps).sum()):
+            self.left_out[f"{lone:,} episodes"] = "they have an observation, but no step"
+        self.heads, self.lengths = self.heads[has_steps], self.lengths[has_steps] - 1
+        return shifts
+
+    def _may_be_late(self, marks: dict[str, Bools]) -> bool:
+        if "first action zero" not in marks:
+            return False
+        is_blank = marks["first action zero"] & marks.get("first reward zero", True)
+        if marks["first action nan"].mean() > 0.5:
+            return True
+        [action, *_] = spellings.all_named("action", self.columns.names)
+        is_float = self.columns.dtypes[action].kind == "f"
+        is_like_dreamer = bool(self.columns.names & {"discount", "is_first", "step_type"})
+        moves_at_once = (
+            is_float and "first reward zero" in marks and not marks["second action zero"].any()
+        )
+        if is_float and is_like_dreamer:
+            return bool(is_blank.mean() > 0.5)
+        return bool(is_blank.all()) and (is_like_dreamer or moves_at_once)
+
+    def _settle_ends(self, found: list[_Findings]) -> str:
+        """The words for the ends. Where flags cut some runs, an unflagged run is unfinished."""
+        reasons = list(dict.fromkeys(x.cuts.reason for x in found if x.cuts.reason))[:3]
+        if not self._is_settled and any(reason.startswith("at each") for reason in reasons):
+            for x in found:
+                x.cuts.complete = x.cuts.complete if x.cuts.reason else x.is_flagged
+        if len(found) > 1 or found[0].run.group:
+            reasons.append(f"with each {found[0].run.unit}")
+        return " or ".join(reasons) or "with the source"
+
+
+_PADDING = ends_at([readings.ZEROS], "the rows of zeros are padding")
+
+
+def _cutting(findings: _Findings) -> list[str]:
+    """The columns that, as `ends`, cut a run as its evidence did."""
+    named = [name for name in findings.forms if repr(name) in findings.cuts.reason]
+    return named or findings.cuts.spent

@@ -1,8 +1,9 @@
 """Episodes from named arrays or table columns: in one file, or in many files or folders."""
 
 import io
-import logging
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,27 +11,24 @@ import pyarrow as pa
 
 from trajstore._arrays import run_starts
 from trajstore._checksums import crc32c
+from trajstore._columns.schema import ancestors
+from trajstore._columns.values import StoredValues
 from trajstore._convert import convention, flat
-from trajstore._convert.named import file_kinds, records, resets, runs, spellings
-from trajstore._convert.named.boundaries import Cuts
-from trajstore._convert.named.bundle import Bundle, LazyRows
-from trajstore._convert.named.division import Division
-from trajstore._convert.named.layout import SourceLayout
+from trajstore._convert.named import file_kinds, readings, shares, spare_rows, spellings
+from trajstore._convert.named.division import CutRun, Division
+from trajstore._convert.named.evidence import anchor
+from trajstore._convert.named.runs import Runs
+from trajstore._convert.named.shares import Share
 from trajstore._convert.reader import (
+    HDF5_SUFFIXES,
     Choices,
-    EmptyEpisodeError,
+    Leaf,
     OpenFiles,
     Reader,
     SourceRecord,
     files_in,
-    read_errors,
 )
 from trajstore._storage.location import Location
-from trajstore.errors import Error
-
-_PROBED_EPISODES = 8
-
-logger = logging.getLogger("trajstore")
 
 
 class Named(Reader):
@@ -40,124 +38,146 @@ class Named(Reader):
 
     def __init__(self, location: Location, choices: Choices, table: Any = None) -> None:
         super().__init__(location, choices)
-        self._layout = layout = SourceLayout(location, choices, self._is_file_an_episode, table)
-        self._shifts: resets.Shifts = {}
-        self._has_told_of_infos = False
+        self._runs = Runs(location, choices, table)
+
+        def divide(runs: Runs) -> Division:
+            return Division(runs, self._is_file_an_episode)
+
+        try:
+            self._division = division = divide(self._runs)
+        except readings.Unclear as unclear:
+            raise readings.refusal(
+                unclear, choices, lambda other: divide(self._runs.under(other)).lengths
+            ) from None
+        self.count, self.ends = len(division.heads), division.ends
+        self.decisions, self.left_out = division.decisions, division.left_out
         with closing(OpenFiles()) as files:
-            layout.find_runs(files)
-            self._division = Division(layout, files)
-            self.ends = self._division.ends
-            self.count = int(self._division.firsts[-1])
-            first = layout.bundle(layout.runs[0], files)
-            self._shifts = self._found_shifts(files)
-        self.left_out |= layout.cameras.left_out() if layout.cameras else {}
-        spelled = self._spelled(first)
+            first = self._runs.bundle(division.runs[0].run, files)
+        unread = {}
+        # imitation pickles each step's `infos`, in files that are otherwise plain.
+        if "indices" in first.columns and getattr(first.columns.get("infos"), "is_pickle", False):
+            unread["infos"] = "it is a pickle, which can run code"
+        if division.lacks_finals:
+            why = "it repeats the observations, and lacks the final one of an episode"
+            unread |= dict.fromkeys(spellings.next_paths(first.columns).values(), why)
+        self._unread = set(unread)
+        self.left_out |= unread | (self._runs.cameras.left_out() if self._runs.cameras else {})
+        spelled = shares.store_names(list(first.columns))
         standard = convention.standard_names(spelled.values())
-        labelled = {standard[spelled[name]]: labels for name, labels in first.names.items()}
+        labelled = {
+            standard[spelled[name]]: x for name, x in first.names.items() if name in spelled
+        }
         self.metadata = {"names": labelled} if labelled else {}
 
-    def _found_shifts(self, files: OpenFiles) -> resets.Shifts:
-        """Those on which the first episodes agree."""
-        found: list[resets.Shifts] = []
-        for number in range(min(self.count, _PROBED_EPISODES)):
-            try:
-                with read_errors(self.file(number)):
-                    leaves = self.record(number, files).leaves
-                    if "action" in leaves and len(leaves["action"].load()) < 2:
-                        continue
-                    found.append(resets.shifts(leaves))
-            except Error:
-                continue  # It is reported in its turn.
-            if not found[-1] or found[-1] != found[0]:
-                return {}
-        if not found:
-            return {}
-        logger.warning(
-            "Each episode of %s has a row without an action. Its other rows are the steps, and "
-            "its last observation is the final one.",
-            self.location,
-        )
-        return found[0]
-
     def file(self, number: int) -> Location:
-        return self._layout.runs[self._division.run_of(number)].location
+        return self._division.pieces_of(number)[0][0].run.location
 
     def files_of(self, number: int) -> list[Location]:
         """A run's files count for its first episode. Other things may lie in a run's folder."""
-        at = self._division.run_of(number)
-        location = self._layout.runs[at].location
-        if number != self._division.firsts[at]:
-            return []
-        if self._layout.are_shards:
-            return self._layout.locations
-        if location.name.lower().endswith(file_kinds.SUFFIXES):
-            return [location]
-        return files_in(location, *file_kinds.SUFFIXES, ".json")
+        found: list[Location] = []
+        for piece, position in self._division.pieces_of(number):
+            if position == 0:
+                found += self._runs.shards or _files_at(piece.run.location)
+        return found
 
     def parts(self) -> list[int]:
         """A file's episodes are read fastest in order, unless it is one that can seek."""
-        if self._layout.is_hdf5:
+        division = self._division
+        if self._runs.locations[0].name.endswith(HDF5_SUFFIXES):
             return list(range(self.count))
-        paths = np.array([run.location.path for run in self._layout.runs], dtype=object)
-        return list(self._division.firsts[run_starts(paths)].tolist())
+        paths = np.array([x.run.location.path for x in division.runs], dtype=object)
+        runs = division.firsts.searchsorted(division.heads, "right") - 1
+        return list(run_starts(paths[runs]).tolist())
 
     def record(self, number: int, files: OpenFiles) -> SourceRecord:
-        at = self._division.run_of(number)
-        position = number - int(self._division.firsts[at])
-        run = self._layout.runs[at]
-        bundle = self._layout.bundle(run, files)
-        count = len(runs.anchor(bundle)) if bundle.columns else 0
-        if not count:
-            raise ValueError("it has no steps")
-        cuts = self._division.cuts_of(at, files)
-        rows = cuts.rows_of(position)
-
-        attrs = self._origin(run.location) | bundle.attrs
-        columns = self._wanted_columns(bundle, cuts)
-        if cuts.labels:
-            label = columns.pop(cuts.labels).read(rows[0], rows[0] + 1)
-            attrs[cuts.labels.lstrip("_")] = np.ravel(label)[0]
-        leaves, own_attrs = records.shares(columns, count, cuts, position)
+        pieces = self._division.pieces_of(number)
+        piece, position = pieces[0]
+        cuts, bundle = piece.cuts, self._runs.bundle(piece.run, files)
+        count = len(anchor(bundle))
+        attrs = self._origin(piece.run.location) | bundle.attrs
+        has_reset_row = cuts.final_rows is not None and cuts.final_rows[position] >= 0
+        uncopied = _observations_without_copy(list(bundle.columns)) if has_reset_row else []
+        leaves = {}
+        for name, rows in bundle.columns.items():
+            if name in cuts.spent or self._is_left_out(name):
+                continue
+            if name == cuts.labels:
+                row = int(cuts.rows_of(position)[0])
+                attrs[name.lstrip("_")] = np.ravel(rows.read(row, row + 1))[0]
+            elif name in self._division.columns.attributes:
+                is_for_each = len(rows) == len(cuts.stops) > 1
+                attrs[name] = rows.read(position, position + 1)[0] if is_for_each else rows.whole()
+            else:
+                has_final = (
+                    name in uncopied or shares.share_of(name, rows, count, cuts) is Share.WITH_FINAL
+                )
+                leaves[name] = Leaf(partial(self._load, pieces, name, has_final, files), has_final)
         leaves = convention.pair_with_next(leaves, spellings.next_paths(leaves))
 
-        spelled = self._spelled(bundle)
+        spelled = shares.store_names(list(bundle.columns))
         left_out = bundle.columns.keys() - leaves.keys()
         origins = {spelled[name]: name for name in leaves}
         leaves = {spelled[name]: leaf for name, leaf in leaves.items()}
-        if self._shifts and len(rows) < 2:
-            raise EmptyEpisodeError("it has an observation, but no step")
-        if self._shifts:
-            leaves = resets.aligned(leaves, self._shifts)
-        return SourceRecord(
-            leaves, attrs | own_attrs, bool(cuts.complete[position]), origins, left_out
-        )
+        if self._division.shifts:
+            leaves = spare_rows.shifted(leaves, self._division.shifts)
+        last, last_position = pieces[-1]
+        complete = bool(last.cuts.complete[last_position])
+        return SourceRecord(leaves, attrs, complete, origins, left_out)
+
+    def _is_left_out(self, name: str) -> bool:
+        return not self._unread.isdisjoint([name, *ancestors(name)])
+
+    def _load(
+        self, pieces: list[tuple[CutRun, int]], name: str, has_final: bool, files: OpenFiles
+    ) -> Any:
+        parts = []
+        for piece, position in pieces:
+            cuts, rows = piece.cuts, piece.cuts.rows_of(position)
+            if has_final and cuts.final_rows is not None:
+                rows = np.append(rows, cuts.final_rows[position])
+            elif has_final:  # Each earlier episode of the run has a row more too.
+                is_last = piece is pieces[-1][0]
+                rows = np.arange(rows[0], rows[-1] + 1 + is_last) + position
+            parts.append(self._runs.bundle(piece.run, files).columns[name].take(rows))
+        return _joined(parts, self._division.columns.dtypes.get(name))
 
     def _origin(self, location: Location) -> dict[str, Any]:
         """The attribute that names an episode's file or folder, where that tells something."""
-        is_one_of_many = len(self._layout.locations) > 1 and not self._layout.are_shards
-        if not is_one_of_many:
+        if len(self._runs.locations) == 1:
             return {}
         return {"folder" if location.is_folder() else "file": location.name}
 
-    def _wanted_columns(self, bundle: Bundle, cuts: Cuts) -> dict[str, LazyRows]:
-        columns = {name: rows for name, rows in bundle.columns.items() if name not in cuts.spent}
-        # imitation pickles each step's `infos`, in files that are otherwise plain.
-        if "indices" in cuts.spent and "infos" in columns and columns["infos"].is_pickle:
-            infos = columns.pop("infos")
-            if not self._has_told_of_infos:
-                self._has_told_of_infos = True
-                logger.warning("Leaving out %s, since a pickle can run code.", infos.label)
-        return columns
 
-    def _spelled(self, bundle: Bundle) -> dict[str, str]:
-        """The store's name for each column."""
-        roots = {name.partition("/")[0] for name in bundle.columns}
-        renamed = {}
-        for role in spellings.RENAMED:
-            names = spellings.all_named(role, roots)
-            if names and role not in roots:
-                renamed[names[0]] = role
-        return convention.apply_renames(bundle.columns, renamed, None)
+def _files_at(location: Location) -> list[Location]:
+    if location.name.lower().endswith(file_kinds.SUFFIXES):
+        return [location]
+    return files_in(location, *file_kinds.SUFFIXES, ".json")
+
+
+def _observations_without_copy(names: list[str]) -> list[str]:
+    """A copy of the next observations gives the final ones by itself."""
+    roots = {name.partition("/")[0] for name in names}
+    uncopied = set(spellings.all_named("observation", roots)) - spellings.next_paths(names).keys()
+    return [name for name in names if name.partition("/")[0] in uncopied]
+
+
+def _joined(parts: list[Any], dtype: np.dtype[Any] | None) -> Any:
+    """The rows of an episode's pieces. Numbers are widened to `dtype`, where none changes."""
+    rows = parts[0]
+    if len(parts) > 1 and isinstance(rows, StoredValues):
+        rows = replace(rows, rows=np.concatenate([part.rows for part in parts]))
+    elif len(parts) > 1:
+        are_arrays = all(isinstance(part, np.ndarray) for part in parts)
+        rows = np.concatenate(parts) if are_arrays else [row for part in parts for row in part]
+    if (
+        isinstance(rows, np.ndarray)
+        and dtype is not None
+        and dtype.kind in "iuf"
+        and rows.dtype != dtype
+    ):
+        widened = rows.astype(dtype)
+        return widened if np.array_equal(widened.astype(rows.dtype), rows, True) else rows
+    return rows
 
 
 class FileAnEpisode(Named):

@@ -1,219 +1,206 @@
-"""Finds the runs in a bundle that has a row for each episode or environment, and not each step."""
+"""Finds the runs of steps in a source: its files, their groups, or the lanes along an axis."""
 
-from collections import Counter
+import re
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+from trajstore._convert import convention, hdf5
+from trajstore._convert.named import axes, file_kinds, readings, spellings, tables
+from trajstore._convert.named.bundle import Bundle, LazyRows
+from trajstore._convert.named.evidence import anchor
+from trajstore._convert.named.readings import Reading, Unclear
+from trajstore._convert.reader import Choices, OpenFiles, read_errors
+from trajstore._storage.location import Location
+from trajstore.errors import MissingFileError
 
-from trajstore._arrays import Bools
-from trajstore._convert.named import padding, spellings
-from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, LazyRows
-from trajstore._convert.named.ordering import observation_pair, same_rows
-from trajstore._display import keyword, python_or_shell
-from trajstore.errors import ArgumentError
-
-AXES = {"axis0": 0, "axis1": 1}
-"""The values of `episode_by` that say along which axis the episodes or environments lie."""
-
-_SMOOTHER = 2
-_PROBED = 16
-_FEW_STEPS = 10
-_CHANNELS = (1, 3, 4)
+_SHARD = re.compile("part-[0-9]|[0-9]-of-[0-9]")
+_EPISODE = re.compile(r"(^|[^a-z])(ep|episode|traj|trajectory|demo)[-_ ]?[0-9]", re.I)
+_NOT_JSON = tuple(suffix for suffix in file_kinds.SUFFIXES if suffix not in tables.JSON_SUFFIXES)
+_KINDS = (hdf5.SUFFIXES, (".npz",), _NOT_JSON, tables.JSON_SUFFIXES + tables.PLAIN_JSON)
+"""Of a folder's files, only those of the first kind that it has are read."""
 
 
-def anchor(bundle: Bundle) -> LazyRows:
-    """A column that has just one row for each step, or else the first of the usual length."""
-    for role in ("action", "reward"):
-        if name := spellings.first_under(role, bundle.columns):
-            return bundle.columns[name]
-    if "steps" in bundle.columns:
-        return bundle.columns["steps"]
-    counts = Counter(map(len, bundle.columns.values()))
-    usual = max(counts, key=lambda length: (counts[length], length))
-    return next(rows for rows in bundle.columns.values() if len(rows) in (usual - 1, usual))
+class Run(NamedTuple):
+    """Where a series of steps lies."""
+
+    location: Location
+    group: str | None = None
+    lane: tuple[int, int] | None = None
+    """An axis, and a position along it."""
+    window: tuple[int, int] | None = None
+    """The rows that are no padding."""
+
+    @property
+    def unit(self) -> str:
+        if self.lane:
+            return "environment" if self.lane[0] else "row"
+        return "group" if self.group else "file or folder"
+
+    @property
+    def is_named_an_episode(self) -> bool:
+        is_numbered = re.fullmatch("((run|rollout)[-_ ]?)?[0-9]+", self.group or "")
+        return not self.lane and bool(
+            is_numbered or _EPISODE.search(self.group or self.location.name)
+        )
+
+    def __str__(self) -> str:
+        part = self.lane[1] if self.lane else self.group
+        return str(self.location) if part is None else f"{self.unit} {part!r} of {self.location}"
 
 
-def lane_axis(bundle: Bundle, source: object) -> int | None:
-    """The axis along which its runs lie. None if it has a row for each step."""
-    if _is_lone_block(bundle):
-        raise _question(source)
-    if not _has_two_axes(bundle):
-        return None
-    if anchor(bundle).inner is not None:
-        return 0
-    time = _time_axis(bundle)
-    if time is not None:
-        return 1 - time
-    smooth = _smoother_axis(bundle)
-    if smooth == 1 or (smooth is None and _may_be_episodes(bundle)):
-        return 0
-    raise _question(source)
+class Runs:
+    """Opens a source's runs. `table` is an Arrow table, for a source in memory."""
 
+    def __init__(self, location: Location, choices: Choices, table: Any = None) -> None:
+        self.location, self.choices = location, choices
+        self.left_out: dict[str, str] = {}
+        self.decisions: dict[str, None] = {}
+        self._table, self._parsed = table, tables.Parsed()
+        self._axis: int | None = None
+        self.locations = [location] if table is not None else self._locations()
+        self.cameras = None
+        if table is None:
+            self.cameras = file_kinds.cameras_of(choices.root or location, self.locations[0])
+        self._are_tables = self.locations[0].name.lower().endswith(
+            tables.SUFFIXES + tables.PLAIN_JSON
+        ) or bool(table is None and tables.shards_in(location))
+        self.shards: list[Location] = []
+        name = self.locations[0].name
+        if len(self.locations) > 1 and self._are_tables and _SHARD.search(name):
+            self.shards, self.locations = self.locations, [location]
 
-def _question(source: object) -> ArgumentError:
-    return ArgumentError(
-        f"the arrays of {source} do not show which of their axes is time. Pass "
-        f"{keyword('episode_by', 'axis1')} if they are [steps, environments], "
-        f"{keyword('episode_by', 'axis0')} if they are [episodes, steps], or "
-        f"{python_or_shell('ends=[]', '--ends none')} if they are one episode"
-    )
+    def under(self, choices: Choices) -> "Runs":
+        """The same source, to be read in another way. Text is not parsed again."""
+        other = Runs(self.location, choices, self._table)
+        other._parsed = self._parsed
+        return other
 
+    def _locations(self) -> list[Location]:
+        """The files, or the folders, that each hold some of the steps."""
+        location = self.location
+        if tables.shards_in(location):
+            return [location]
+        if not (files := file_kinds.data_files(location)):
+            if folders := file_kinds.episode_folders(location):
+                return folders
+            raise MissingFileError(f"{location} has no file of named arrays, and no table")
+        # A table of scores often lies beside the files of the episodes.
+        kinds = ([x for x in files if x.name.lower().endswith(kind)] for kind in _KINDS)
+        taken = next(filter(None, kinds))
+        are_numbered = len({re.sub("[0-9]+", "0", x.name) for x in taken}) == 1 < len(taken)
+        if all(file.name.endswith(".npy") for file in taken) and not are_numbered:
+            return [location]  # Each file is a column.
+        others = sorted({file.name for file in files} - {file.name for file in taken})
+        self.left_out |= dict.fromkeys(others, f"it is of another kind than {taken[0].name}")
+        return taken
 
-def sure_lane_axis(bundle: Bundle) -> int | None:
-    """For one of many files, each of which may also be an episode of several agents."""
-    if not _has_two_axes(bundle):
-        return None
-    time = _time_axis(bundle)
-    if time == 1 or (time is None and _smoother_axis(bundle) == 1):
-        return 0
-    return 1 if _begins_again(bundle) else None
+    def runs_in(self, location: Location, files: OpenFiles, is_one_run: bool) -> list[Run]:
+        held = self._held(location, files)
+        self.left_out |= held.left_out
+        self.decisions |= dict.fromkeys(held.decisions)
+        if held.groups and not (held.columns and (is_one_run or self._are_agents(held, location))):
+            return [Run(location, group) for group in held.groups]
+        if not held.columns or is_one_run:
+            return [Run(location)]
+        whole = _renamed(held, self.choices, None)
+        if self._axis is None or not axes.has_two_axes(whole):
+            self._axis, why = axes.lane_axis(whole, self.choices, location, len(self.locations))
+            if self._axis is None:
+                return [Run(location)]
+            what = "environments" if self._axis else "episodes"
+            self.decisions[f"The {what} lie along axis {self._axis}, since {why}."] = None
+        count = axes.main_column(whole).shape[self._axis]
+        return [Run(location, lane=(self._axis, position)) for position in range(count)]
 
+    def _are_agents(self, held: Bundle, location: Location) -> bool:
+        """For a few numbered arrays. Only episodes differ in length, and agents share columns."""
+        choices = self.choices
+        members = [group() for group in held.groups.values()]
+        lengths = {len(anchor(member)) for member in members if member.columns}
+        is_counted = bool(spellings.all_named("count", held.attrs))
+        if choices.episode_by == readings.GROUPS or len(lengths) > 1 or is_counted:
+            return False
+        in_all = sum(len(x) in lengths for x in held.columns.values())
+        in_members = sum(len(x) in lengths for member in members for x in member.columns.values())
+        if in_all > in_members or choices.ends is not None or choices.episode_by is not None:
+            return True
+        raise Unclear(
+            f"the numbered arrays of {location} are equally long",
+            [
+                Reading({"episode_by": readings.GROUPS}, "each number is an episode"),
+                readings.ends_at([], "they are the agents of one"),
+            ],
+        )
 
-def _begins_again(bundle: Bundle) -> bool:
-    """Whether the flags show more than one episode along the first axis."""
-    is_end = _flags(bundle, spellings.END_FLAGS)
-    return bool((is_end[:-1] & ~is_end[1:]).any() or _flags(bundle, ("first",))[1:].any())
+    def bundle(self, run: Run, files: OpenFiles) -> Bundle:
+        """A run's columns, under the names that the user gives them."""
+        with read_errors(run.location):
+            return files.get("run", run, partial(self._made, run, files))
 
+    def has_lists(self, run: Run, files: OpenFiles) -> bool:
+        """Whether a lane is a list of its own length, and so has no padding."""
+        held = self._held(run.location, files)
+        return bool(axes.list_of_steps(held)) or anchor(held).is_ragged
 
-def _is_lone_block(bundle: Bundle) -> bool:
-    """Whether all it has is one array of three or more axes, which are not those of a video."""
-    rows = anchor(bundle)
-    if len(bundle.columns) > 1 or len(rows.shape) < 3 or rows.inner is not None:
-        return False
-    return not (rows.dtype == np.uint8 and len(rows.shape) == 4 and rows.shape[3] in _CHANNELS)
-
-
-def _flags(bundle: Bundle, roles: tuple[str, ...]) -> Bools:
-    """Over both axes, whether any flag with one of these roles is set."""
-    shape = anchor(bundle).shape[:2]
-    is_set = np.zeros(shape, bool)
-    for name in spellings.all_of(roles, bundle.columns):
-        rows = bundle.columns[name]
-        if rows.shape[:2] == shape and rows.dtype.kind in "biuf":
-            values = np.nan_to_num(rows.whole()).reshape(*shape, -1)
-            is_set |= values.any(axis=2) != spellings.is_inverted(name)
-    return is_set
-
-
-def _may_be_episodes(bundle: Bundle) -> bool:
-    """Episodes end once each, and are seldom both many and only a few steps long."""
-    count, length = anchor(bundle).shape[:2]
-    is_end = _flags(bundle, spellings.END_FLAGS)
-    if is_end.any():
-        return bool(is_end.any(axis=1).mean() > 0.5 or count < length)
-    return length >= _FEW_STEPS or count < 2 * length
-
-
-def _has_two_axes(bundle: Bundle) -> bool:
-    columns, main = bundle.columns, anchor(bundle)
-    if "steps" in columns and columns["steps"].inner:  # A list of records, as RLDS has it.
-        return True
-    if len(main.shape) < 2:
-        return False
-    observation = spellings.first_under("observation", columns)
-    observed_shape = columns[observation].shape if observation else ()
-    has_finals = observed_shape[1:2] == (main.shape[1] + 1,)
-    is_deep = len(observed_shape) > 2
-    if main.inner and has_finals and is_deep:
-        return True
-    if not main.is_ragged and _divides_rows(bundle):
-        return False
-    for name in spellings.all_of(("reward", *spellings.END_FLAGS), columns):
-        rows = columns[name]
-        if len(rows) == len(main):
-            if len(rows.shape) == 1:
-                return False
-            return rows.is_ragged or 1 < rows.shape[1] == main.shape[1]
-    # Without a reward or a flag, only the shapes of the other columns can tell.
-    wide = [rows for rows in columns.values() if len(rows.shape) > 1]
-    are_alike = all(rows.shape[1] - main.shape[1] in (0, 1) for rows in wide)
-    is_discrete = is_deep and main.dtype.kind in "iu" and len(wide) == len(columns)
-    has_steps = main.is_ragged or len(main.shape) > 2 or is_discrete
-    has_step_columns = spellings.all_of(("counter", "first"), columns)
-    return len(wide) > 1 and are_alike and has_steps and not has_step_columns
-
-
-def _divides_rows(bundle: Bundle) -> bool:
-    """Whether some column tells of episodes along the first axis, so that its rows are steps."""
-    count = len(anchor(bundle))
-    narrow = {name: rows for name, rows in bundle.columns.items() if rows.is_scalar}
-    listed = spellings.all_of(("splits", "lengths"), narrow)
-    if any(len(narrow[name]) < count for name in listed):
-        return True
-    narrow = {name: rows for name, rows in narrow.items() if len(rows) == count}
-    for name in spellings.all_named("episode", narrow):
-        return len(np.unique(narrow[name].whole())) < count
-    flags = spellings.all_of(("first", *spellings.END_FLAGS), narrow)
-    return any(0 < narrow[name].flags(name).mean() < 1 / 3 for name in flags)
-
-
-def _time_axis(bundle: Bundle) -> int | None:
-    """What the data shows for certain, if it does."""
-    columns, main = bundle.columns, anchor(bundle)
-    if pair := observation_pair(columns):
-        now, later = (np.asarray(rows.read(0, min(len(rows), _PROBED))) for rows in pair)
-        shares = []
-        for axis in (0, 1):
-            following = np.moveaxis(now, axis, 0)[1:].reshape(-1, *now.shape[2:])
-            copies = np.moveaxis(later, axis, 0)[:-1].reshape(following.shape)
-            shares.append(same_rows(following, copies).mean() if len(copies) else 0)
-        if abs(shares[0] - shares[1]) > 0.25:
-            return int(shares[1] > shares[0])
-    for name, rows in columns.items():
-        if rows.shape[:2] == (len(main) + 1, main.shape[1]):
-            return 0
-        if rows.shape[:2] == (len(main), main.shape[1] + 1):
-            return 1
-        is_of_episodes = name.startswith("episode") or spellings.all_named("lengths", [name])
-        if rows.shape == (len(main),) and is_of_episodes:
-            return 1
-    for roles, edge in ((spellings.END_FLAGS, -1), (("first",), 0)):
-        is_set = _flags(bundle, roles)
-        if is_set[edge].all() != is_set[:, edge].all():
-            return int(is_set[:, edge].all())
-    return None
-
-
-def _smoother_axis(bundle: Bundle) -> int | None:
-    """That along which the observations change far less than along the other."""
-    name = spellings.first_under("observation", bundle.columns)
-    rows = bundle.columns[name] if name else anchor(bundle)
-    if rows.dtype.kind not in "iuf" or len(rows.shape) < 2 or min(rows.shape[:2]) < 2:
-        return None
-    values = np.nan_to_num(np.asarray(rows.read(0, min(len(rows), _PROBED)), np.float64))
-    changes = [np.abs(np.diff(values, axis=axis)).mean() for axis in (0, 1)]
-    if not changes[1]:  # Agents may all see the same.
-        return None
-    return int(np.argmin(changes)) if _SMOOTHER * min(changes) < max(changes) else None
-
-
-def lane(bundle: Bundle, axis: int, number: int) -> Bundle:
-    """One run. A column that has a single value for it becomes an attribute."""
-    run = Bundle(attrs=dict(bundle.attrs), names=bundle.names)
-    count = anchor(bundle).shape[axis]
-    for name, rows in bundle.columns.items():
-        if rows.inner is not None:
-            items = rows.inner(number).items()
-            run.columns |= {path.removeprefix("steps/"): column for path, column in items}
-        elif len(rows) == count and rows.is_scalar and spellings.all_named("lengths", [name]):
-            run.attrs[name] = np.ravel(rows.whole())[number]
-        elif len(rows.shape) > 1 and rows.shape[axis] == count:
-            shape = (rows.shape[1 - axis], *rows.shape[2:])
-            between = partial(_of_lane, rows, axis, number)
-            run.columns[name] = replace(rows, shape=shape, between=between, _whole=None)
-        elif len(rows) == count and not rows.is_pickle:
-            values = rows.read(number, number + 1)
-            decoded = values.load(name) if hasattr(values, "load") else values
-            run.attrs[name] = decoded[0]
+    def _made(self, run: Run, files: OpenFiles) -> Bundle:
+        bundle = self._held(run.location, files)
+        if run.group is not None:
+            bundle = bundle.groups[run.group]()
+            self.decisions |= dict.fromkeys(bundle.decisions)
+        if run.lane:
+            # A list of steps shows its columns only in a lane, so those are renamed afterwards.
+            names = set(bundle.columns)
+            bundle = axes.lane(_renamed(bundle, self.choices, None), *run.lane)
+            later = {
+                old: new
+                for old, new in self.choices.rename.items()
+                if not any(f"{name}/".startswith(f"{old}/") for name in names)
+            }
+            bundle = _renamed(bundle, replace(self.choices, rename=later), run.location)
         else:
-            run.columns[name] = rows
-    return run if anchor(bundle).is_ragged else padding.removed(run, len(anchor(run)))
+            bundle = _renamed(bundle, self.choices, run.location)
+        if self._table is None and not self._are_tables:
+            bundle.columns = dict(sorted(bundle.columns.items(), key=lambda x: _rank(x[0])))
+        if run.window:
+            bundle.columns = _within(bundle, *run.window)
+        return bundle
+
+    def _held(self, location: Location, files: OpenFiles) -> Bundle:
+        with read_errors(location):
+            return files.get("bundle", location, partial(self._opened, location))
+
+    def _opened(self, location: Location) -> Bundle:
+        if self.cameras is None:
+            return tables.of_table(str(location), self._table)
+        if self.shards:
+            return self.cameras.add_to(tables.opened(self.shards, self._parsed), location)
+        array_name = "observation" if len(self.locations) > 1 else None
+        bundle = file_kinds.opened(location, self.choices, self._parsed, array_name)
+        return self.cameras.add_to(bundle, location)
 
 
-def _of_lane(rows: LazyRows, axis: int, number: int, start: int, stop: int) -> Any:
-    if axis == 0:
-        return rows.read(number, number + 1)[0][start:stop]
-    steps = rows.whole()[start:stop] if rows.nbytes <= KEPT_BYTES else rows.read(start, stop)
-    return steps[:, number]
+def _rank(name: str) -> tuple[list[bool], str]:
+    """HDF5 keeps no order of arrays, so all kinds of file get this one. Tables keep their own."""
+    return [not spellings.first_under(role, [name]) for role in spellings.RENAMED], name
+
+
+def _renamed(bundle: Bundle, choices: Choices, source: object) -> Bundle:
+    asked = choices.rename.items()
+    paths = {old: "action" if new == readings.LATE_ACTION else new for old, new in asked}
+    names = convention.apply_renames(bundle.columns, paths, source)
+    columns = {names[name]: rows for name, rows in bundle.columns.items()}
+    labels = {names.get(name, name): found for name, found in bundle.names.items()}
+    return Bundle(columns, bundle.attrs, names=labels)
+
+
+def _within(bundle: Bundle, start: int, stop: int) -> dict[str, LazyRows]:
+    def between(rows: LazyRows, first: int, end: int) -> Any:
+        return rows.read(start + first, start + end)
+
+    columns, full = dict(bundle.columns), len(anchor(bundle))
+    for name, rows in bundle.columns.items():
+        if len(rows) in (full, full + 1):
+            shape = (stop - start + len(rows) - full, *rows.shape[1:])
+            columns[name] = replace(rows, shape=shape, between=partial(between, rows), _whole=None)
+    return columns

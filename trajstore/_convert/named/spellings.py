@@ -39,10 +39,9 @@ END_FLAGS = ("terminated", "truncated", "done", "going_on")
 RENAMED = ("observation", "action", "reward", "terminated", "truncated")
 """The roles whose columns get the role's name in a store."""
 
-D4RL_FLAGS = ("terminals", "timeouts")
 LIKE_AN_EPISODE = re.compile(
     "(ep|episode|run|traj|trajectory|trial|rollout|demo|game|match|attempt|sequence|session)"
-    "[-_ ]?(id|idx|index|no|nr|num|number|name)?",
+    "[-_ ]?(id|idx|index|no|nr|num|number|name)?s?",
     re.I,
 )
 """Names that cut nothing by themselves, but make a column that looks like a label a likely one."""
@@ -61,6 +60,7 @@ def all_of(roles: Collection[str], names: Collection[str]) -> list[str]:
 
 def is_inverted(name: str) -> bool:
     """Whether a flag of that name marks a step with a 0, as dm_env's `step_type` does the first."""
+    name = name.rpartition("/")[2]
     return name == "step_type" or bool(all_of(("going_on", "mask"), [name]))
 
 

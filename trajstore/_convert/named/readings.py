@@ -1,0 +1,98 @@
+"""The refusal of a source that can be read in several ways. Each is tried before it is named."""
+
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from trajstore._arrays import Ints
+from trajstore._convert.reader import Choices
+from trajstore._display import python_or_shell
+from trajstore.errors import ArgumentError, Error
+
+AXES = {"axis0": 0, "axis1": 1}
+"""The values of `episode_by` that say along which axis the episodes or environments lie."""
+GROUPS = "group"
+"""The value of `episode_by` that says that numbered arrays are episodes, and not agents."""
+ZEROS = "zeros"
+"""The word in `ends` that says that rows of zeros around the steps are padding."""
+AUTORESET = "autoreset"
+"""The word in `ends` that says that the row after each end is a reset."""
+LATE_ACTION = "previous_action"
+"""The name in `rename` that says that an action led to the observation beside it."""
+
+_MAX_QUESTIONS = 3
+_MAX_READINGS = 12
+_SHOWN_LENGTHS = 5
+
+
+class Reading(NamedTuple):
+    options: dict[str, Any]
+    """Keywords of `import_dataset`."""
+    meaning: str
+    """It follows the word "if"."""
+
+
+class Unclear(ArgumentError):
+    """Evidence lacks or conflicts. `readings` are those worth trying, the likeliest first."""
+
+    def __init__(self, cause: str, readings: Iterable[Reading]) -> None:
+        super().__init__(cause)
+        self.readings = list(readings)
+
+
+def ends_at(ends: Iterable[str | int], meaning: str) -> Reading:
+    return Reading({"ends": tuple(ends)}, meaning)
+
+
+def refusal(
+    unclear: Unclear, choices: Choices, lengths_under: Callable[[Choices], Ints]
+) -> ArgumentError:
+    """`lengths_under` plans the source with other choices, and gives its episodes' lengths."""
+
+    def lines(readings: list[Reading], answers: int) -> Iterator[str]:
+        unique = {repr(reading.options): reading for reading in reversed(readings)}
+        for reading in [x for x in readings if x is unique[repr(x.options)]][:_MAX_READINGS]:
+            try:
+                lengths = lengths_under(replace(choices, **reading.options))
+            except Unclear as further:
+                if answers < _MAX_QUESTIONS:
+                    yield from lines([_both(reading, x) for x in further.readings], answers + 1)
+            except Error:
+                continue  # The reading does not fit.
+            else:
+                yield f"  Pass {_keywords(reading)} if {reading.meaning}: {_episodes(lengths)}."
+
+    given = Reading({"ends": choices.ends, "rename": choices.rename}, "")
+    listed = lines([_both(given, reading) for reading in unclear.readings], 1)
+    otherwise = "For any other layout, give its episodes to store.extend()"
+    return ArgumentError("\n".join([f"{unclear}.", *listed, otherwise]))
+
+
+def _both(first: Reading, second: Reading) -> Reading:
+    """A reading that answers two questions."""
+    options = {key: value for key, value in first.options.items() if value} | second.options
+    if first.options.get("ends") and "ends" in second.options:
+        options["ends"] = tuple(dict.fromkeys(first.options["ends"] + second.options["ends"]))
+    if "rename" in second.options:
+        options["rename"] = {**first.options.get("rename", {}), **second.options["rename"]}
+    return Reading(options, ", and ".join(filter(None, [first.meaning, second.meaning])))
+
+
+def _keywords(reading: Reading) -> str:
+    python, shell = [], []
+    for name, value in reading.options.items():
+        words = [value]
+        if name == "ends":
+            words, value = list(value) or ["none"], value[0] if len(value) == 1 else list(value)
+        elif name == "rename":
+            words = [f"{old}={new}" for old, new in value.items()]
+        python.append(f"{name}={value!r}")
+        shell += [f"--{name.replace('_', '-')}", *map(str, words)]
+    return python_or_shell(", ".join(python), shlex.join(shell))
+
+
+def _episodes(lengths: Ints) -> str:
+    shown = ", ".join(map(str, lengths[:_SHOWN_LENGTHS]))
+    more = ", ..." if len(lengths) > _SHOWN_LENGTHS else ""
+    return f"{len(lengths):,} episode{'s' * (len(lengths) != 1)} of {shown}{more} steps"

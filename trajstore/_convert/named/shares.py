@@ -1,0 +1,145 @@
+"""What each column is to an episode: its steps, those and a final value, or an attribute."""
+
+import math
+from collections import Counter
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trajstore._columns.schema import is_under
+from trajstore._convert import convention
+from trajstore._convert.named import spellings
+from trajstore._convert.named.bundle import MAX_ATTRIBUTE_SIZE, LazyRows
+from trajstore._convert.named.cuts import Cuts
+from trajstore._convert.named.evidence import Steps
+from trajstore._convert.reader import Choices
+from trajstore._display import keyword
+from trajstore.errors import CorruptionError
+
+
+class Share(Enum):
+    STEPS = auto()
+    WITH_FINAL = auto()
+    """A row more for each episode."""
+    ATTRIBUTE = auto()
+    UNFIT = auto()
+
+
+class Form(NamedTuple):
+    share: Share
+    row_shape: tuple[int, ...] | None
+    """None for a table's lists, which may vary."""
+    dtype: np.dtype[Any]
+    size: str
+    """Its rows beside the run's steps, in words."""
+
+
+def forms_of(steps: Steps, cuts: Cuts) -> dict[str, Form]:
+    forms = {}
+    for name, rows in steps.run.columns.items():
+        share = Share.ATTRIBUTE if name in cuts.spent else share_of(name, rows, steps.count, cuts)
+        size = f"{len(rows):,} rows, but there are {steps.count:,} steps"
+        forms[name] = Form(share, None if rows.inner else rows.shape[1:], rows.dtype, size)
+    return forms
+
+
+def share_of(name: str, rows: LazyRows, count: int, cuts: Cuts) -> Share:
+    """For a column in a run of `count` steps."""
+    extra, episodes = len(rows) - count, len(cuts.stops)
+    is_start_flag = spellings.all_named("first", [name])
+    if extra == episodes and cuts.order is None and not is_start_flag:
+        return Share.WITH_FINAL
+    # With one row more in all, that after an end is a reset, and no final value.
+    is_in_order = cuts.order is None or cuts.final_rows is not None
+    if extra == 0 or (extra == 1 and (is_in_order or is_start_flag)) or rows.is_pickle:
+        return Share.STEPS
+    size = math.prod(rows.shape[1:] if len(rows) == episodes else rows.shape)
+    has_lost_rows = len(rows) not in (0, 1, episodes) and 2 * len(rows) >= count and not rows.inner
+    is_main = any(spellings.first_under(role, [name]) for role in ("observation", "action"))
+    return Share.UNFIT if has_lost_rows or is_main or size > MAX_ATTRIBUTE_SIZE else Share.ATTRIBUTE
+
+
+def store_names(names: list[str]) -> dict[str, str]:
+    """The store's name for each column."""
+    roots = {name.partition("/")[0] for name in names}
+    renamed = {}
+    for role in spellings.RENAMED:
+        if role not in roots and (found := spellings.all_named(role, roots)):
+            renamed[found[0]] = role
+    return convention.apply_renames(names, renamed, None)
+
+
+class Columns:
+    """The columns that a source's runs have as a rule. Every episode must have the same."""
+
+    def __init__(self, all_forms: list[dict[str, Form]], choices: Choices) -> None:
+        self._choices = choices
+        seen: dict[str, Counter[Any]] = {}
+        for forms in all_forms:
+            for name, form in forms.items():
+                seen.setdefault(name, Counter())[_kind(form)] += 1
+        common = {name: x for name, x in seen.items() if 2 * x.total() >= len(all_forms)}
+        self._kinds = {name: kinds.most_common(1)[0][0] for name, kinds in common.items()}
+        # A list of one length in every run, such as a goal, may be as long as some by chance.
+        self.attributes = {
+            name
+            for name, kinds in seen.items()
+            if not spellings.all_of(("reward", *spellings.END_FLAGS), [name]) or len(kinds) == 1
+            if self._is_attribute(name, kinds, all_forms)
+        }
+        self.names = self._kinds.keys() - self.attributes
+        self.dtypes: dict[str, np.dtype[Any]] = {}
+        """For each column of steps, a dtype that holds the numbers of all runs."""
+        spelled = store_names(list(seen))
+        standard = convention.standard_names(spelled.values())
+        self._is_wanted = {name: self._wants(name, standard[spelled[name]]) for name in seen}
+        shares = [self._kinds[name][0] for name in self.names]
+        self.has_finals = Share.WITH_FINAL in shares or bool(spellings.next_paths(self.names))
+
+    @staticmethod
+    def _is_attribute(name: str, kinds: Counter[Any], all_forms: list[dict[str, Form]]) -> bool:
+        described = sum(count for kind, count in kinds.items() if kind[0] is Share.ATTRIBUTE)
+        if 2 * described > kinds.total():
+            return True
+        if len(kinds) == 1:
+            return False
+        rows = {forms[name].size.partition(" ")[0] for forms in all_forms if name in forms}
+        return len(rows) == 1 and not spellings.first_under("observation", [name])
+
+    def _wants(self, *names: str) -> bool:
+        def is_among(paths: tuple[str, ...]) -> bool:
+            spelled = [form for path in paths for form in (path, path.replace(".", "/"))]
+            return any(is_under(name, path) for name in names for path in spelled)
+
+        choices = self._choices
+        return (not choices.columns or is_among(choices.columns)) and not is_among(choices.exclude)
+
+    def admit(self, forms: dict[str, Form], run: object) -> None:
+        """Raises unless a run has the usual columns, among those that the import takes."""
+        own = {name for name, form in forms.items() if form.share is not Share.ATTRIBUTE}
+        for name in sorted((own | self.names) - self.attributes):
+            form, usual = forms.get(name), self._kinds.get(name)
+            if not self._is_wanted[name]:
+                continue
+            if form is None or usual is None:
+                fault = "is missing" if form is None else "is there, unlike in the other episodes"
+            elif form.share is Share.UNFIT or form.share is not usual[0]:
+                fault = f"has {form.size}"
+            elif _kind(form) != usual:
+                fault = "holds values of another shape or kind than in the other episodes"
+            else:
+                continue
+            raise CorruptionError(
+                f"{name!r} in {run} {fault}. {keyword('exclude', name)} leaves it out"
+            )
+        for name in own & self.names:
+            dtype = forms[name].dtype
+            known = self.dtypes.setdefault(name, dtype)
+            if known != dtype and {known.kind, dtype.kind} <= set("biuf"):
+                self.dtypes[name] = np.result_type(known, dtype)
+
+
+def _kind(form: Form) -> tuple[Share, tuple[int, ...] | None, bool]:
+    """What the runs must agree in."""
+    return form.share, form.row_shape, form.dtype.kind in "biuf" and form.row_shape is not None
