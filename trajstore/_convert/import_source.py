@@ -245,10 +245,10 @@ class ImportSource:
         origins = dict(record.origins)
         paired = {name: x.next_name for name, x in record.leaves.items() if x.load_next}
         for name, twin in paired.items():
-            if twin and name in following:
-                origins[name] += f", {twin}"
-            elif twin:
+            if twin and f"next/{name}" in loaded:
                 origins[f"next/{name}"] = twin
+            elif twin:
+                origins[name] += f", {twin}"
         return Preview(episodes, origins, left_out, notices, bool(paired))
 
     def glance(self, number: int, files: OpenFiles) -> frozenset[Any] | None:
@@ -276,7 +276,7 @@ class ImportSource:
                 loaded[name] = convert(name, leaf.load())
                 if leaf.load_next and is_apart:
                     loaded[f"next/{name}"] = convert(name, leaf.load_next())
-                elif leaf.load_next:
+                elif leaf.load_next and name not in self.next_values.without_final:
                     following[name] = leaf.load_next()
         return loaded, following
 
@@ -289,13 +289,7 @@ class ImportSource:
                 # Reading the episode will report what is wrong with it.
                 unreadable = suppress(MissingFileError, CorruptionError, SchemaError)
                 with unreadable, read_errors(self.reader.file(number)):
-                    leaves = self._record(number, files)[0].leaves
-                    differs = {
-                        name: convention.find_resets(leaf.load(), leaf.load_next())
-                        for name, leaf in leaves.items()
-                        if leaf.load_next
-                    }
-                    found.add(number, leaves, differs)
+                    found.add(number, self._record(number, files)[0].leaves)
         found.decide()
         return found
 

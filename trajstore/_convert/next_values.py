@@ -6,10 +6,12 @@ does not. Where one differs among many that are equal, the environment was reset
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Bools
+from trajstore._columns.values import StoredValues
+from trajstore._convert.convention import find_resets
 from trajstore._convert.reader import Leaf
 from trajstore._display import format_names, keyword, python_or_shell
 from trajstore.errors import ArgumentError
@@ -30,17 +32,26 @@ class NextValues:
         """By column and episode, the steps whose next value is not the following row."""
         self.kept_apart: set[str] = set()
         """The columns whose next values are something else, and so are stored under `next/`."""
+        self._has_last: set[str] = set()
+        self.without_final: set[str] = set()
+        """The columns whose next value is absent at the end of every episode."""
         self.cuts: dict[int, int] = {}
         """How many times each episode that holds a reset is cut."""
         self.decisions: list[str] = []
 
-    def add(self, number: int, leaves: Mapping[str, Leaf], differs: Mapping[str, Bools]) -> None:
-        """Count in an episode. `differs` has the result of `find_resets` for each column."""
-        for name, flags in differs.items():
-            self._sources[name] = leaves[name].next_name
-            self._compared[name] += len(flags)
-            if flags.any():
-                self._differing[name][number] = np.flatnonzero(flags).tolist()
+    def add(self, number: int, leaves: Mapping[str, Leaf]) -> None:
+        """Compare the next values of an episode with its rows."""
+        for name, leaf in leaves.items():
+            if leaf.load_next is None:
+                continue
+            following = leaf.load_next()
+            differs = find_resets(leaf.load(), following)
+            self._sources[name] = leaf.next_name
+            self._compared[name] += len(differs)
+            if differs.any():
+                self._differing[name][number] = np.flatnonzero(differs).tolist()
+            if not _is_absent(name, following[-1:]):
+                self._has_last.add(name)
 
     def decide(self) -> None:
         """Fill in the results, once every episode has been added."""
@@ -57,6 +68,14 @@ class NextValues:
             for number, steps in by_episode.items():
                 resets[number].update(steps)
         self.cuts = {number: len(resets[number]) for number in sorted(resets)}
+        self.without_final = self._sources.keys() - self._has_last - self._differing.keys()
+        if self.without_final and not resets:
+            self.decisions.append(
+                f"Each last next value of {format_names(sorted(self.without_final), 5)} is null or "
+                "NaN, so there are no final values."
+            )
+        else:
+            self.without_final = set()
         if self.kept_apart:
             self.decisions.append(
                 f"The next values of {format_names(sorted(self.kept_apart), 5)} are not the "
@@ -85,3 +104,12 @@ class NextValues:
             f"{self._compared[name]:,} steps, which is too many or too close together for resets. "
             f"{advice}"
         )
+
+
+def _is_absent(name: str, row: Any) -> bool:
+    """Whether one row is null, or has only NaN, which is how a null among numbers is read."""
+    if isinstance(row, StoredValues):
+        return row.column.kind == "json" and row.load(name) == [None]
+    if isinstance(row, np.ndarray):
+        return row.dtype.kind == "f" and row.size > 0 and bool(np.isnan(row).all())
+    return all(cell is None for cell in row)

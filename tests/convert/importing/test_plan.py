@@ -188,3 +188,11 @@ def test_json_lines_are_found_under_the_suffix_json(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"seed": 1}, indent=2))
     assert trajstore.plan_import(tmp_path).lengths == [2, 2]
     assert trajstore.plan_import(tmp_path / "steps.json").lengths == [2, 2]
+
+
+def test_last_next_values_that_are_absent_give_no_final_values(tmp_path, imported):
+    absent = demonstration(3, **{"next_obs/x": np.array([1, 2, np.nan])})
+    store = imported(demonstrations(tmp_path / "a.hdf5", [absent] * 2))
+    assert [(x.length, x.final) for x in store] == [(3, {})] * 2
+    store = imported(demonstrations(tmp_path / "b.hdf5", [absent, demonstration(3)]))
+    assert store[1].final["observation/x"] == 3
