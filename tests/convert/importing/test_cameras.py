@@ -126,6 +126,24 @@ def test_videos_of_episodes_that_only_a_flag_ends(tmp_path, imported):
         imported(tmp_path)
 
 
+@pytest.mark.parametrize("lost", ["IMG/7.png", "ep_7.mp4"])
+def test_a_late_gap_is_found_before_anything_is_written(tmp_path, imported, lost):
+    write_pictures(tmp_path / "IMG", range(8))
+    for number in range(8):
+        (tmp_path / f"ep_{number}.csv").write_text("action,front\n" + f"1,IMG/{number}.png\n" * 2)
+        film(tmp_path / f"ep_{number}.mp4", [number] * 2)
+    (tmp_path / lost).unlink()
+    with pytest.raises(trajstore.MissingFileError, match="episode 7"):
+        trajstore.plan_import(tmp_path)
+    assert len(imported(tmp_path, max_episodes=7)) == 7
+
+
+def test_a_video_is_not_paired_with_rows_that_are_episodes(tmp_path):
+    np.savez(tmp_path / "a.npz", actions=np.ones((2, 9)), obs=np.ones((2, 10, 3)))
+    film(tmp_path / "front.mp4", range(2))
+    assert "front.mp4" in trajstore.plan_import(tmp_path, episode_by="axis0").left_out
+
+
 def test_the_plan_names_the_cameras_that_are_left_out(tmp_path):
     for number, rows in enumerate(EPISODES):
         write_steps(tmp_path / f"ep_{number}.csv", rows)

@@ -33,6 +33,8 @@ class LazyRows:
     _whole: Any = None
     fetch: Callable[[Any], Any] | None = None
     """For a camera, whose rows only name its frames: gives `take` the frames for some rows."""
+    check: Callable[[Any], object] | None = None
+    """For a camera: raises if the files for some rows are missing or do not fit."""
 
     @classmethod
     def of(cls, label: str, values: Any) -> Self:

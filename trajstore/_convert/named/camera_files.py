@@ -101,6 +101,10 @@ class Cameras:
         homes = [self._real_root, *([os.path.join(cache, "blobs")] if is_snapshot else [])]
         return any(os.path.commonpath([home, real]) == home for home in homes)
 
+    @property
+    def has_taken_any(self) -> bool:
+        return bool(self._taken)
+
     def left_out(self) -> dict[str, str]:
         """The folders of pictures, and the videos, that no bundle so far has taken."""
         folders = [x for x in chain(*self._picture_folders.values()) if x not in self._taken]
@@ -153,7 +157,7 @@ class Cameras:
                 rows = LazyRows.of(
                     f"{name!r} in {folder}", np.arange(len(frames.video), dtype=object)
                 )
-                rows.fetch = partial(self._clip, frames, name, folder, files)
+                rows.fetch = rows.check = partial(self._clip, frames, name, folder, files)
                 bundle.columns[name] = rows
                 bundle.decisions.append(f"{name!r} takes a video that has a frame for each row.")
 
@@ -178,16 +182,26 @@ class Cameras:
             )
             return rows
         self._taken.update(paths.folders.values())
-        return replace(rows, fetch=partial(self._pictures, name, rows.label, paths))
+        return replace(
+            rows,
+            fetch=partial(self._pictures, name, rows.label, paths),
+            check=partial(self._picture_files, rows.label, paths),
+        )
 
-    def _pictures(self, name: str, label: str, paths: "_PicturePaths", cells: Any) -> Any:
-        pictures, size = [], 0
+    def _picture_files(self, label: str, paths: "_PicturePaths", cells: Any) -> list[Location]:
+        files = []
         for cell in _texts(cells):
             if not cell:
                 raise MissingFileError(f"{label} names no picture in some row")
             file = paths.file(cell)
-            if file is None or not self._is_inside(file):
+            if file is None or not self._is_inside(file) or (file.is_local and not file.exists()):
                 raise MissingFileError(f"{label} names {cell!r}, which is not in {self._root}")
+            files.append(file)
+        return files
+
+    def _pictures(self, name: str, label: str, paths: "_PicturePaths", cells: Any) -> Any:
+        pictures, size = [], 0
+        for file in self._picture_files(label, paths, cells):
             with read_errors(file):
                 pictures.append(file.read())
                 if not convention.are_frames(pictures[-1:]):
