@@ -126,7 +126,7 @@ class Reader(ABC):
     """False for a source that is in memory."""
     has_checksums: ClassVar[bool] = False
     """Whether checksums always cover the source's pictures, so that they need not be decoded."""
-    has_odd_episodes: ClassVar[bool] = False
+    has_odd_episodes = False
     """Whether each episode has its own columns or files, so that an import checks all first."""
 
     ends = "where the format says"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -15,8 +15,9 @@ import numpy as np
 from trajstore._arrays import Ints
 from trajstore._convert import convention
 from trajstore._convert.csv_file import MISSING_WORDS
-from trajstore._convert.named import spellings
+from trajstore._convert.named import axes, spellings
 from trajstore._convert.named.bundle import Bundle, LazyRows
+from trajstore._convert.named.evidence import anchor
 from trajstore._convert.reader import MAX_BYTES, OpenFiles, list_names, read_errors
 from trajstore._convert.video_files import Clip, VideoFile, declared_extent
 from trajstore._storage.location import Location
@@ -118,8 +119,12 @@ class Cameras:
     def _shown(self, location: Location) -> str:
         return location.path.removeprefix(f"{self._root.path}/")
 
-    def add_to(self, bundle: Bundle, location: Location) -> Bundle:
-        """Give a bundle the cameras of the file or folder that it was opened from."""
+    def add_to(self, bundle: Bundle, location: Location, has_lanes: bool) -> Bundle:
+        """Give a bundle the cameras of the file or folder that it was opened from.
+
+        Args:
+            has_lanes: Whether episodes are said to lie along an axis. No video fits then.
+        """
         files, close = OpenFiles(), bundle.close
 
         def close_all() -> None:
@@ -138,7 +143,9 @@ class Cameras:
                 for key, opened in bundle.groups.items()
             }
         else:
-            self._add(bundle, folder, self._videos_of(location, is_file), files)
+            self._add(
+                bundle, folder, {} if has_lanes else self._videos_of(location, is_file), files
+            )
         return bundle
 
     def _group(self, opened: Any, folder: Location, videos: Videos, files: OpenFiles) -> Bundle:
@@ -150,7 +157,7 @@ class Cameras:
         bundle.columns = self._with_pictures(bundle.columns, folder)
         for name in (name for name, rows in bundle.columns.items() if rows.fetch):
             bundle.decisions.append(f"{name!r} takes the pictures that it names, as they are.")
-        if videos and (count := _count_steps(bundle.columns)):
+        if videos and (count := _count_steps(bundle)):
             for name, frames in _video_frames(bundle.columns, count, videos).items():
                 self._taken.update(file for file in frames.files if file)
                 name = f"{name}_video" if name in bundle.columns else name
@@ -420,14 +427,11 @@ def _declared_frames(file: Location | None) -> int:
     return 0
 
 
-def _count_steps(columns: dict[str, LazyRows]) -> int:
-    """The number of rows, or 0 if each row is a whole episode."""
-    action, reward = (spellings.first_under(role, columns) for role in ("action", "reward"))
-    if name := reward or action:
-        rows = columns[name]
-        has_step_axis = len(rows.shape) > (1 if reward else 2) and rows.shape[1] > 1
-        return 0 if rows.is_ragged or has_step_axis else len(columns[action or name])
-    return Counter(map(len, columns.values())).most_common(1)[0][0] if columns else 0
+def _count_steps(bundle: Bundle) -> int:
+    """The number of rows, or 0 if a row may be a whole episode."""
+    if not bundle.columns or axes.list_of_steps(bundle) or axes.has_two_axes(bundle):
+        return 0
+    return len(anchor(bundle))
 
 
 def _stem(name: str) -> str:

@@ -159,7 +159,7 @@ class Division:
                 cuts.spent.append(steps.counter)  # As in our own tables.
         edges, lacks_final = None, False
         if steps.pair:
-            first, later = steps.pair[0].take(firsts[:1]), steps.pair[1].take(lasts)
+            first, later = steps.pair[0].cells(firsts[:1]), steps.pair[1].cells(lasts)
             edges = first.tobytes(), later[-1:].tobytes()
             lacks_final = bool((later != later).reshape(len(later), -1).all(axis=1).any())
         return _Findings(

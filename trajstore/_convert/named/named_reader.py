@@ -28,7 +28,9 @@ from trajstore._convert.reader import (
     SourceRecord,
     files_in,
 )
+from trajstore._convert.video_files import Clip
 from trajstore._storage.location import Location
+from trajstore.errors import UnsupportedError
 
 
 class Named(Reader):
@@ -62,6 +64,7 @@ class Named(Reader):
             unread |= dict.fromkeys(spellings.next_paths(first.columns).values(), why)
         self._unread = set(unread)
         self.left_out |= unread | (self._runs.cameras.left_out() if self._runs.cameras else {})
+        self.has_odd_episodes = bool(self._runs.cameras and self._runs.cameras.has_taken_any)
         spelled = shares.store_names(list(first.columns))
         standard = convention.standard_names(spelled.values())
         labelled = {
@@ -111,7 +114,9 @@ class Named(Reader):
                 has_final = (
                     name in uncopied or shares.share_of(name, rows, count, cuts) is Share.WITH_FINAL
                 )
-                leaves[name] = Leaf(partial(self._load, pieces, name, has_final, files), has_final)
+                load = partial(self._load, pieces, name, has_final, files)
+                check = partial(self._check, pieces, name, files) if rows.check else None
+                leaves[name] = Leaf(load, has_final, check=check)
         leaves = convention.pair_with_next(leaves, spellings.next_paths(leaves))
 
         spelled = shares.store_names(list(bundle.columns))
@@ -126,6 +131,13 @@ class Named(Reader):
 
     def _is_left_out(self, name: str) -> bool:
         return not self._unread.isdisjoint([name, *ancestors(name)])
+
+    def _check(self, pieces: list[tuple[CutRun, int]], name: str, files: OpenFiles) -> None:
+        """Raise if the files of a camera are missing, or do not fit an episode's rows."""
+        for piece, position in pieces:
+            rows = self._runs.bundle(piece.run, files).columns[name]
+            if rows.check:
+                rows.check(rows.cells(piece.cuts.rows_of(position)))
 
     def _load(
         self, pieces: list[tuple[CutRun, int]], name: str, has_final: bool, files: OpenFiles
@@ -164,6 +176,8 @@ def _observations_without_copy(names: list[str]) -> list[str]:
 def _joined(parts: list[Any], dtype: np.dtype[Any] | None) -> Any:
     """The rows of an episode's pieces. Numbers are widened to `dtype`, where none changes."""
     rows = parts[0]
+    if len(parts) > 1 and isinstance(rows, Clip):
+        raise UnsupportedError(f"the episode goes on from {rows.video.location} in another video")
     if len(parts) > 1 and isinstance(rows, StoredValues):
         rows = replace(rows, rows=np.concatenate([part.rows for part in parts]))
     elif len(parts) > 1:

@@ -174,10 +174,11 @@ class Runs:
         if self.cameras is None:
             return tables.of_table(str(location), self._table)
         if self.shards:
-            return self.cameras.add_to(tables.opened(self.shards, self._parsed), location)
-        array_name = "observation" if len(self.locations) > 1 else None
-        bundle = file_kinds.opened(location, self.choices, self._parsed, array_name)
-        return self.cameras.add_to(bundle, location)
+            bundle = tables.opened(self.shards, self._parsed)
+        else:
+            array_name = "observation" if len(self.locations) > 1 else None
+            bundle = file_kinds.opened(location, self.choices, self._parsed, array_name)
+        return self.cameras.add_to(bundle, location, self.choices.episode_by in readings.AXES)
 
 
 def _rank(name: str) -> tuple[list[bool], str]:

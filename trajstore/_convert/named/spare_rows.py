@@ -129,10 +129,10 @@ def resets_in(steps: Steps, cuts: Cuts) -> Resets:
     is_shown = is_unrewarded.sum() == len(at)  # No other reward is 0, not even the first.
     if name is None or not has_small_rows(steps.columns[name]):
         return Resets(at, True, is_shown)
-    seen = with_nan(steps.columns[name]).take(rows)
+    seen = with_nan(steps.columns[name]).cells(rows)
     if steps.pair is not None:
-        later = steps.pair[1].take(rows[at - 1])
-        if not np.array_equal(steps.pair[0].take(rows[at]), later):
+        later = steps.pair[1].cells(rows[at - 1])
+        if not np.array_equal(steps.pair[0].cells(rows[at]), later):
             return Resets(at, False)
     is_start = ~flat.any_in_row(seen != seen[0])
     inner = at[at + 1 < len(rows)]
@@ -170,7 +170,7 @@ def edge_marks(steps: Steps, cuts: Cuts) -> dict[str, Bools]:
     for role in ("action", "reward"):
         for name in spellings.all_named(role, steps.columns)[:1]:
             for edge, positions in edges.items() if has_small_rows(steps.columns[name]) else ():
-                values = with_nan(steps.columns[name]).take(cuts.rows_at(positions))
+                values = with_nan(steps.columns[name]).cells(cuts.rows_at(positions))
                 marks[f"{edge} {role} nan"] = ~flat.any_in_row(values == values)
                 marks[f"{edge} {role} zero"] = ~flat.any_in_row(~_is_zero(values))
     return marks
