@@ -17,7 +17,7 @@ from trajstore.errors import CorruptionError, SchemaError
 _RUN_BYTES = 4 << 20  # Larger runs are never merged, since a copy would double their memory.
 
 
-class _Run(NamedTuple):
+class _TextRun(NamedTuple):
     ids: Ints
     """Sorted. An id repeats for each piece of its episode, and the first row has the text."""
     texts: Any
@@ -28,7 +28,7 @@ class _Run(NamedTuple):
 class Attributes:
     """The attributes of all episodes of one state."""
 
-    runs: tuple[_Run, ...] = ()
+    runs: tuple[_TextRun, ...] = ()
     """The texts that episodes were written with, by id. Small runs are merged, to keep them few."""
     edits: tuple[Mapping[int, str], ...] = ()
     """Texts that replace those in `runs`, the newest last. Small edits are merged too."""
@@ -55,7 +55,7 @@ class Attributes:
             ids, texts = ids[rows], texts.take(rows)
         if not len(ids):
             return self
-        runs = [*self.runs, _Run(ids, texts)]
+        runs = [*self.runs, _TextRun(ids, texts)]
         while len(runs) > 1 and _should_merge(*runs[-2:]):
             runs[-2:] = _merge(runs[-2:], index)
         while len(runs) > 1 and runs[0].ids[-1] < index.lowest:  # Its episodes were evicted.
@@ -114,17 +114,17 @@ class Attributes:
         yield pa.nulls(len(episodes) - done, pa.large_string())
 
 
-def _should_merge(older: _Run, newer: _Run) -> bool:
+def _should_merge(older: _TextRun, newer: _TextRun) -> bool:
     is_small = older.texts.nbytes + newer.texts.nbytes < _RUN_BYTES
     return is_small and 2 * len(newer.ids) >= len(older.ids)
 
 
-def _merge(runs: list[_Run], index: Index) -> list[_Run]:
+def _merge(runs: list[_TextRun], index: Index) -> list[_TextRun]:
     """The runs as one, without deleted episodes. The list is empty if no episode is left."""
     ids = np.concatenate([run.ids for run in runs])
     texts = pa.concat_arrays([run.texts for run in runs])
     is_live = index.contains(ids)
-    return [_Run(ids[is_live], texts.filter(is_live))] if is_live.any() else []
+    return [_TextRun(ids[is_live], texts.filter(is_live))] if is_live.any() else []
 
 
 def attrs_text(attrs: Mapping[str, Any]) -> str | None:

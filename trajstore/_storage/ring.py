@@ -54,7 +54,7 @@ def make_keys(names: Sequence[str], which: Any, numbers: Any) -> Array:
     return keys
 
 
-class Layout(NamedTuple):
+class RingLayout(NamedTuple):
     """Where the parts of a file lie."""
 
     sets: int
@@ -78,7 +78,7 @@ class Ring:
 
     limit: int
     head: int
-    layout: Layout
+    layout: RingLayout
 
     def __init__(self, file: File, limit: int) -> None:
         self.file, self._new_limit = file, limit
@@ -191,7 +191,7 @@ class Ring:
         self.limit, self.head = self._new_limit, 0
         if self._has_header:
             _, self.limit, self.head = _HEADER.unpack(fields)
-        self.layout = Layout.of(self.limit)
+        self.layout = RingLayout.of(self.limit)
 
     def _write_header(self) -> None:
         fields = _HEADER.pack(_MAGIC, self.limit, self.head)

@@ -57,7 +57,7 @@ class Reach(NamedTuple):
         return float(min(apart, together))
 
 
-class Runs(NamedTuple):
+class SliceRuns(NamedTuple):
     """Runs of slices whose starts follow one another in one episode. Each array is `[N]`."""
 
     episodes: Ints
@@ -88,7 +88,7 @@ class StepSpans:
     """The first row of each span, and then the number of rows."""
 
     @classmethod
-    def of(cls, reach: Reach, runs: Runs) -> Self:
+    def of(cls, reach: Reach, runs: SliceRuns) -> Self:
         """The fewest spans that hold all that `runs` need."""
         episodes, first_run, position = np.unique(runs.episodes, True, True)
         # A final value and a gap follow each episode, so that no span runs into the next.
@@ -136,7 +136,7 @@ class StepSpans:
         return [*cuts[run_starts(cuts)].tolist(), self.num_rows]
 
 
-class _Task(NamedTuple):
+class _DecodeTask(NamedTuple):
     """Some rows of one `StepSpans`, which one gather decodes."""
 
     spans: StepSpans
@@ -151,7 +151,9 @@ class BlockGroup:
         self, plan: list[StepSpans], file: MemoryFile | None = None, flags_at: int = 0
     ) -> None:
         self._plan = plan
-        self._tasks = [_Task(spans, *rows) for spans in plan for rows in pairwise(spans.cuts())]
+        self._tasks = [
+            _DecodeTask(spans, *rows) for spans in plan for rows in pairwise(spans.cuts())
+        ]
         self._task_locks = [Lock() for _ in self._tasks]
         self._file, self._flags_at = file, flags_at
         """In a worker: the file that all workers fill, and where its flags begin."""

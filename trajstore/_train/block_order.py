@@ -23,7 +23,7 @@ from weakref import WeakSet
 import numpy as np
 
 from trajstore._arrays import Ints, run_lengths, run_starts
-from trajstore._train.block_groups import BlockGroup, Reach, Runs, StepSpans
+from trajstore._train.block_groups import BlockGroup, Reach, SliceRuns, StepSpans
 from trajstore._train.shuffling import permute
 from trajstore._train.slices import DatasetSnapshot, Picks, Request, Slices, rows_by_source
 
@@ -215,7 +215,7 @@ class BlockOrder:
             slices = self._snapshot.population.members[index]
             episodes = slices.episodes.rows(positions[begins])
             counts = run_lengths(begins, len(starts))
-            runs = Runs(episodes.id, starts[begins], counts, episodes.start, episodes.stop)
+            runs = SliceRuns(episodes.id, starts[begins], counts, episodes.start, episodes.stop)
             ends = runs.starts + counts - 1 + slices.window.length
             sticks_out = bool(((runs.starts < runs.firsts) | (ends > runs.stops)).any())
             if reaches := self._reaches(index, sticks_out):

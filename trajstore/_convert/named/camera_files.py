@@ -38,7 +38,7 @@ Videos = dict[str, Location | None]
 """Each camera's video. None if it is missing."""
 
 
-class _Video(NamedTuple):
+class _CameraVideo(NamedTuple):
     file: Location
     home: Location | None
     """The nearest folder above it that has tables or arrays."""
@@ -60,7 +60,7 @@ class Cameras:
         self._data_files: dict[Location, list[str]] = {}
         self._picture_folders: dict[Location, list[Location]] = {}
         """By the folder above them."""
-        self._videos: list[_Video] = []
+        self._videos: list[_CameraVideo] = []
         self._taken: set[Location] = set()
         self._absent: dict[str, str] = {}
         self._by_episode: dict[tuple[Location, str], dict[str, Videos]] = {}
@@ -82,7 +82,7 @@ class Cameras:
                     self._picture_folders.setdefault(folder.parent, []).append(folder)
                 for name in names:
                     if name.lower().endswith(_VIDEOS):
-                        self._videos.append(_Video(folder / name, home))
+                        self._videos.append(_CameraVideo(folder / name, home))
                     elif not name.lower().endswith(_PICTURES + _OTHER_PICTURES + self._suffixes):
                         below.append((folder / name, home))
             level = [x for x in below if self._may_be_own_folder(x[0])]

@@ -37,7 +37,7 @@ _NULL = type(None)
 
 def read_table(name: str, data: bytes) -> Any:
     rows, lines = _parse(name, decode_text(name, data))
-    return pa.table(_Columns(name, rows).members("", rows, np.array(lines)))
+    return pa.table(_JsonColumns(name, rows).members("", rows, np.array(lines)))
 
 
 def _parse(name: str, text: str) -> tuple[list[dict[str, Any]], list[int]]:
@@ -79,7 +79,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-class _Columns:
+class _JsonColumns:
     """Converts a file's values to Arrow arrays. `lines` always has the line of each value."""
 
     def __init__(self, name: str, rows: list[dict[str, Any]]) -> None:
