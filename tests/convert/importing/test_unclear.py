@@ -419,3 +419,15 @@ def test_whole_numbers_in_the_first_file_leave_room_for_fractions(tmp_path, impo
     for number, text in enumerate(["action,x\n1,0\n2,1\n", "action,x\n1,0.5\n2,1.5\n"]):
         (tmp_path / f"{number}.csv").write_text(text)
     assert [x["x"].tolist() for x in imported(tmp_path)] == [[0, 1], [0.5, 1.5]]
+
+
+def test_next_observations_stay_a_column_if_only_some_ends_have_one(tmp_path, imported):
+    rows = table(only(steps(), "next_obs", "dones")).to_pylist()
+    rows[4]["next_obs"] = None
+    check(store := imported(write_lines(tmp_path / "a.jsonl", rows)), has_finals=False)
+    assert list(store[1]["next_obs"][-1]) == [1, 3]
+
+
+def test_steps_whose_actions_vary_in_length_are_no_episodes(tmp_path, imported):
+    rows = [{"obs": [0, t], "action": [1] * (2 + t % 3), "done": t in (2, 5)} for t in range(6)]
+    assert imported(write_lines(tmp_path / "a.jsonl", rows)).episodes().length.tolist() == [3, 3]

@@ -107,9 +107,9 @@ def has_two_axes(bundle: Bundle) -> bool:
     wide = [rows for rows in columns.values() if len(rows.shape) > 1]
     alike = [rows for rows in wide if rows.shape[1] - main.shape[1] in (0, 1)]
     if main.is_ragged:
-        return len(alike) > 1 and not any(
-            columns[name].is_scalar for name in spellings.all_named("counter", columns)
-        )
+        counters = [columns[name] for name in spellings.all_named("counter", columns)]
+        are_ragged = sum(rows.is_ragged for rows in alike) > 1
+        return are_ragged and not any(rows.is_scalar for rows in counters)
     is_discrete = len(observed) > 2 and main.dtype.kind in "iu" and len(wide) == len(columns)
     steps = [columns[name] for name in spellings.all_of(("counter", "first"), columns)]
     has_steps = any(rows.is_scalar for rows in steps)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._arrays import Array, Bools
+from trajstore._convert import flat
 from trajstore._convert.named import hints, readings, shares, spare_rows, spellings
 from trajstore._convert.named.cuts import Cuts, Cutter
 from trajstore._convert.named.evidence import Steps
@@ -41,7 +42,8 @@ class _Findings(CutRun):
     """On the first and on the last row."""
     edges: tuple[bytes, bytes] | None
     """The run's first observation, and its last next one."""
-    lacks_final: bool
+    lacks_final: Bools
+    """Whether the last next observation is null."""
 
 
 class Division:
@@ -80,7 +82,7 @@ class Division:
             self._tails[piece] = self._tails[self.following[piece]]
         self.lengths = self.lengths[self.heads]
         self.shifts = self._shifts(found, marks)
-        self.lacks_finals = any(x.lacks_final for x in found)
+        self.lacks_final = np.concatenate([x.lacks_final for x in found])
         self.ends = self._settle_ends(found)
 
     @property
@@ -157,11 +159,11 @@ class Division:
                 steps.values(steps.counter)[cuts.rows_at(np.arange(steps.count))], positions
             ):
                 cuts.spent.append(steps.counter)  # As in our own tables.
-        edges, lacks_final = None, False
+        edges, lacks_final = None, np.zeros(len(lasts), bool)
         if steps.pair:
             first, later = steps.pair[0].cells(firsts[:1]), steps.pair[1].cells(lasts)
             edges = first.tobytes(), later[-1:].tobytes()
-            lacks_final = bool((later != later).reshape(len(later), -1).all(axis=1).any())
+            lacks_final = ~flat.any_in_row(later == later)
         return _Findings(
             run,
             cuts,

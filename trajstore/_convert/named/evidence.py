@@ -38,7 +38,7 @@ def is_label(rows: LazyRows) -> bool:
 def has_small_rows(rows: LazyRows) -> bool:
     """Whether it holds numbers that a plan may read: vectors, but no images."""
     row_bytes = math.prod(rows.shape[1:]) * rows.dtype.itemsize
-    return rows.dtype.kind in "biuf" and 0 < row_bytes <= _SMALL_ROW_BYTES
+    return rows.dtype.kind in "biuf" and 0 < row_bytes <= _SMALL_ROW_BYTES and not rows.is_ragged
 
 
 def with_nan(rows: LazyRows) -> LazyRows:
@@ -53,8 +53,9 @@ def _with_nan(rows: LazyRows, start: int, stop: int) -> Array:
         return cells
     numbers = np.full((stop - start, *rows.shape[1:]), np.nan)
     for at, cell in enumerate(cells):
-        if cell is not None and np.shape(np.asarray(cell, object)) == rows.shape[1:]:
-            numbers[at] = np.asarray(cell, float)
+        if cell is not None:  # A list of another length is there, and so must not look empty.
+            fits = np.shape(np.asarray(cell, object)) == rows.shape[1:]
+            numbers[at] = np.asarray(cell, float) if fits else np.inf
     return numbers
 
 

@@ -59,9 +59,10 @@ class Named(Reader):
         # imitation pickles each step's `infos`, in files that are otherwise plain.
         if "indices" in first.columns and getattr(first.columns.get("infos"), "is_pickle", False):
             unread["infos"] = "it is a pickle, which can run code"
-        if division.lacks_finals:
-            why = "it repeats the observations, and lacks the final one of an episode"
-            unread |= dict.fromkeys(spellings.next_paths(first.columns).values(), why)
+        # In a store, either all episodes have final values or none has.
+        self._pairs_next = division.lacks_final.all() or not division.lacks_final.any()
+        if not self._pairs_next:
+            self.decisions.append("Only some ends have a next observation, so those stay a column.")
         self._unread = set(unread)
         self.left_out |= unread | (self._runs.cameras.left_out() if self._runs.cameras else {})
         self.has_odd_episodes = bool(self._runs.cameras and self._runs.cameras.has_taken_any)
@@ -117,7 +118,8 @@ class Named(Reader):
                 load = partial(self._load, pieces, name, has_final, files)
                 check = partial(self._check, pieces, name, files) if rows.check else None
                 leaves[name] = Leaf(load, has_final, check=check)
-        leaves = convention.pair_with_next(leaves, spellings.next_paths(leaves))
+        if self._pairs_next:
+            leaves = convention.pair_with_next(leaves, spellings.next_paths(leaves))
 
         spelled = shares.store_names(list(bundle.columns))
         left_out = bundle.columns.keys() - leaves.keys()
