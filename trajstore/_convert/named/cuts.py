@@ -91,7 +91,8 @@ class Cutter:
         ends = self._as_stated() if self._ends is None else self._as_asked(self._ends)
         is_end, reason = ends.is_end | self._is_break, ends.reason
         is_complete = self._ended(is_end) if ends.is_complete is None else ends.is_complete
-        if self._breaks is not None and (resets := self._breaks & ~is_end).any():
+        may_cut = self._ends != ()
+        if may_cut and self._breaks is not None and (resets := self._breaks & ~is_end).any():
             if reason or self._steps.end_flags:  # The source states its ends, and this is none.
                 is_complete = is_complete & ~resets
             reason = " or ".join(

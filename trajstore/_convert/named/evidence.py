@@ -38,7 +38,7 @@ def is_label(rows: LazyRows) -> bool:
 def has_small_rows(rows: LazyRows) -> bool:
     """Whether it holds numbers that a plan may read: vectors, but no images."""
     row_bytes = math.prod(rows.shape[1:]) * rows.dtype.itemsize
-    return rows.dtype.kind in "biuf" and 0 < row_bytes <= _SMALL_ROW_BYTES and not rows.is_ragged
+    return rows.dtype.kind in "biuf" and 0 < row_bytes <= _SMALL_ROW_BYTES
 
 
 def with_nan(rows: LazyRows) -> LazyRows:
