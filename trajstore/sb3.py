@@ -37,7 +37,7 @@ __all__ = ["ReplayBuffer"]
 _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-class _SpaceForm(NamedTuple):
+class _Form(NamedTuple):
     """The dtype and shape of a column's value at one step. Saved buffers pickle this class."""
 
     dtype: np.dtype[Any]
@@ -95,9 +95,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         action = _form("action", action_space)
         self._forms = self._observations | {
             "action": action._replace(dtype=np.dtype(self._maybe_cast_dtype(action.dtype))),
-            "reward": _SpaceForm(np.dtype(np.float32)),
-            "terminated": _SpaceForm(np.dtype(bool)),
-            "truncated": _SpaceForm(np.dtype(bool)),
+            "reward": _Form(np.dtype(np.float32)),
+            "terminated": _Form(np.dtype(bool)),
+            "truncated": _Form(np.dtype(bool)),
         }
         rows = max(int(buffer_size) // n_envs, 1)
         # Skip the `__init__` of SB3's ReplayBuffer, which would allocate the arrays.
@@ -327,16 +327,16 @@ def _is_in_use(store: Store) -> bool:
     return store.num_steps > 0 or (is_new and store.capacity is not None)
 
 
-def _observation_forms(space: spaces.Space[Any]) -> dict[str, _SpaceForm]:
+def _observation_forms(space: spaces.Space[Any]) -> dict[str, _Form]:
     if not isinstance(space, spaces.Dict):
         return {"observation": _form("observation", space)}
     named = {f"observation/{key}": part for key, part in space.items()}
     return {name: _form(name, part) for name, part in named.items()}
 
 
-def _form(name: str, space: spaces.Space[Any]) -> _SpaceForm:
+def _form(name: str, space: spaces.Space[Any]) -> _Form:
     if not isinstance(space, _NUMERIC):
         raise UnsupportedError(
             f"the space of {name!r} must be a Box, Discrete, MultiDiscrete or MultiBinary: {space}"
         )
-    return _SpaceForm(np.dtype(space.dtype), tuple(map(int, space.shape or ())))
+    return _Form(np.dtype(space.dtype), tuple(map(int, space.shape or ())))

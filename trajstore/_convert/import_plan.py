@@ -95,12 +95,14 @@ class ImportPlan:
 def findings(decisions: list[str], left_out: Mapping[str, str]) -> list[str]:
     """A few lines on what is done to a source's rows, and on what is left out."""
     by_reason: dict[str, list[str]] = {}
-    for what, why in left_out.items():
-        by_reason.setdefault(why, []).append(truncate(what, _SHOWN_SENTENCE // 2))
-    reasons = [
-        f"Left out {', '.join(_first(names, _SHOWN_ITEMS))}: {truncate(why, _SHOWN_SENTENCE)}"
-        for why, names in by_reason.items()
-    ]
+    for what, why in left_out.items():  # Reasons that differ only in their numbers share a line.
+        by_reason.setdefault(re.sub("[0-9]+", "", why), []).append(what)
+    reasons = []
+    for names in by_reason.values():
+        shown = _first((truncate(name, _SHOWN_SENTENCE // 2) for name in names), _SHOWN_ITEMS)
+        why = truncate(left_out[names[0]], _SHOWN_SENTENCE)
+        are_alike = all(left_out[name] == left_out[names[0]] for name in names)
+        reasons.append(f"Left out {', '.join(shown)}: {why}{'' if are_alike else ', and so on'}")
     sentences = [truncate(text, _SHOWN_SENTENCE) for text in decisions]
     lines = _first(sentences, 2 * _SHOWN_ITEMS, "decisions")
     return lines + _first(reasons, _SHOWN_ITEMS, "reasons to leave something out")

@@ -74,7 +74,7 @@ def test_final_values_that_no_longer_fit_the_episodes_are_left_out(store, tmp_pa
     root = zarr.open_group(export(store, "zarr", tmp_path / "a.zarr"))
     root["meta/episode_ends"].resize((1,))
     assert [x.final for x in trajstore.stream(tmp_path / "a.zarr")] == [{}, {}]
-    assert "Leaving out" in caplog.text
+    assert "Left out" in caplog.text
 
 
 def test_next_values_take_no_columns_name(store, tmp_path, ray_blocks):

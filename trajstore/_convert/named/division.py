@@ -30,7 +30,7 @@ class CutRun:
 class _Findings(CutRun):
     """What is known of a run once its file is closed. The arrays have a value for each episode."""
 
-    forms: dict[str, shares.Form]
+    forms: dict[str, shares.ColumnForm]
     is_flagged: Bools
     end_flags: list[str]
     zero_rows: tuple[int, int]

@@ -23,7 +23,7 @@ Member = Callable[[Any, str], Any]
 """Gives a node's child. A node that has `keys` is a group."""
 
 
-class Grouping(NamedTuple):
+class EpisodeGroups(NamedTuple):
     root: Any
     """The node below those that only wrap it."""
     episodes: dict[str, dict[str, tuple[Any, str]]]
@@ -38,7 +38,7 @@ def has_steps(names: Iterable[str]) -> bool:
     return any(spellings.first_under(role, listed) for role in ("action", "observation"))
 
 
-def find(root: Any, member: Member) -> Grouping:
+def find(root: Any, member: Member) -> EpisodeGroups:
     for _ in range(_MAX_DEPTH):
         only: Any = member(root, next(iter(root))) if len(root) == 1 else None
         if not _is_group(only) or has_steps(root) or (has_steps(only) and _is_episode(root)):
@@ -55,7 +55,7 @@ def find(root: Any, member: Member) -> Grouping:
         key.startswith("agent") or (key.isdigit() and "" not in episodes[key]) for key in keys
     )
     may_be_agents = are_unnamed and 1 < len(keys) <= _MOST_AGENTS
-    return Grouping(root, {key: episodes[key] for key in keys}, others, may_be_agents)
+    return EpisodeGroups(root, {key: episodes[key] for key in keys}, others, may_be_agents)
 
 
 def _is_group(node: Any) -> bool:

@@ -26,7 +26,7 @@ class Share(Enum):
     UNFIT = auto()
 
 
-class Form(NamedTuple):
+class ColumnForm(NamedTuple):
     share: Share
     row_shape: tuple[int, ...] | None
     """None for a table's lists, which may vary."""
@@ -35,12 +35,12 @@ class Form(NamedTuple):
     """Its rows beside the run's steps, in words."""
 
 
-def forms_of(steps: Steps, cuts: Cuts) -> dict[str, Form]:
+def forms_of(steps: Steps, cuts: Cuts) -> dict[str, ColumnForm]:
     forms = {}
     for name, rows in steps.run.columns.items():
         share = Share.ATTRIBUTE if name in cuts.spent else share_of(name, rows, steps.count, cuts)
         size = f"{len(rows):,} rows, but there are {steps.count:,} steps"
-        forms[name] = Form(share, None if rows.inner else rows.shape[1:], rows.dtype, size)
+        forms[name] = ColumnForm(share, None if rows.inner else rows.shape[1:], rows.dtype, size)
     return forms
 
 
@@ -73,7 +73,7 @@ def store_names(names: list[str]) -> dict[str, str]:
 class Columns:
     """The columns that a source's runs have as a rule. Every episode must have the same."""
 
-    def __init__(self, all_forms: list[dict[str, Form]], choices: Choices) -> None:
+    def __init__(self, all_forms: list[dict[str, ColumnForm]], choices: Choices) -> None:
         self._choices = choices
         seen: dict[str, Counter[Any]] = {}
         for forms in all_forms:
@@ -98,7 +98,9 @@ class Columns:
         self.has_finals = Share.WITH_FINAL in shares or bool(spellings.next_paths(self.names))
 
     @staticmethod
-    def _is_attribute(name: str, kinds: Counter[Any], all_forms: list[dict[str, Form]]) -> bool:
+    def _is_attribute(
+        name: str, kinds: Counter[Any], all_forms: list[dict[str, ColumnForm]]
+    ) -> bool:
         described = sum(count for kind, count in kinds.items() if kind[0] is Share.ATTRIBUTE)
         if 2 * described > kinds.total():
             return True
@@ -115,7 +117,7 @@ class Columns:
         choices = self._choices
         return (not choices.columns or is_among(choices.columns)) and not is_among(choices.exclude)
 
-    def admit(self, forms: dict[str, Form], run: object) -> None:
+    def admit(self, forms: dict[str, ColumnForm], run: object) -> None:
         """Raises unless a run has the usual columns, among those that the import takes."""
         own = {name for name, form in forms.items() if form.share is not Share.ATTRIBUTE}
         for name in sorted((own | self.names) - self.attributes):
@@ -140,6 +142,6 @@ class Columns:
                 self.dtypes[name] = np.result_type(known, dtype)
 
 
-def _kind(form: Form) -> tuple[Share, tuple[int, ...] | None, bool]:
+def _kind(form: ColumnForm) -> tuple[Share, tuple[int, ...] | None, bool]:
     """What the runs must agree in."""
     return form.share, form.row_shape, form.dtype.kind in "biuf" and form.row_shape is not None
