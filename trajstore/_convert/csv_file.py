@@ -204,7 +204,9 @@ class Sheet:
             kind, odd = min(strays, key=lambda pair: sum(counts[cell] for cell in pair[1]))
             if 2 * sum(counts[cell] for cell in odd) <= counts.total():
                 cause = f"is no {kind} like the others. Correct or empty it"
-                if self._has_options:
+                if odd[0] == label:
+                    cause = "repeats the header. Delete that line"
+                elif self._has_options:
                     cause += f", or name the column in {keyword('text')}"
                 raise self.cell_error(label, cells.index(odd[0]), cause)
         return [cell or None for cell in cells]

@@ -462,4 +462,4 @@ def _is_among(names: Collection[str], paths: Iterable[str]) -> bool:
 
 def _skip_advice() -> str:
     skip = keyword("missing", "skip")
-    return f"Fetch it again, or pass {skip} to take the episodes that are whole"
+    return f"Fetch it again, or pass {skip} to take any other episodes that are whole"

@@ -166,3 +166,14 @@ def test_a_video_that_does_not_fit_is_refused(tmp_path, imported, frames, cause)
         imported(tmp_path)
     assert shown(imported(tmp_path, missing="skip")) == EPISODES[1:]
     assert imported(tmp_path, exclude="front").episodes().length.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("video", "columns"),
+    [("other work/eval_1.mp4", []), ("videos/front.mp4", ["front"]), ("run1/front.mp4", ["front"])],
+)
+def test_a_file_named_alone_takes_no_video_of_other_work(tmp_path, path, video, columns):
+    write_steps(tmp_path / "data/run1.npz", EPISODES[1])
+    film(tmp_path / "data" / video, EPISODES[1])
+    store = trajstore.import_dataset(tmp_path / "data/run1.npz", path)
+    assert [name for name, column in store.schema.items() if column.kind == "image"] == columns

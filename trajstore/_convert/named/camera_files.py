@@ -65,6 +65,18 @@ class Cameras:
         self._absent: dict[str, str] = {}
         self._by_episode: dict[tuple[Location, str], dict[str, Videos]] = {}
         self._list(is_folder)
+        if not is_folder:
+            others = {x.file for x in self._videos if not self._may_belong_to(x.file, source)}
+            self._videos = [x for x in self._videos if x.file not in others]
+            why = "it lies in another folder. To take it, import the folder that holds both"
+            self._absent |= dict.fromkeys(sorted(map(self._shown, others)), why)
+
+    def _may_belong_to(self, video: Location, file: Location) -> bool:
+        """Other work may lie in the folders beside a file that is named by itself."""
+        path = _stem(self._shown(video))
+        is_near = video.parent == self._root or path.partition("/")[0].lower() in _VIDEO_FOLDERS
+        is_of_episode = _EPISODE.search(path) and not _EPISODE.search(file.name)
+        return bool(is_near or is_of_episode or _without_key(path, {_stem(file.name)})[0])
 
     def _list(self, is_folder: bool) -> None:
         """A file that is named by itself may lie in any folder, so little is searched around it."""
