@@ -79,7 +79,7 @@ def speed(folder: Path) -> None:
             times = map(milliseconds, (ours, cpu, seconds["shuffled"], theirs, their_cpu))
             against.append([label, *times, f"{theirs / ours:.1f}x"])
 
-            more = whole_epoch(loader_for(large, size, length, batches=3 * len(blocks)))
+            more = whole_epoch(loader_for(large, size, length, batches=len(blocks)))
             peaks = (
                 f"{in_new_process(epoch_megabytes, x, size, length, len(blocks)):,.0f}"
                 for x in (small, large)

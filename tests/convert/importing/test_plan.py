@@ -82,7 +82,7 @@ def test_a_dry_run_needs_no_destination_and_writes_nothing(walk, capsys):
 
 def test_a_wide_source_with_odd_names_prints_briefly(tmp_path, imported):
     arrays = {f"joint{at}x": np.zeros(3, "f4" if at % 50 else "i4") for at in range(1000)}
-    np.savez(tmp_path / "wide.npz", **{"red\x1b[31m\nline": np.ones(3)}, **arrays)
+    np.savez(tmp_path / "wide.npz", **{"a red\x1b[31m\nline": np.ones(3)}, **arrays)
     text = str(trajstore.plan_import(tmp_path / "wide.npz", ends=[]))
     assert "red\\x1b[31m\\nline" in text
     assert "1,001 in all" in text
