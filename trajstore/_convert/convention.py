@@ -22,8 +22,9 @@ from trajstore.errors import ArgumentError, SchemaError
 
 FLAG_NAMES = {
     "terminated": "terminated terminations terminals terminal is_terminal terminateds "
-    "next.terminated",
-    "truncated": "truncated truncations timeouts timeout truncateds next.truncated",
+    "termination is_terminated next.terminated",
+    "truncated": "truncated truncations timeouts timeout truncateds truncation is_truncated trunc "
+    "truncs time_outs time_out timed_out next.truncated",
     "done": "done dones is_done dones_float next.done",
 }
 """What sources call the flags on an episode's last step, by their names in a store.

@@ -235,7 +235,9 @@ def test_the_call_that_resets_is_no_step(tmp_path, imported, name, mode, has_nex
     for episode, real in zip(found, expected, strict=True):
         assert_same(episode["observation"], real["obs"])
         assert_same(episode["action"], real["actions"])
-        if has_next:
+        if has_next and mode == "SameStep":  # There, the next observation at an end is a reset.
+            assert not episode.final
+        elif has_next:
             assert_same(episode.final["observation"], real["next_obs"][-1])
 
 

@@ -22,6 +22,7 @@ from trajstore.errors import ArgumentError
 _PROBED_ROWS = 16
 _CHANNELS = (1, 3, 4)
 _OF_AN_EPISODE = re.compile("episode.*|seed|task|returns?|score|success|instruction", re.I)
+_LISTS_OF_STEPS = ("steps", "trajectory", "messages", "conversation", "conversations", "turns")
 _STEP_ROLES = ("action", "reward", "observation", "counter", *spellings.END_FLAGS)
 
 
@@ -35,7 +36,7 @@ def list_of_steps(bundle: Bundle) -> str | None:
         paths = [path.removeprefix(f"{name}/") for path in rows.inner(0) if path != name]
         is_observed = spellings.first_under("observation", [name])
         has_roles = any(spellings.first_under(role, paths) for role in _STEP_ROLES)
-        if paths and not is_observed and (has_roles or name in ("steps", "trajectory")):
+        if paths and not is_observed and (has_roles or name in _LISTS_OF_STEPS):
             return name
     return None
 
@@ -56,6 +57,8 @@ def lane_axis(
         return readings.AXES[str(asked)], f"{keyword('episode_by')} says so"
     if name := list_of_steps(bundle):
         return 0, f"{name!r} lists the steps of each row"
+    if files == 1 and asked is None and choices.ends != () and _has_one_environment(bundle):
+        return 1, "every array has an axis of one there"
     is_block = files == 1 and _is_lone_block(bundle)
     if not is_block and not has_two_axes(bundle):
         return None, ""
@@ -78,6 +81,14 @@ def lane_axis(
     if names := spellings.all_of(spellings.END_FLAGS, bundle.columns):
         options.append(Reading({"episode_by": 1, "ends": tuple(names)}, "they are [steps, agents]"))
     raise Unclear(f"the arrays of {source} do not show what their first two axes are", options)
+
+
+def _has_one_environment(bundle: Bundle) -> bool:
+    """Whether every array is `[steps, 1, ...]`, as in a buffer of Stable-Baselines3 or CleanRL."""
+    columns = bundle.columns.values()
+    have_axis = all(rows.shape[1:2] == (1,) and rows.inner is None for rows in columns)
+    has_rewards = bool(spellings.all_named("reward", bundle.columns))
+    return have_axis and has_rewards and any(len(rows.shape) > 2 for rows in columns)
 
 
 def _is_lone_block(bundle: Bundle) -> bool:
@@ -207,10 +218,11 @@ def lane(bundle: Bundle, axis: int, number: int) -> Bundle:
     count = (bundle.columns[steps] if steps else anchor(bundle)).shape[axis]
     for name, rows in bundle.columns.items():
         is_listed = not steps or name == steps or spellings.all_of(_STEP_ROLES, [name])
+        has_lanes = len(rows.shape) > 1 and rows.shape[axis] == count
         if rows.inner is not None and not axis and is_listed:
             items = rows.inner(number).items()
             run.columns |= {path.removeprefix(f"{steps}/"): column for path, column in items}
-        elif len(rows.shape) > 1 and rows.shape[axis] == count and not steps and not rows.is_scalar:
+        elif has_lanes and not steps and (not rows.is_scalar or axis == count == 1):
             shape = (rows.shape[1 - axis], *rows.shape[2:])
             between = partial(_of_lane, rows, axis, number)
             run.columns[name] = replace(rows, shape=shape, between=between, inner=None, _whole=None)

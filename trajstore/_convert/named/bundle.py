@@ -74,7 +74,7 @@ class LazyRows:
         """Which rows are marked, for a flag of that name. An empty cell marks none."""
         values = np.asarray(self.whole())
         if values.dtype.kind == "U":
-            values = np.char.lower(values) == "true"
+            values = np.isin(np.char.lower(values), spellings.TRUE_WORDS)
         if spellings.is_inverted(name):
             return flat.any_in_row(values == 0)
         return flat.any_in_row(np.nan_to_num(values))

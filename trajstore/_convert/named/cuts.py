@@ -26,6 +26,10 @@ class Cuts:
     """The rows, if they are not to be taken as they lie. `stops` count through these."""
     reason: str
     """The evidence for the ends. It follows the words "they end"."""
+    columns: list[str]
+    """Those that state the ends."""
+    is_by_flags: bool
+    """Whether they are end flags."""
     labels: str | None
     """The column that names each step's episode."""
     spent: list[str] = field(default_factory=list)
@@ -52,6 +56,7 @@ class _Ends(NamedTuple):
 
     is_end: Bools
     reason: str
+    columns: list[str]
     is_complete: Bools | None = None
     """Whether an episode that stops there is complete. None leaves that to the end flags."""
 
@@ -102,9 +107,21 @@ class Cutter:
         stops = np.flatnonzero(is_end) + 1
         if self._ends is None and not self._is_label_asked:
             self._check_whole(len(stops))
+            self._check_unused_columns(ends._replace(is_end=is_end))
+        if self._steps.is_compact and np.array_equal(is_end, self._is_flagged):
+            self._decisions.append("'terminals' and 'valids' mark only the ends, and are not kept.")
+            self._spent += ["terminals", "valids"]
         order = None if self._is_in_order else self._order
         return Cuts(
-            stops, is_complete[stops - 1], order, reason, self._labels, self._spent, self._decisions
+            stops,
+            is_complete[stops - 1],
+            order,
+            reason,
+            ends.columns,
+            not set(ends.columns).isdisjoint(self._steps.end_flags),
+            self._labels,
+            self._spent,
+            self._decisions,
         )
 
     def _in_series(self, period: int | None) -> tuple[Ints, Bools]:
@@ -186,12 +203,13 @@ class Cutter:
     def _as_asked(self, ends: tuple[str | int, ...]) -> _Ends:
         steps, is_end = self._steps, np.zeros(self._steps.count, bool)
         reasons = [f"where {self._labels!r} changes"] if self._labels else []
-        for name in (steps.asked_for("ends", end) for end in ends if isinstance(end, str)):
+        names = [steps.asked_for("ends", end) for end in ends if isinstance(end, str)]
+        for name in names:
             steps.admit(name)
             if name in steps.columns:
                 marked, reason = hints.ends_by(steps, name, self._order)
             elif listed := self._listed(name, "lengths") or self._listed(name, "splits"):
-                marked, reason, _ = listed
+                marked, reason = listed.is_end, listed.reason
             else:
                 raise ArgumentError(
                     f"{keyword('ends')} names {name!r}, which is neither a flag for each of the "
@@ -203,7 +221,7 @@ class Cutter:
             stops, _ = flat.episode_stops(is_end | self._is_break, limits)
             is_end[stops[np.diff(stops, prepend=0) == min(limits)] - 1] = True
             reasons.append(f"after {min(limits):,} steps")
-        return _Ends(is_end, " or ".join(reasons), is_end | (not ends))
+        return _Ends(is_end, " or ".join(reasons), names, is_end | (not ends))
 
     def _listed(self, name: str, role: str) -> _Ends | None:
         steps = self._steps
@@ -215,7 +233,7 @@ class Cutter:
         self._spent.append(name)
         is_end = np.zeros(steps.count, bool)
         is_end[stops - 1] = True
-        return _Ends(is_end[self._order], f"where {name!r} says")
+        return _Ends(is_end[self._order], f"where {name!r} says", [name])
 
     def _statements(self) -> list[_Ends]:
         """What can only mean episodes, the most telling first."""
@@ -223,18 +241,18 @@ class Cutter:
         for role in ("lengths", "splits", "first"):
             found += [self._listed(x, role) for x in spellings.all_named(role, steps.run.columns)]
         if self._labels:
-            found.append(_Ends(self._is_break, f"where {self._labels!r} changes"))
+            found.append(_Ends(self._is_break, f"where {self._labels!r} changes", [self._labels]))
         for name in steps.flags("first"):
             if steps.any_set([name]).any():
-                found.append(_Ends(*hints.ends_by(steps, name, self._order)))
+                found.append(_Ends(*hints.ends_by(steps, name, self._order), [name]))
         for name, restarts in list(steps.restarts(self._order).items())[:1]:
             if (restarts & ~self._is_break).any():
-                found.append(_Ends(restarts, f"where {name!r} begins again"))
+                found.append(_Ends(restarts, f"where {name!r} begins again", [name]))
         return [ends for ends in found if ends is not None]
 
     def _as_stated(self) -> _Ends:
         if self._is_label_asked:
-            return _Ends(self._is_break, f"where {self._labels!r} changes")
+            return _Ends(self._is_break, f"where {self._labels!r} changes", [str(self._labels)])
         self._check_repeated_steps()
         statements = self._statements()
         is_stated = statements[0].is_end | self._is_break if statements else self._is_break
@@ -247,17 +265,17 @@ class Cutter:
             is_inner = ~is_stated
         if statements:  # Where the last row has no action, a flag may lie on the row before.
             is_inner[:-1] &= ~is_stated[1:]
-        reason = statements[0].reason if statements else ""
+        reason, columns = (statements[0].reason, statements[0].columns) if statements else ("", [])
         if not is_inner.any():
             is_by_flags = not statements and self._is_alone and self._steps.end_flags
-            return _Ends(is_stated, reason, self._is_flagged if is_by_flags else None)
+            return _Ends(is_stated, reason, columns, self._is_flagged if is_by_flags else None)
         flags = f"at each {format_names(self._steps.end_flags)}"
         is_confirmed = self._breaks is not None and bool(self._breaks[is_inner].all())
         if not statements and (is_confirmed or not self._is_named):
             return self._as_flagged(is_confirmed)
-        if witness := self._witness_of(is_stated, reason):
+        if witness := self._witness_of(is_stated, columns):
             self._decisions.append(f"Flags within an episode cut nothing, since {witness}.")
-            return _Ends(is_stated, reason)
+            return _Ends(is_stated, reason, columns)
         raise self._conflict(reason or "with it, as its name says", flags)
 
     def _conflict(self, first: str, second: str) -> readings.Unclear:
@@ -269,7 +287,7 @@ class Cutter:
         unclear.readings += renamed
         return unclear
 
-    def _witness_of(self, is_stated: Bools, reason: str) -> str | None:
+    def _witness_of(self, is_stated: Bools, columns: list[str]) -> str | None:
         """Further evidence for just the stated ends, which outweighs flags within the episodes."""
         if self._is_alone and not self._is_named and not is_stated[:-1].any():
             return None
@@ -278,20 +296,19 @@ class Cutter:
         if self._breaks is not None and np.array_equal(self._breaks, is_stated):
             return "the next observations follow"
         for name, restarts in self._steps.restarts(self._order).items():
-            if np.array_equal(restarts, is_stated) and repr(name) not in reason:
+            if np.array_equal(restarts, is_stated) and name not in columns:
                 return f"{name!r} runs on"
         return None
 
     def _as_flagged(self, is_confirmed: bool) -> _Ends:
         steps = self._steps
         used = [name for name in steps.end_flags if steps.any_set([name]).any()]
-        if not is_confirmed and steps.end_flags != ["episode_terminals"]:
+        if not is_confirmed and steps.end_flags not in (["episode_terminals"], ["valids"]):
             self._check_flags(used)
             if self._breaks is None and self._is_in_order:
                 self._check_observations()
-        return _Ends(
-            self._is_flagged, " or ".join(f"at each {x!r}" for x in used), self._is_flagged
-        )
+        reason = " or ".join(f"at each {name!r}" for name in used)
+        return _Ends(self._is_flagged, reason, used, self._is_flagged)
 
     def _ended(self, is_end: Bools) -> Bools:
         """Only flags that are set at a time limit too can tell that an episode was cut off."""
@@ -331,6 +348,9 @@ class Cutter:
         if is_own.any() and (is_done & ~is_own)[:-1].any() and own != limits and not adds_limits:
             cause = f"has ends that {format_names(own)} lack"
             raise self._hints.unclear(cause, ends_at(own, "only those end episodes"))
+        if used == ["dones"] and steps.columns.keys() >= {"logprobs", "values"}:
+            cause = "has the columns of CleanRL, whose 'dones' is set on the step after an end"
+            raise self._hints.unclear(cause, *self._hints.marks_starts())
         repeats = int((is_set[1:] & is_set[:-1] & ~self._is_break[:-1]).sum())
         has_limits = len(used) > 1 and steps.any_set(limits).any()
         is_common = 4 * repeats > is_set.sum() or (
@@ -375,6 +395,12 @@ class Cutter:
             if not np.allclose(now[1:], later[:-1], rtol=1e-2, atol=1e-3):
                 cause = "seems shuffled: its next observations are not those of the following rows"
                 raise seen.unclear(cause, ends_at([1], "each row is an episode"))
+        has_steps = any(spellings.first_under(x, steps.columns) for x in ("observation", "action"))
+        if not has_steps and steps.columns.keys() >= {"r", "l", "t"}:
+            raise readings.Unclear(
+                f"{steps.source} has a row for each episode and no steps, as a Monitor writes it",
+                [ends_at([1], "each row is to be an episode")],
+            )
         if episodes > 1 or self._is_named or self._labels or self._spent:
             return
         for name in spellings.all_of(spellings.END_FLAGS, steps.run.columns):
@@ -394,6 +420,36 @@ class Cutter:
         if not (evidence := self._evidence_of_one()):
             raise seen.unclear("does not state where its episodes end")
         self._decisions.append(f"All the steps are one episode, since {evidence}.")
+
+    def _check_unused_columns(self, ends: _Ends) -> None:
+        """Raises if a column that has cut nothing seems to, and no evidence rules that out."""
+        steps, is_end = self._steps, ends.is_end
+        if self._is_named:
+            return
+        kept = ends_at(ends.columns, "that column ends no episode")
+        if self._labels:
+            kept = Reading({"episode_by": self._labels}, kept.meaning)
+        has_several = bool(is_end[:-1].any())
+        restarts = steps.restarts(self._order).values()
+        is_confirmed = (
+            self._breaks is not None
+            or steps.final_rows == is_end.sum()
+            or (has_several and any(np.array_equal(x, is_end) for x in restarts))
+            or not set(ends.columns).isdisjoint(self._spent)
+        )
+        name, likeliest = self._hints.unused_flag(self._order, is_end) or (None, [])
+        if name is None and not is_confirmed:
+            by_values = self._is_alone and not self._is_flagged.any()
+            name = self._hints.unused_label(self._order, is_end, by_values)
+        if name is None or (is_confirmed and not likeliest):
+            return
+        likeliest.append(ends_at([*ends.columns, name], f"{name!r} ends episodes"))
+        is_mixed = len(np.unique(steps.values(name))) < len(run_starts(steps.values(name)))
+        if is_mixed and not has_several and hints.form_of(steps, name) == "label":
+            likeliest.insert(0, Reading({"episode_by": name}, "it names each row's episode"))
+        if ends.columns or self._breaks is None:
+            likeliest.append(kept)
+        raise readings.Unclear(f"{name!r} in {steps.source} may tell where episodes end", likeliest)
 
     def _evidence_of_one(self) -> str | None:
         steps = self._steps

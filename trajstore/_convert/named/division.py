@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Array, Bools
+from trajstore._arrays import Array, Bools, Ints
 from trajstore._convert import flat
-from trajstore._convert.named import hints, readings, shares, spare_rows, spellings
+from trajstore._convert.named import flags, hints, ordering, readings, shares, spare_rows, spellings
 from trajstore._convert.named.cuts import Cuts, Cutter
 from trajstore._convert.named.evidence import Steps
 from trajstore._convert.named.readings import Reading, Unclear, ends_at
@@ -18,6 +18,8 @@ from trajstore._convert.named.runs import Run, Runs
 from trajstore._convert.reader import OpenFiles, read_errors
 from trajstore._display import keyword
 from trajstore.errors import ArgumentError, CorruptionError, MissingFileError
+
+_PROBED_ENDS = 16
 
 
 @dataclass
@@ -44,6 +46,9 @@ class _Findings(CutRun):
     """The run's first observation, and its last next one."""
     lacks_final: Bools
     """Whether the last next observation is null."""
+    ends_in_resets: set[bool]
+    """Whether the next observations at its end flags are the first of the next episodes."""
+    terminals: flags.Terminals | None
 
 
 class Division:
@@ -83,6 +88,9 @@ class Division:
         self.lengths = self.lengths[self.heads]
         self.shifts = self._shifts(found, marks)
         self.lacks_final = np.concatenate([x.lacks_final for x in found])
+        self.ends_in_resets = set().union(*(x.ends_in_resets for x in found)) == {True}
+        self.done_flag = self._done_flag(found)
+        """A column that is named as if it marked terminal states, but marks every end."""
         self.ends = self._settle_ends(found)
 
     @property
@@ -147,7 +155,7 @@ class Division:
             if not (steps := Steps(self._runs.bundle(run, files), run)).count:
                 return None
         is_named = run.is_named_an_episode and (run.group is not None or not is_alone)
-        cuts = Cutter(steps, choices, is_alone and not run.lane, is_named).cuts()
+        cuts = Cutter(steps, choices, is_alone and not is_row, is_named).cuts()
         self._decisions |= dict.fromkeys(cuts.decisions)
         firsts, lasts = cuts.rows_at(cuts.stops - cuts.lengths), cuts.rows_at(cuts.stops - 1)
         labels = [cuts.labels, steps.label("environment"), steps.label("agent")]
@@ -164,6 +172,7 @@ class Division:
             first, later = steps.pair[0].cells(firsts[:1]), steps.pair[1].cells(lasts)
             edges = first.tobytes(), later[-1:].tobytes()
             lacks_final = ~flat.any_in_row(later == later)
+        resets = spare_rows.resets_in(steps, cuts)
         return _Findings(
             run,
             cuts,
@@ -171,12 +180,14 @@ class Division:
             steps.is_flagged[lasts],
             steps.end_flags,
             zeros if is_padded else (0, 0),
-            spare_rows.resets_in(steps, cuts),
+            resets,
             spare_rows.edge_marks(steps, cuts),
             [] if is_alone else list(zip(*keys, strict=True)),
             None if counter is None else (counter[firsts], counter[lasts]),
             edges,
             lacks_final,
+            _ends_in_resets(steps, cuts, resets.positions[:_PROBED_ENDS]),
+            flags.terminals_in(steps),
         )
 
     def _fits(self, findings: _Findings, runs: int) -> bool:
@@ -212,6 +223,7 @@ class Division:
         for x in found:
             x.cuts = spare_rows.without_resets(x.cuts, x.resets.positions)
             x.keys, x.edges, x.is_flagged = [], None, x.cuts.complete
+            x.ends_in_resets = set()
         # In a store, either all episodes have final values or none has.
         if any(np.min(np.asarray(x.cuts.final_rows)) < 0 for x in found):
             for x in found:
@@ -267,7 +279,7 @@ class Division:
                     f"the first action of the episodes in {self._runs.location} may be a dummy",
                     [
                         Reading(late, "each action and reward led to the observation beside it"),
-                        ends_at(_cutting(found[0]), "each action was taken there"),
+                        ends_at(found[0].cuts.columns, "each action was taken there"),
                     ],
                 )
             return {}
@@ -295,10 +307,20 @@ class Division:
             return bool(is_blank.mean() > 0.5)
         return bool(is_blank.all()) and (is_like_dreamer or moves_at_once)
 
+    def _done_flag(self, found: list[_Findings]) -> str | None:
+        if not (runs := [x.terminals for x in found if x.terminals]):
+            return None
+        are_flagged = np.concatenate([x.is_flagged for x in found])[self._tails[self.heads]].all()
+        if not (why := flags.why_not_terminal(runs, self.lengths if are_flagged else None)):
+            return None
+        self._decisions[f"{runs[0].name!r} is stored as 'done', since {why}."] = None
+        return runs[0].name
+
     def _settle_ends(self, found: list[_Findings]) -> str:
         """The words for the ends. Where flags cut some runs, an unflagged run is unfinished."""
-        reasons = list(dict.fromkeys(x.cuts.reason for x in found if x.cuts.reason))[:3]
-        if not self._is_settled and any(reason.startswith("at each") for reason in reasons):
+        used = {x.cuts.reason: set(x.cuts.columns) for x in found if x.cuts.reason}
+        reasons = [why for why in used if not any(used[why] < x for x in used.values())][:3]
+        if not self._is_settled and any(x.cuts.is_by_flags for x in found):
             for x in found:
                 x.cuts.complete = x.cuts.complete if x.cuts.reason else x.is_flagged
         if len(found) > 1 or found[0].run.group:
@@ -309,7 +331,12 @@ class Division:
 _PADDING = ends_at([readings.ZEROS], "the rows of zeros are padding")
 
 
-def _cutting(findings: _Findings) -> list[str]:
-    """The columns that, as `ends`, cut a run as its evidence did."""
-    named = [name for name in findings.forms if repr(name) in findings.cuts.reason]
-    return named or findings.cuts.spent
+def _ends_in_resets(steps: Steps, cuts: Cuts, starts: Ints) -> set[bool]:
+    """Whether each episode that starts there does so with the next observation of the last."""
+    if not len(starts) or not (pair := steps.pair or ordering.observation_pair(steps.columns)):
+        return set()
+    firsts, lasts = cuts.rows_at(starts).tolist(), cuts.rows_at(starts - 1).tolist()
+    return {
+        np.array_equal(pair[0].read(first, first + 1), pair[1].read(last, last + 1))
+        for first, last in zip(firsts, lasts, strict=True)
+    }

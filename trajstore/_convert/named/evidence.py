@@ -130,7 +130,8 @@ class Steps:
     def is_flag(self, name: str) -> bool:
         rows = self.columns[name]
         if rows.dtype.kind not in "biuf":
-            return is_label(rows) and {str(x).lower() for x in rows.whole()} <= {"true", "false"}
+            words = {*spellings.TRUE_WORDS, *spellings.FALSE_WORDS}
+            return is_label(rows) and all(str(x).lower() in words for x in rows.whole())
         allowed = (0, 1, 2) if name.endswith("step_type") else (0, 1)
         return bool(np.isin(np.nan_to_num(self._numbers(name).whole()), allowed).all())
 
@@ -151,8 +152,19 @@ class Steps:
     @cached_property
     def end_flags(self) -> list[str]:
         names = self.flags(*spellings.END_FLAGS)
+        if self.is_compact:
+            return ["valids"]
         # d3rlpy's own rule: its `terminals` may mark a lost life, and only this flag cuts.
         return ["episode_terminals"] if "episode_terminals" in names else names
+
+    @cached_property
+    def is_compact(self) -> bool:
+        """As OGBench: `valids` is 0 on each last row, and `terminals` is 1 there and one before."""
+        if not all(name in self.columns and self.is_flag(name) for name in ("valids", "terminals")):
+            return False
+        is_last = self.any_set(["valids"])
+        last_two = is_last | np.roll(is_last, -1)
+        return bool(is_last[-1]) and np.array_equal(self.any_set(["terminals"]), last_two)
 
     @cached_property
     def is_flagged(self) -> Bools:

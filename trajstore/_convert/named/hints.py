@@ -1,4 +1,7 @@
-"""Guesses. They raise a question or suggest an answer to one, and never change the data."""
+"""Guesses. They raise a question or suggest an answer to one, and cut nothing by themselves.
+
+Only `ends_by` cuts, by a column that the user names in `ends` or that is known as a start flag.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,10 +10,12 @@ from functools import cached_property
 import numpy as np
 
 from trajstore._arrays import Array, Bools, Ints, run_lengths, run_starts
-from trajstore._convert.named import readings, spellings
+from trajstore._convert.named import ordering, readings, spellings
 from trajstore._convert.named.bundle import KEPT_BYTES
 from trajstore._convert.named.evidence import Steps, has_small_rows, is_label, with_nan
 from trajstore._convert.named.readings import Reading, Unclear, ends_at
+from trajstore._display import keyword
+from trajstore.errors import ArgumentError
 
 _JUMP = 5  # Times the usual change from one observation to the next.
 _EXPECTED_JUMP = 3  # The same, at rows that something else has singled out.
@@ -18,7 +23,9 @@ _LEAST_ROWS = 8
 _MAX_ENVIRONMENTS = 64
 _PROBED_ROWS = 1024
 _OF_AN_END = re.compile("done|over$|finish|termin|trunc|reset|mask|(^|_)(end|last)($|_)", re.I)
-_OF_A_LABEL = re.compile(r"(^|[_/ ])(label|id|idx|index|number)s?$", re.I)
+_OF_A_LIMIT = re.compile("trunc|timed?.?(out|limit)", re.I)
+_OF_A_LABEL = re.compile(r"(^|[_/ ])(label|id|idx|index|number|seed)s?$", re.I)
+_OF_AN_ID = re.compile(r"(?i:(^|[-_/. ])(id|uu?id|guid|seed)s?|#)$|[a-z]I[dD]$")
 
 
 def form_of(steps: Steps, name: str) -> str | None:
@@ -42,6 +49,11 @@ def ends_by(steps: Steps, name: str, order: Ints) -> tuple[Bools, str]:
     """After which rows an episode ends if that column tells, and the words for that."""
     form = form_of(steps, name)
     if form == "flag":
+        if steps.columns[name].dtype.kind not in "biuf" and not steps.is_flag(name):
+            raise ArgumentError(
+                f"{keyword('ends')} names the flag {name!r}, but in {steps.source} it holds other "
+                "words than true and false, or yes and no"
+            )
         is_set = steps.any_set([name])[order]
         is_known = spellings.all_of(spellings.END_FLAGS, [name.rpartition("/")[2]])
         if name in steps.named("first") or (is_set[0] and not is_set[-1] and not is_known):
@@ -92,19 +104,25 @@ class Hints:
     def _dividing(self) -> Iterator[tuple[str, Bools, str]]:
         """The columns that would divide the run into episodes, mostly of several steps."""
         steps = self._steps
-        skipped = spellings.all_of(("observation", "action", "reward"), steps.columns)
         for name in sorted(steps.columns, key=lambda x: not spellings.LIKE_AN_EPISODE.fullmatch(x)):
-            if name.partition("/")[0] in skipped or not is_label(steps.columns[name]):
-                continue
-            values = steps.values(name)
-            is_fraction = values.dtype.kind == "f" and not (values % 1 == 0).all()
-            if values.dtype == object or (is_fraction and name not in steps.named("clock")):
-                continue
-            if (values == "").any() if values.dtype.kind == "U" else (values != values).any():
+            if not self._may_divide(name):
                 continue
             is_end, words = ends_by(steps, name, self._rows)
             if 0 < is_end[:-1].sum() < steps.count / 2:
                 yield name, is_end, words
+
+    def _may_divide(self, name: str) -> bool:
+        """Whether a column has a text, a whole number or a time in every row."""
+        steps, root = self._steps, name.partition("/")[0]
+        if spellings.all_of(("observation", "action", "reward"), [root]):
+            return False
+        if not is_label(steps.columns[name]) or (values := steps.values(name)).dtype == object:
+            return False
+        if values.dtype.kind == "U":
+            is_flag = form_of(steps, name) == "flag"
+            return steps.is_flag(name) if is_flag else bool((values != "").all())
+        is_fraction = values.dtype.kind == "f" and not (values % 1 == 0).all()
+        return (not is_fraction or name in steps.named("clock")) and bool((values == values).all())
 
     def _equal_lengths(self) -> list[int]:
         """The length of each episode, if they are equal and as many as the source describes."""
@@ -135,6 +153,53 @@ class Hints:
                 continue
             if (form == "flag" and _OF_AN_END.search(name)) or self.jumps_after(is_end):
                 return name
+        return None
+
+    def unused_label(self, order: Ints, is_end: Bools, by_values: bool) -> str | None:
+        """A column that keeps each value for one long stretch, and changes within episodes.
+
+        It is named as an id is. Or, if `by_values`, it has a new value after every end too.
+        In what would be one episode, the rows of several ids may also be mixed.
+        """
+        steps, episodes = self._steps, np.append(0, is_end[:-1].cumsum())
+        known = steps.named("environment", "agent", "counter", "clock")
+        for name in steps.columns:
+            is_id = _OF_AN_ID.search(name) or spellings.LIKE_AN_EPISODE.fullmatch(name)
+            if name in known or not (is_id or by_values) or not self._may_divide(name):
+                continue
+            values = steps.values(name)[order]
+            changes = np.append(values[1:] != values[:-1], True)
+            stretches = (changes | is_end).sum()
+            may_be_mixed = is_id and by_values and is_end.sum() == 1
+            if stretches == is_end.sum() or (stretches > steps.count / 2 and not may_be_mixed):
+                continue
+            labels = ordering.numbered(values)
+            if form_of(steps, name) != "label" or labels.max() >= steps.count // 2:
+                continue
+            if may_be_mixed:
+                return name
+            if (ordering.paired(episodes, labels) if is_id else labels).max() + 1 == stretches:
+                return name
+        return None
+
+    def unused_flag(self, order: Ints, is_end: Bools) -> tuple[str, list[Reading]] | None:
+        """A flag of an unknown name that may mark time limits, or ends that nothing else does."""
+        steps = self._steps
+        known = steps.named(*spellings.END_FLAGS, "first", "mask", "discount")
+        for name, rows in steps.columns.items():
+            is_limit = _OF_A_LIMIT.search(name) and not steps.named("truncated")
+            if name in known or "/" in name or not (is_limit or _OF_AN_END.search(name)):
+                continue
+            if not rows.is_scalar or not steps.is_flag(name):
+                continue
+            is_set = steps.any_set([name])[order]
+            is_start = np.append(True, is_end[:-1])
+            if not is_set.any() or (is_set[1:] & is_set[:-1]).any():
+                continue  # It stays set, as a success or a closed gripper does.
+            if is_limit:
+                return name, [Reading({"rename": {name: "truncated"}}, "it marks time limits")]
+            if (is_set & ~is_end & ~is_start).any():
+                return name, []
         return None
 
     @cached_property

@@ -63,6 +63,12 @@ class Named(Reader):
         self._pairs_next = division.lacks_final.all() or not division.lacks_final.any()
         if not self._pairs_next:
             self.decisions.append("Only some ends have a next observation, so those stay a column.")
+        elif division.ends_in_resets:
+            self._pairs_next = False
+            self.decisions.append(
+                "The next observation at each end is the first of the next episode, "
+                "so there are no final values, and the next observations stay a column."
+            )
         self._unread = set(unread)
         self.left_out |= unread | (self._runs.cameras.left_out() if self._runs.cameras else {})
         self.has_odd_episodes = bool(self._runs.cameras and self._runs.cameras.has_taken_any)
@@ -122,6 +128,8 @@ class Named(Reader):
             leaves = convention.pair_with_next(leaves, spellings.next_paths(leaves))
 
         spelled = shares.store_names(list(bundle.columns))
+        if self._division.done_flag:
+            spelled[self._division.done_flag] = "done"
         left_out = bundle.columns.keys() - leaves.keys()
         origins = {spelled[name]: name for name in leaves}
         leaves = {spelled[name]: leaf for name, leaf in leaves.items()}

@@ -57,7 +57,8 @@ def refusal(
                 lengths = lengths_under(replace(choices, **reading.options))
             except Unclear as further:
                 if answers < _MAX_QUESTIONS:
-                    yield from lines([_both(reading, x) for x in further.readings], answers + 1)
+                    both = [_both(reading, x) for x in further.readings if _agree(reading, x)]
+                    yield from lines(both, answers + 1)
             except Error:
                 continue  # The reading does not fit.
             else:
@@ -67,6 +68,10 @@ def refusal(
     listed = lines([_both(given, reading) for reading in unclear.readings], 1)
     otherwise = "For any other layout, give its episodes to store.extend()"
     return ArgumentError("\n".join([f"{unclear}.", *listed, otherwise]))
+
+
+def _agree(first: Reading, second: Reading) -> bool:
+    return "episode_by" not in first.options.keys() & second.options.keys()
 
 
 def _both(first: Reading, second: Reading) -> Reading:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trajstore._convert import convention, hdf5
-from trajstore._convert.named import axes, file_kinds, readings, spellings, tables
+from trajstore._convert.named import axes, file_kinds, flags, readings, spellings, tables
 from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._convert.named.evidence import anchor
 from trajstore._convert.named.readings import Reading, Unclear
@@ -160,6 +160,7 @@ class Runs:
             bundle = _renamed(bundle, replace(self.choices, rename=later), run.location)
         else:
             bundle = _renamed(bundle, self.choices, run.location)
+        bundle.columns |= flags.as_bools(bundle, run)
         if self._table is None and not self._are_tables:
             bundle.columns = dict(sorted(bundle.columns.items(), key=lambda x: _rank(x[0])))
         if run.window:

@@ -126,6 +126,9 @@ class Columns:
                 continue
             if form is None or usual is None:
                 fault = "is missing" if form is None else "is there, unlike in the other episodes"
+            elif {form.share, usual[0]} == {Share.STEPS, Share.WITH_FINAL}:
+                has = "has a" if form.share is Share.WITH_FINAL else "lacks the"
+                fault = f"{has} row for the final value, unlike in the other episodes"
             elif form.share is Share.UNFIT or form.share is not usual[0]:
                 fault = f"has {form.size}"
             elif _kind(form) != usual:

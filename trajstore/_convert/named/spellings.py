@@ -11,7 +11,7 @@ _TABLE = {
     "reward": "reward rewards rews rew",
     # A flag on an episode's last step. One that is `done` is set however the episode ended.
     "terminated": FLAG_NAMES["terminated"],
-    "truncated": FLAG_NAMES["truncated"],
+    "truncated": FLAG_NAMES["truncated"] + " timelimit.truncated timelimit_truncated",
     "done": FLAG_NAMES["done"] + " is_last episode_terminals episode_end episode_ends next/done",
     # One that is set on every other step.
     "going_on": "not_done not_dones notdone nonterminal nonterminals",
@@ -25,7 +25,8 @@ _TABLE = {
     "counter": "_step step steps step_id step_index step_idx step_count t timestep timesteps "
     "time_step frame_index",
     "clock": "t time timestamp sim_time",
-    "mask": "mask masks valid attention_mask",
+    "mask": "mask masks valid valids attention_mask",
+    "discount": "masks discount discounts",  # It is 0 in a terminal state.
     # A value for each episode.
     "lengths": "episode_lengths episode_length ep_lengths ep_lens traj_lengths "
     "trajectory_lengths lengths length seq_lens",
@@ -38,6 +39,11 @@ SPELLINGS = {role: spellings.split() for role, spellings in _TABLE.items()}
 END_FLAGS = ("terminated", "truncated", "done", "going_on")
 RENAMED = ("observation", "action", "reward", "terminated", "truncated")
 """The roles whose columns get the role's name in a store."""
+ANY_END = ("terminal", "terminals")
+"""Names that mean a terminal state to some, and any end to others."""
+
+TRUE_WORDS = ("true", "yes", "y", "t", "1", "wahr", "vrai", "verdadero")
+FALSE_WORDS = ("false", "no", "n", "f", "0", "falsch", "faux", "falso", "")
 
 LIKE_AN_EPISODE = re.compile(
     "(ep|episode|run|traj|trajectory|trial|rollout|demo|game|match|attempt|sequence|session)"
