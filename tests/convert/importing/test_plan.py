@@ -26,7 +26,8 @@ def demonstration(length=6, **more):
 @pytest.fixture
 def walk(tmp_path):
     step = np.arange(30)
-    arrays = {"obs": step / 8, "next_obs": (step + 1) / 8, "actions": step % 3, "noise": step * 1.5}
+    seen = step % 10
+    arrays = {"obs": seen / 8, "next_obs": (seen + 1) / 8, "actions": step % 3, "noise": step * 1.5}
     np.savez(tmp_path / "walk.npz", **arrays, dones=step % 10 == 9, timeouts=step == 19)
     return tmp_path / "walk.npz"
 
