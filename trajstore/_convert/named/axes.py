@@ -13,7 +13,7 @@ from trajstore._columns.values import StoredValues
 from trajstore._convert import flat
 from trajstore._convert.named import ordering, readings, spellings
 from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, LazyRows
-from trajstore._convert.named.evidence import anchor, has_small_rows, with_nan
+from trajstore._convert.named.evidence import has_small_rows, step_column, with_nan
 from trajstore._convert.named.readings import Reading, Unclear
 from trajstore._convert.reader import Choices
 from trajstore._display import keyword
@@ -43,7 +43,7 @@ def list_of_steps(bundle: Bundle) -> str | None:
 
 def main_column(bundle: Bundle) -> LazyRows:
     name = list_of_steps(bundle)
-    return bundle.columns[name] if name else anchor(bundle)
+    return bundle.columns[name] if name else step_column(bundle)
 
 
 def lane_axis(
@@ -93,7 +93,7 @@ def _has_one_environment(bundle: Bundle) -> bool:
 
 def _is_lone_block(bundle: Bundle) -> bool:
     """Whether all it has is one array of three or more axes, which are not those of a video."""
-    rows = anchor(bundle)
+    rows = step_column(bundle)
     if len(bundle.columns) > 1 or len(rows.shape) < 3:
         return False
     return not (rows.dtype == np.uint8 and len(rows.shape) == 4 and rows.shape[3] in _CHANNELS)
@@ -101,7 +101,7 @@ def _is_lone_block(bundle: Bundle) -> bool:
 
 def has_two_axes(bundle: Bundle) -> bool:
     """Whether it takes two axes to name a step."""
-    columns, main = bundle.columns, anchor(bundle)
+    columns, main = bundle.columns, step_column(bundle)
     if len(main.shape) < 2:
         return False
     observation = spellings.first_under("observation", columns)
@@ -129,7 +129,7 @@ def has_two_axes(bundle: Bundle) -> bool:
 
 def _divides_rows(bundle: Bundle) -> bool:
     """Whether some column tells of episodes along the first axis, so that its rows are steps."""
-    count = len(anchor(bundle))
+    count = len(step_column(bundle))
     narrow = {name: rows for name, rows in bundle.columns.items() if rows.is_scalar}
     if any(len(narrow[name]) < count for name in spellings.all_of(("splits", "lengths"), narrow)):
         return True
@@ -142,7 +142,7 @@ def _divides_rows(bundle: Bundle) -> bool:
 
 def _grids(bundle: Bundle, *roles: str) -> Iterator[tuple[str, Array]]:
     """The columns with these roles that have one number for each place on the two axes."""
-    shape = anchor(bundle).shape[:2]
+    shape = step_column(bundle).shape[:2]
     for name in spellings.all_of(roles, bundle.columns):
         rows = bundle.columns[name]
         if rows.shape in (shape, (*shape, 1)) and rows.dtype.kind in "biuf":
@@ -150,7 +150,7 @@ def _grids(bundle: Bundle, *roles: str) -> Iterator[tuple[str, Array]]:
 
 
 def _flags(bundle: Bundle, *roles: str) -> Array:
-    is_set = np.zeros(anchor(bundle).shape[:2], bool)
+    is_set = np.zeros(step_column(bundle).shape[:2], bool)
     for name, values in _grids(bundle, *roles):
         is_set |= (np.nan_to_num(values) != 0) != spellings.is_inverted(name)
     return is_set
@@ -163,7 +163,7 @@ def _begins_again(bundle: Bundle) -> bool:
 
 def _time_axes(bundle: Bundle) -> Iterator[tuple[int, str]]:
     """Each statement of which axis is time, with its evidence."""
-    columns, main = bundle.columns, anchor(bundle)
+    columns, main = bundle.columns, step_column(bundle)
     count, width = main.shape[:2]
     for name, rows in columns.items():
         if rows.shape[:2] in ((count + 1, width), (count, width + 1)):
@@ -215,7 +215,7 @@ def lane(bundle: Bundle, axis: int, number: int) -> Bundle:
     """One lane. A column that has a single value for it becomes an attribute."""
     run = Bundle(attrs=dict(bundle.attrs), names=bundle.names)
     steps = list_of_steps(bundle)
-    count = (bundle.columns[steps] if steps else anchor(bundle)).shape[axis]
+    count = (bundle.columns[steps] if steps else step_column(bundle)).shape[axis]
     for name, rows in bundle.columns.items():
         is_listed = not steps or name == steps or spellings.all_of(_STEP_ROLES, [name])
         has_lanes = len(rows.shape) > 1 and rows.shape[axis] == count

@@ -17,7 +17,7 @@ from trajstore._convert import convention
 from trajstore._convert.csv_file import MISSING_WORDS
 from trajstore._convert.named import axes, spellings
 from trajstore._convert.named.bundle import Bundle, LazyRows
-from trajstore._convert.named.evidence import anchor
+from trajstore._convert.named.evidence import step_column
 from trajstore._convert.reader import MAX_BYTES, OpenFiles, list_names, read_errors
 from trajstore._convert.video_files import Clip, VideoFile, declared_extent
 from trajstore._storage.location import Location
@@ -443,7 +443,7 @@ def _count_steps(bundle: Bundle) -> int:
     """The number of rows, or 0 if a row may be a whole episode."""
     if not bundle.columns or axes.list_of_steps(bundle) or axes.has_two_axes(bundle):
         return 0
-    return len(anchor(bundle))
+    return len(step_column(bundle))
 
 
 def _stem(name: str) -> str:

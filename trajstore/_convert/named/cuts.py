@@ -15,7 +15,7 @@ from trajstore._convert.reader import Choices
 from trajstore._display import format_names, keyword
 from trajstore.errors import ArgumentError
 
-_MANY = 10
+_PROBED_ROWS = 10
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Cuts:
     """Whether they are end flags."""
     labels: str | None
     """The column that names each step's episode."""
-    spent: list[str] = field(default_factory=list)
+    redundant: list[str] = field(default_factory=list)
     """The columns that say nothing more than the cuts do."""
     decisions: list[str] = field(default_factory=list)
     final_rows: Ints | None = None
@@ -72,7 +72,7 @@ class Cutter:
     def __init__(self, steps: Steps, choices: Choices, is_alone: bool, is_named: bool) -> None:
         self._steps, self._hints = steps, Hints(steps)
         self._is_alone, self._is_named = is_alone, is_named
-        self._spent: list[str] = []
+        self._redundant: list[str] = []
         self._decisions: list[str] = []
         ends, asked = choices.ends, choices.episode_by
         if ends:  # Two words say which rows are no steps, and leave the ends to the evidence.
@@ -87,17 +87,21 @@ class Cutter:
                 raise ArgumentError(
                     f"{keyword('episode_by')} needs one number or text a step; {name!r} has not"
                 )
-        self._order, self._is_break = self._in_series(asked if isinstance(asked, int) else None)
+        self._order, self._ends_series = self._in_series(asked if isinstance(asked, int) else None)
         self._is_flagged = steps.is_flagged[self._order]
-        self._breaks = steps.breaks(self._order, self._is_break | self._is_flagged)
+        self._next_differs = steps.next_differs(self._order, self._ends_series | self._is_flagged)
         self._is_in_order = bool((np.diff(self._order) == 1).all())
 
     def cuts(self) -> Cuts:
-        ends = self._as_stated() if self._ends is None else self._as_asked(self._ends)
-        is_end, reason = ends.is_end | self._is_break, ends.reason
+        ends = self._ends_from_source() if self._ends is None else self._ends_from_user(self._ends)
+        is_end, reason = ends.is_end | self._ends_series, ends.reason
         is_complete = self._ended(is_end) if ends.is_complete is None else ends.is_complete
         may_cut = self._ends != ()
-        if may_cut and self._breaks is not None and (resets := self._breaks & ~is_end).any():
+        if (
+            may_cut
+            and self._next_differs is not None
+            and (resets := self._next_differs & ~is_end).any()
+        ):
             if reason or self._steps.end_flags:  # The source states its ends, and this is none.
                 is_complete = is_complete & ~resets
             reason = " or ".join(
@@ -110,7 +114,7 @@ class Cutter:
             self._check_unused_columns(ends._replace(is_end=is_end))
         if self._steps.is_compact and np.array_equal(is_end, self._is_flagged):
             self._decisions.append("'terminals' and 'valids' mark only the ends, and are not kept.")
-            self._spent += ["terminals", "valids"]
+            self._redundant += ["terminals", "valids"]
         order = None if self._is_in_order else self._order
         return Cuts(
             stops,
@@ -120,7 +124,7 @@ class Cutter:
             ends.columns,
             not set(ends.columns).isdisjoint(self._steps.end_flags),
             self._labels,
-            self._spent,
+            self._redundant,
             self._decisions,
         )
 
@@ -135,8 +139,12 @@ class Cutter:
             series = ordering.paired(series, rows % period)
         elif self._ends != ():
             series = self._by_agent(self._by_environment(series))
-            if not series.any() and (envs := ordering.period(steps.pair, counter) or 1) > 1:
-                witness = "the next observations show" if steps.pair else f"{steps.counter!r} shows"
+            if not series.any() and (envs := ordering.period(steps.obs_and_next, counter) or 1) > 1:
+                witness = (
+                    "the next observations show"
+                    if steps.obs_and_next
+                    else f"{steps.counter!r} shows"
+                )
                 self._decisions.append(f"{envs} environments alternate, as {witness}.")
                 series = rows % envs
         order = series.argsort(kind="stable")
@@ -151,7 +159,7 @@ class Cutter:
     def _labelled(self, name: str) -> Ints:
         """Numbers the rows' episodes. A label that comes again after its end is a new episode's."""
         steps = self._steps
-        series = ordering.numbered(steps.filled(name))
+        series = ordering.numbered(steps.values_without_gaps(name))
         starts = run_starts(series)
         if len(starts) == series.max() + 1:
             return series
@@ -168,10 +176,12 @@ class Cutter:
             if not is_repeated:
                 return series  # The counter puts each label's rows in order, however they lie.
             is_over = np.append(numbers[1:] < numbers[:-1], True)
-        is_told = (
-            steps.counter or steps.pair or steps.named("first", "environment", *spellings.END_FLAGS)
+        has_evidence = (
+            steps.counter
+            or steps.obs_and_next
+            or steps.named("first", "environment", *spellings.END_FLAGS)
         )
-        if not is_told and not self._is_label_asked and len(starts) <= steps.count / 2:
+        if not has_evidence and not self._is_label_asked and len(starts) <= steps.count / 2:
             raise self._hints.unclear(f"has values of {name!r} that come again after others")
         is_new[1:] |= is_over[:-1] & (np.diff(order) > 1)
         series[order] = is_new.cumsum()
@@ -180,7 +190,7 @@ class Cutter:
     def _by_environment(self, series: Ints) -> Ints:
         if (name := self._steps.label("environment")) is None:
             return series
-        environments = ordering.numbered(self._steps.filled(name))
+        environments = ordering.numbered(self._steps.values_without_gaps(name))
         if not series.any() and self._steps.is_flagged[run_starts(environments)[1:] - 1].all():
             return series  # They take turns only after an end.
         self._decisions.append(f"Environments are pulled apart by {name!r}.")
@@ -192,7 +202,7 @@ class Cutter:
         name, clock = steps.label("agent"), steps.counter or steps.label("clock")
         if name is None or clock is None:
             return series
-        agents, times = ordering.numbered(steps.filled(name)), steps.values(clock)
+        agents, times = ordering.numbered(steps.values_without_gaps(name)), steps.values(clock)
         order = np.lexsort((times, series)) if series.any() else np.arange(steps.count)
         moments = run_starts(series[order], times[order])
         if len(run_starts(series[order], times[order], agents[order])) == len(moments):
@@ -200,12 +210,12 @@ class Cutter:
         self._decisions.append(f"Rows that share a step are an episode for each {name!r}.")
         return ordering.paired(series, agents)
 
-    def _as_asked(self, ends: tuple[str | int, ...]) -> _Ends:
+    def _ends_from_user(self, ends: tuple[str | int, ...]) -> _Ends:
         steps, is_end = self._steps, np.zeros(self._steps.count, bool)
         reasons = [f"where {self._labels!r} changes"] if self._labels else []
         names = [steps.asked_for("ends", end) for end in ends if isinstance(end, str)]
         for name in names:
-            steps.admit(name)
+            steps.trim_extra_row(name)
             if name in steps.columns:
                 marked, reason = hints.ends_by(steps, name, self._order)
             elif listed := self._listed(name, "lengths") or self._listed(name, "splits"):
@@ -218,7 +228,7 @@ class Cutter:
             is_end |= marked
             reasons.append(reason)
         if limits := [end for end in ends if isinstance(end, int)]:
-            stops, _ = flat.episode_stops(is_end | self._is_break, limits)
+            stops, _ = flat.episode_stops(is_end | self._ends_series, limits)
             is_end[stops[np.diff(stops, prepend=0) == min(limits)] - 1] = True
             reasons.append(f"after {min(limits):,} steps")
         return _Ends(is_end, " or ".join(reasons), names, is_end | (not ends))
@@ -230,7 +240,7 @@ class Cutter:
         )
         if stops is None:
             return None
-        self._spent.append(name)
+        self._redundant.append(name)
         is_end = np.zeros(steps.count, bool)
         is_end[stops - 1] = True
         return _Ends(is_end[self._order], f"where {name!r} says", [name])
@@ -241,21 +251,23 @@ class Cutter:
         for role in ("lengths", "splits", "first"):
             found += [self._listed(x, role) for x in spellings.all_named(role, steps.run.columns)]
         if self._labels:
-            found.append(_Ends(self._is_break, f"where {self._labels!r} changes", [self._labels]))
+            found.append(
+                _Ends(self._ends_series, f"where {self._labels!r} changes", [self._labels])
+            )
         for name in steps.flags("first"):
             if steps.any_set([name]).any():
                 found.append(_Ends(*hints.ends_by(steps, name, self._order), [name]))
         for name, restarts in list(steps.restarts(self._order).items())[:1]:
-            if (restarts & ~self._is_break).any():
+            if (restarts & ~self._ends_series).any():
                 found.append(_Ends(restarts, f"where {name!r} begins again", [name]))
         return [ends for ends in found if ends is not None]
 
-    def _as_stated(self) -> _Ends:
+    def _ends_from_source(self) -> _Ends:
         if self._is_label_asked:
-            return _Ends(self._is_break, f"where {self._labels!r} changes", [str(self._labels)])
+            return _Ends(self._ends_series, f"where {self._labels!r} changes", [str(self._labels)])
         self._check_repeated_steps()
         statements = self._statements()
-        is_stated = statements[0].is_end | self._is_break if statements else self._is_break
+        is_stated = statements[0].is_end | self._ends_series if statements else self._ends_series
         for other in statements[1:]:
             if (other.is_end & ~is_stated).any():
                 raise self._conflict(statements[0].reason, other.reason)
@@ -270,9 +282,9 @@ class Cutter:
             is_by_flags = not statements and self._is_alone and self._steps.end_flags
             return _Ends(is_stated, reason, columns, self._is_flagged if is_by_flags else None)
         flags = f"at each {format_names(self._steps.end_flags)}"
-        is_confirmed = self._breaks is not None and bool(self._breaks[is_inner].all())
+        is_confirmed = self._next_differs is not None and bool(self._next_differs[is_inner].all())
         if not statements and (is_confirmed or not self._is_named):
-            return self._as_flagged(is_confirmed)
+            return self._ends_from_flags(is_confirmed)
         if witness := self._witness_of(is_stated, columns):
             self._decisions.append(f"Flags within an episode cut nothing, since {witness}.")
             return _Ends(is_stated, reason, columns)
@@ -291,21 +303,21 @@ class Cutter:
         """Further evidence for just the stated ends, which outweighs flags within the episodes."""
         if self._is_alone and not self._is_named and not is_stated[:-1].any():
             return None
-        if self._steps.final_rows == is_stated.sum():
+        if self._steps.extra_observations == is_stated.sum():
             return "the observations have one row more for each"
-        if self._breaks is not None and np.array_equal(self._breaks, is_stated):
+        if self._next_differs is not None and np.array_equal(self._next_differs, is_stated):
             return "the next observations follow"
         for name, restarts in self._steps.restarts(self._order).items():
             if np.array_equal(restarts, is_stated) and name not in columns:
                 return f"{name!r} runs on"
         return None
 
-    def _as_flagged(self, is_confirmed: bool) -> _Ends:
+    def _ends_from_flags(self, is_confirmed: bool) -> _Ends:
         steps = self._steps
         used = [name for name in steps.end_flags if steps.any_set([name]).any()]
         if not is_confirmed and steps.end_flags not in (["episode_terminals"], ["valids"]):
             self._check_flags(used)
-            if self._breaks is None and self._is_in_order:
+            if self._next_differs is None and self._is_in_order:
                 self._check_observations()
         reason = " or ".join(f"at each {name!r}" for name in used)
         return _Ends(self._is_flagged, reason, used, self._is_flagged)
@@ -322,7 +334,7 @@ class Cutter:
         steps = self._steps
         if steps.counter is None:
             return
-        series = np.append(0, (self._is_break | self._is_flagged)[:-1].cumsum())
+        series = np.append(0, (self._ends_series | self._is_flagged)[:-1].cumsum())
         moments = run_starts(series, steps.values(steps.counter)[self._order])
         if len(moments) == series[-1] + 1 or len(moments) > 0.75 * steps.count:
             return
@@ -341,17 +353,25 @@ class Cutter:
 
     def _check_flags(self, used: list[str]) -> None:
         steps, is_set = self._steps, self._is_flagged
-        own, limits = steps.flags("terminated", "truncated"), steps.flags("truncated")
-        is_own, is_done = steps.any_set(own), steps.any_set(steps.flags("done", "going_on"))
+        specific, limits = steps.flags("terminated", "truncated"), steps.flags("truncated")
+        is_specific, is_done = (
+            steps.any_set(specific),
+            steps.any_set(steps.flags("done", "going_on")),
+        )
         # `done` may add the kind of end that has no flag of its own, and nothing else.
-        adds_limits = not limits and is_done[is_own].all()
-        if is_own.any() and (is_done & ~is_own)[:-1].any() and own != limits and not adds_limits:
-            cause = f"has ends that {format_names(own)} lack"
-            raise self._hints.unclear(cause, ends_at(own, "only those end episodes"))
+        adds_limits = not limits and is_done[is_specific].all()
+        if (
+            is_specific.any()
+            and (is_done & ~is_specific)[:-1].any()
+            and specific != limits
+            and not adds_limits
+        ):
+            cause = f"has ends that {format_names(specific)} lack"
+            raise self._hints.unclear(cause, ends_at(specific, "only those end episodes"))
         if used == ["dones"] and steps.columns.keys() >= {"logprobs", "values"}:
             cause = "has the columns of CleanRL, whose 'dones' is set on the step after an end"
             raise self._hints.unclear(cause, *self._hints.marks_starts())
-        repeats = int((is_set[1:] & is_set[:-1] & ~self._is_break[:-1]).sum())
+        repeats = int((is_set[1:] & is_set[:-1] & ~self._ends_series[:-1]).sum())
         has_limits = len(used) > 1 and steps.any_set(limits).any()
         is_common = 4 * repeats > is_set.sum() or (
             repeats and has_limits and len(is_set) < 100 * repeats
@@ -365,18 +385,22 @@ class Cutter:
 
     def _check_observations(self) -> None:
         """Where flags alone cut, the observations may speak against them."""
-        steps, seen, is_set = self._steps, self._hints, self._is_flagged
-        jumps_at_flags = seen.jumps_after(is_set)
-        if count := seen.environments():
+        steps, guesses, is_set = self._steps, self._hints, self._is_flagged
+        jumps_at_flags = guesses.jumps_after(is_set)
+        if count := guesses.environments():
             cause = f"has observations that are far more like those {count} rows on than the next"
-            raise seen.unclear(cause, hints.alternation(count))
-        if not jumps_at_flags and seen.jumps_after(np.append(is_set[1:], False)):
+            raise guesses.unclear(cause, hints.alternation(count))
+        if not jumps_at_flags and guesses.jumps_after(np.append(is_set[1:], False)):
             cause = "has observations that jump before each end flag, and not after it"
-            raise seen.unclear(cause, *seen.marks_starts())
+            raise guesses.unclear(cause, *guesses.marks_starts())
         has_limits = steps.any_set(steps.flags("truncated")).any()
-        if not has_limits and seen.unflagged_resets.any() and (jumps_at_flags or seen.step_limit):
+        if (
+            not has_limits
+            and guesses.unflagged_resets.any()
+            and (jumps_at_flags or guesses.step_limit)
+        ):
             cause = "has no flag of time limits, and its observations jump between the flags"
-            raise seen.unclear(cause, *self._at_limit())
+            raise guesses.unclear(cause, *self._at_limit())
 
     def _at_limit(self) -> list[Reading]:
         limit, flags = self._hints.step_limit, self._steps.end_flags
@@ -384,41 +408,50 @@ class Cutter:
 
     def _check_whole(self, episodes: int) -> None:
         """Raises if the source counts other episodes, or nothing shows that the run is one."""
-        steps, seen = self._steps, self._hints
-        if self._is_alone and (counts := seen.described_counts - {episodes}):
-            raise seen.unclear(
+        steps, guesses = self._steps, self._hints
+        if self._is_alone and (counts := guesses.described_counts - {episodes}):
+            raise guesses.unclear(
                 f"describes {min(counts):,} episodes, but its steps show {episodes:,}"
             )
-        is_stated = self._labels or self._spent or steps.counter or self._is_named
-        if steps.pair and self._breaks is None and steps.count >= _MANY and not is_stated:
-            now, later = (np.asarray(rows.read(0, _MANY), float) for rows in steps.pair)
+        is_stated = self._labels or self._redundant or steps.counter or self._is_named
+        if (
+            steps.obs_and_next
+            and self._next_differs is None
+            and steps.count >= _PROBED_ROWS
+            and not is_stated
+        ):
+            now, later = (
+                np.asarray(rows.read(0, _PROBED_ROWS), float) for rows in steps.obs_and_next
+            )
             if not np.allclose(now[1:], later[:-1], rtol=1e-2, atol=1e-3):
                 cause = "seems shuffled: its next observations are not those of the following rows"
-                raise seen.unclear(cause, ends_at([1], "each row is an episode"))
+                raise guesses.unclear(cause, ends_at([1], "each row is an episode"))
         has_steps = any(spellings.first_under(x, steps.columns) for x in ("observation", "action"))
         if not has_steps and steps.columns.keys() >= {"r", "l", "t"}:
             raise readings.Unclear(
                 f"{steps.source} has a row for each episode and no steps, as a Monitor writes it",
                 [ends_at([1], "each row is to be an episode")],
             )
-        if episodes > 1 or self._is_named or self._labels or self._spent:
+        if episodes > 1 or self._is_named or self._labels or self._redundant:
             return
         for name in spellings.all_of(spellings.END_FLAGS, steps.run.columns):
             rows = steps.run.columns[name]
             if len(rows) == steps.count + 1 and rows.is_scalar and rows.flags(name)[1:-2].any():
-                raise seen.unclear(
+                raise guesses.unclear(
                     f"has one row too many in {name!r}",
                     Reading({"rename": {name: "is_first"}}, "its first row comes before the steps"),
                     ends_at([name], "its last row comes after them"),
                 )
-        if divider := seen.likely_divider():
-            raise seen.unclear(f"would be one episode, but {divider!r} seems to divide it")
+        if divider := guesses.likely_divider():
+            raise guesses.unclear(f"would be one episode, but {divider!r} seems to divide it")
         if not self._is_alone:
             return
-        if self._breaks is None and seen.step_limit and seen.unflagged_resets.sum() > 2:
-            raise seen.unclear("would be one episode, but its observations jump", *self._at_limit())
+        if self._next_differs is None and guesses.step_limit and guesses.unflagged_resets.sum() > 2:
+            raise guesses.unclear(
+                "would be one episode, but its observations jump", *self._at_limit()
+            )
         if not (evidence := self._evidence_of_one()):
-            raise seen.unclear("does not state where its episodes end")
+            raise guesses.unclear("does not state where its episodes end")
         self._decisions.append(f"All the steps are one episode, since {evidence}.")
 
     def _check_unused_columns(self, ends: _Ends) -> None:
@@ -432,10 +465,10 @@ class Cutter:
         has_several = bool(is_end[:-1].any())
         restarts = steps.restarts(self._order).values()
         is_confirmed = (
-            self._breaks is not None
-            or steps.final_rows == is_end.sum()
+            self._next_differs is not None
+            or steps.extra_observations == is_end.sum()
             or (has_several and any(np.array_equal(x, is_end) for x in restarts))
-            or not set(ends.columns).isdisjoint(self._spent)
+            or not set(ends.columns).isdisjoint(self._redundant)
         )
         name, likeliest = self._hints.unused_flag(self._order, is_end) or (None, [])
         if name is None and not is_confirmed:
@@ -447,7 +480,7 @@ class Cutter:
         is_mixed = len(np.unique(steps.values(name))) < len(run_starts(steps.values(name)))
         if is_mixed and not has_several and hints.form_of(steps, name) == "label":
             likeliest.insert(0, Reading({"episode_by": name}, "it names each row's episode"))
-        if ends.columns or self._breaks is None:
+        if ends.columns or self._next_differs is None:
             likeliest.append(kept)
         raise readings.Unclear(f"{name!r} in {steps.source} may tell where episodes end", likeliest)
 
@@ -456,8 +489,8 @@ class Cutter:
         found = {f"{name!r} runs through": True for name in steps.restarts(self._order)}
         found["only its end is flagged"] = self._is_flagged[-1]
         found["only its start is flagged"] = steps.any_set(steps.flags("first"))[0]
-        found["the observations have one row more"] = steps.final_rows == 1
-        found["each next observation follows"] = self._breaks is not None
+        found["the observations have one row more"] = steps.extra_observations == 1
+        found["each next observation follows"] = self._next_differs is not None
         found["the source counts one"] = self._hints.described_counts == {1}
         found["there is one row"] = steps.count == 1
         return next((words for words, holds in found.items() if holds), None)

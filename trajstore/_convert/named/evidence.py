@@ -17,7 +17,7 @@ from trajstore.errors import ArgumentError, CorruptionError
 _SMALL_ROW_BYTES = 16 << 10
 
 
-def anchor(bundle: Bundle) -> LazyRows:
+def step_column(bundle: Bundle) -> LazyRows:
     """A column that has just one row for each step, or else the first of the usual length."""
     for role in ("action", "reward"):
         if name := spellings.first_under(role, bundle.columns):
@@ -64,14 +64,14 @@ class Steps:
 
     def __init__(self, run: Bundle, source: object) -> None:
         self.run, self.source = run, source
-        self.count = len(anchor(run))
+        self.count = len(step_column(run))
         self.columns = {name: x for name, x in run.columns.items() if len(x) == self.count}
         self._named: dict[tuple[str, ...], list[str]] = {}
-        # A loop that notes whether the next step will be a first one notes that once too often.
+        # A start flag that is saved after each step has one row more, for the step to come.
         for name in spellings.all_named("first", run.columns):
-            self.admit(name)
+            self.trim_extra_row(name)
 
-    def admit(self, name: str) -> None:
+    def trim_extra_row(self, name: str) -> None:
         """Counts a flag that has one row too many among the columns, without its last row."""
         rows = self.run.columns[name]
         if len(rows) == self.count + 1 and rows.is_scalar:
@@ -115,7 +115,7 @@ class Steps:
         cells = self.columns.get(name, self.run.columns[name]).whole()
         return np.ravel(cells.load(name) if isinstance(cells, StoredValues) else cells)
 
-    def filled(self, name: str) -> Array:
+    def values_without_gaps(self, name: str) -> Array:
         """The `values` of a label or a counter, which every row must have."""
         if (values := self.values(name)).dtype == object:  # With a gap, numbers are read as JSON.
             raise CorruptionError(f"{name!r} in {self.source} is empty in some row")
@@ -177,7 +177,9 @@ class Steps:
     def counter(self) -> str | None:
         """A column of whole numbers that is named as a step's number is."""
         names = [name for name in self.named("counter") if self.columns[name].is_scalar]
-        return next((name for name in names if (self.filled(name) % 1 == 0).all()), None)
+        return next(
+            (name for name in names if (self.values_without_gaps(name) % 1 == 0).all()), None
+        )
 
     def restarts(self, order: Ints) -> dict[str, Bools]:
         """For each counter or clock that otherwise rises: after which rows it begins again."""
@@ -220,13 +222,13 @@ class Steps:
         return lengths.cumsum() if fits else None
 
     @cached_property
-    def final_rows(self) -> int:
+    def extra_observations(self) -> int:
         """How many rows the observations have beyond the steps."""
         name = spellings.first_under("observation", self.run.columns)
         return len(self.run.columns[name]) - self.count if name else 0
 
     @cached_property
-    def pair(self) -> ordering.Pair | None:
+    def obs_and_next(self) -> ordering.Pair | None:
         """Observations and the source's copy of them a step later. Images are a last resort."""
         small = {name: rows for name, rows in self.columns.items() if has_small_rows(rows)}
         pair = ordering.observation_pair(small)
@@ -234,12 +236,12 @@ class Steps:
             pair = ordering.observation_pair(self.columns)
         return pair and (with_nan(pair[0]), with_nan(pair[1]))
 
-    def breaks(self, order: Ints, is_stated: Bools) -> Bools | None:
+    def next_differs(self, order: Ints, is_stated: Bools) -> Bools | None:
         """After which rows the next observation does not follow. None if it seldom does.
 
         The rows after which `is_stated` ends an episode have no say in that.
         """
-        if self.pair is None:
+        if self.obs_and_next is None:
             return None
-        breaks = np.append(~ordering.follows(self.pair, order), True)
-        return breaks if 2 * breaks[~is_stated].sum() <= (~is_stated).sum() else None
+        differs = np.append(~ordering.follows(self.obs_and_next, order), True)
+        return differs if 2 * differs[~is_stated].sum() <= (~is_stated).sum() else None

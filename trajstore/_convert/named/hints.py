@@ -63,7 +63,7 @@ def ends_by(steps: Steps, name: str, order: Ints) -> tuple[Bools, str]:
         rows = np.asarray(steps.columns[name].whole()).reshape(steps.count, -1)[order]
         is_start = (rows == rows[0]).all(axis=1)
         return np.append(is_start[1:] & ~is_start[:-1], True), f"where {name!r} is as at first"
-    values = steps.filled(name)[order]
+    values = steps.values_without_gaps(name)[order]
     if form == "counter":
         return np.append(values[1:] <= values[:-1], True), f"where {name!r} begins again"
     return np.append(values[1:] != values[:-1], True), f"where {name!r} changes"

@@ -16,7 +16,7 @@ from trajstore._columns.values import StoredValues
 from trajstore._convert import convention, flat
 from trajstore._convert.named import file_kinds, readings, shares, spare_rows, spellings
 from trajstore._convert.named.division import CutRun, Division
-from trajstore._convert.named.evidence import anchor
+from trajstore._convert.named.evidence import step_column
 from trajstore._convert.named.runs import Runs
 from trajstore._convert.named.shares import Share
 from trajstore._convert.reader import (
@@ -96,20 +96,20 @@ class Named(Reader):
         if self._runs.locations[0].name.endswith(HDF5_SUFFIXES):
             return list(range(self.count))
         paths = np.array([x.run.location.path for x in division.runs], dtype=object)
-        runs = division.firsts.searchsorted(division.heads, "right") - 1
+        runs = division.first_pieces.searchsorted(division.heads, "right") - 1
         return list(run_starts(paths[runs]).tolist())
 
     def record(self, number: int, files: OpenFiles) -> SourceRecord:
         pieces = self._division.pieces_of(number)
         piece, position = pieces[0]
         cuts, bundle = piece.cuts, self._runs.bundle(piece.run, files)
-        count = len(anchor(bundle))
+        count = len(step_column(bundle))
         attrs = self._origin(piece.run.location) | bundle.attrs
         has_reset_row = cuts.final_rows is not None and cuts.final_rows[position] >= 0
         uncopied = _observations_without_copy(list(bundle.columns)) if has_reset_row else []
         leaves = {}
         for name, rows in bundle.columns.items():
-            if name in cuts.spent or self._is_left_out(name):
+            if name in cuts.redundant or self._is_left_out(name):
                 continue
             if name == cuts.labels:
                 row = int(cuts.rows_of(position)[0])

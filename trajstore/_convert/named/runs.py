@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from trajstore._convert import convention, hdf5
 from trajstore._convert.named import axes, file_kinds, flags, readings, spellings, tables
 from trajstore._convert.named.bundle import Bundle, LazyRows
-from trajstore._convert.named.evidence import anchor
+from trajstore._convert.named.evidence import step_column
 from trajstore._convert.named.readings import Reading, Unclear
 from trajstore._convert.reader import Choices, OpenFiles, read_errors
 from trajstore._storage.location import Location
@@ -30,6 +30,11 @@ class Run(NamedTuple):
     """An axis, and a position along it."""
     window: tuple[int, int] | None = None
     """The rows that are no padding."""
+
+    @property
+    def axis(self) -> int | None:
+        """0 if the run is a row of the arrays, and 1 if it is one environment's column of them."""
+        return self.lane[0] if self.lane else None
 
     @property
     def unit(self) -> str:
@@ -117,7 +122,7 @@ class Runs:
         """For a few numbered arrays. Only episodes differ in length, and agents share columns."""
         choices = self.choices
         members = [group() for group in held.groups.values()]
-        lengths = {len(anchor(member)) for member in members if member.columns}
+        lengths = {len(step_column(member)) for member in members if member.columns}
         is_counted = bool(spellings.all_named("count", held.attrs))
         if choices.episode_by == readings.GROUPS or len(lengths) > 1 or is_counted:
             return False
@@ -141,7 +146,7 @@ class Runs:
     def has_lists(self, run: Run, files: OpenFiles) -> bool:
         """Whether a lane is a list of its own length, and so has no padding."""
         held = self._held(run.location, files)
-        return bool(axes.list_of_steps(held)) or anchor(held).is_ragged
+        return bool(axes.list_of_steps(held)) or step_column(held).is_ragged
 
     def _made(self, run: Run, files: OpenFiles) -> Bundle:
         bundle = self._held(run.location, files)
@@ -200,7 +205,7 @@ def _within(bundle: Bundle, start: int, stop: int) -> dict[str, LazyRows]:
     def between(rows: LazyRows, first: int, end: int) -> Any:
         return rows.read(start + first, start + end)
 
-    columns, full = dict(bundle.columns), len(anchor(bundle))
+    columns, full = dict(bundle.columns), len(step_column(bundle))
     for name, rows in bundle.columns.items():
         if len(rows) in (full, full + 1):
             shape = (stop - start + len(rows) - full, *rows.shape[1:])

@@ -38,7 +38,9 @@ class ColumnForm(NamedTuple):
 def forms_of(steps: Steps, cuts: Cuts) -> dict[str, ColumnForm]:
     forms = {}
     for name, rows in steps.run.columns.items():
-        share = Share.ATTRIBUTE if name in cuts.spent else share_of(name, rows, steps.count, cuts)
+        share = (
+            Share.ATTRIBUTE if name in cuts.redundant else share_of(name, rows, steps.count, cuts)
+        )
         size = f"{len(rows):,} rows, but there are {steps.count:,} steps"
         forms[name] = ColumnForm(share, None if rows.inner else rows.shape[1:], rows.dtype, size)
     return forms

@@ -130,9 +130,9 @@ def resets_in(steps: Steps, cuts: Cuts) -> Resets:
     if name is None or not has_small_rows(steps.columns[name]):
         return Resets(at, True, is_shown)
     seen = with_nan(steps.columns[name]).cells(rows)
-    if steps.pair is not None:
-        later = steps.pair[1].cells(rows[at - 1])
-        if not np.array_equal(steps.pair[0].cells(rows[at]), later):
+    if steps.obs_and_next is not None:
+        later = steps.obs_and_next[1].cells(rows[at - 1])
+        if not np.array_equal(steps.obs_and_next[0].cells(rows[at]), later):
             return Resets(at, False)
     is_start = ~flat.any_in_row(seen != seen[0])
     inner = at[at + 1 < len(rows)]
@@ -155,7 +155,7 @@ def without_resets(cuts: Cuts, positions: Ints) -> Cuts:
     return replace(cuts, stops=stops[kept], complete=complete, order=order, final_rows=final_rows)
 
 
-def edge_marks(steps: Steps, cuts: Cuts) -> dict[str, Bools]:
+def blank_edges(steps: Steps, cuts: Cuts) -> dict[str, Bools]:
     """For each episode, whether its first, second or last action or reward is NaN or 0.
 
     The keys are such as "first action nan".
@@ -166,23 +166,23 @@ def edge_marks(steps: Steps, cuts: Cuts) -> dict[str, Bools]:
         "second": np.minimum(starts + 1, cuts.stops - 1),
         "last": cuts.stops - 1,
     }
-    marks = {}
+    blanks = {}
     for role in ("action", "reward"):
         for name in spellings.all_named(role, steps.columns)[:1]:
             for edge, positions in edges.items() if has_small_rows(steps.columns[name]) else ():
                 values = with_nan(steps.columns[name]).cells(cuts.rows_at(positions))
-                marks[f"{edge} {role} nan"] = ~flat.any_in_row(values == values)
-                marks[f"{edge} {role} zero"] = ~flat.any_in_row(~_is_zero(values))
-    return marks
+                blanks[f"{edge} {role} nan"] = ~flat.any_in_row(values == values)
+                blanks[f"{edge} {role} zero"] = ~flat.any_in_row(~_is_zero(values))
+    return blanks
 
 
-def shifts(marks: Mapping[str, Bools], has_step_type: bool) -> Shifts:
+def shifts(blanks: Mapping[str, Bools], has_step_type: bool) -> Shifts:
     """Which rows are steps, if every episode states that it has a row without an action."""
 
-    def always(mark: str) -> bool:
-        return mark in marks and bool(marks[mark].all())
+    def always(key: str) -> bool:
+        return key in blanks and bool(blanks[key].all())
 
-    has_reward = "first reward nan" in marks
+    has_reward = "first reward nan" in blanks
     if always("first action nan") != always("last action nan"):
         action = BUT_FIRST if always("first action nan") else BUT_LAST
     elif has_step_type and always("first action zero") and always("first reward zero"):
