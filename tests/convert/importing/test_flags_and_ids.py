@@ -159,3 +159,11 @@ def test_a_file_without_the_final_observation_of_the_others_is_named(tmp_path, i
         save(tmp_path / f"ep_{number}.npz", only(episode))
     with pytest.raises(trajstore.CorruptionError, match=r"ep_2\.npz lacks the row for the final"):
         imported(tmp_path)
+
+
+def test_a_time_limit_in_the_text_of_a_dict_is_no_terminal_state(tmp_path, imported):
+    infos = [str({"TimeLimit.truncated": True} if is_limit else {}) for is_limit in IS_LIMIT]
+    columns = only(STEPS) | {"terminal": STEPS["dones"], "info": np.array(infos)}
+    store = imported(save(tmp_path / "a.csv", columns))
+    assert joined(store, "terminated") == IS_TERMINAL.tolist()
+    assert joined(store, "truncated") == IS_LIMIT.tolist()

@@ -429,7 +429,7 @@ def _video_frames(columns: dict[str, LazyRows], count: int, videos: Videos) -> d
             in_order = [files[number] for number in sorted(files)]
             stops = np.cumsum(list(map(_declared_frames, in_order)))[:-1]
             video = stops.searchsorted(np.arange(count), "right")
-            frames[name] = _Frames.of(in_order, video)._replace(must_be_whole=len(files) > 1)
+            frames[name] = _Frames.of(in_order, video)._replace(must_be_whole=True)
     return frames
 
 

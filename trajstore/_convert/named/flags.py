@@ -1,14 +1,18 @@
 """What a source's end flags mean, where their names alone do not tell."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from trajstore._arrays import Ints
+from trajstore._columns.values import StoredValues
 from trajstore._convert.named import spellings
 from trajstore._convert.named.bundle import Bundle, LazyRows
 from trajstore._convert.named.evidence import Steps
+
+_LIMIT_IN_TEXT = re.compile(r"TimeLimit\.truncated.: *(np\.)?[Tt]rue")
 
 
 def as_bools(run: Bundle, source: object) -> dict[str, LazyRows]:
@@ -20,10 +24,25 @@ def as_bools(run: Bundle, source: object) -> dict[str, LazyRows]:
     sources = {x: x for x in written if steps.columns[x].dtype == object and steps.is_flag(x)}
     if (limits := steps.flags("truncated")) and "/" in limits[0]:
         sources["truncated"] = limits[0]
-    return {
+    found = {
         name: LazyRows.of(steps.columns[old].label, steps.any_set([old]))
         for name, old in sources.items()
     }
+    return found if limits else found | _limits_in_text(steps.columns)
+
+
+def _limits_in_text(columns: Mapping[str, LazyRows]) -> dict[str, LazyRows]:
+    """`truncated`, if a CSV file's `info` has each step's dict as text, and some name a limit."""
+    for name in ("info", "infos"):
+        rows = columns.get(name)
+        if rows is None or rows.dtype != object or rows.is_pickle or rows.inner:
+            continue
+        cells = rows.whole()
+        texts = cells.rows if isinstance(cells, StoredValues) else cells
+        is_limit = np.array([isinstance(x, str) and bool(_LIMIT_IN_TEXT.search(x)) for x in texts])
+        if is_limit.any():
+            return {"truncated": LazyRows.of(rows.label, is_limit)}
+    return {}
 
 
 class Terminals(NamedTuple):
