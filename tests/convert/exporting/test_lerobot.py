@@ -100,7 +100,7 @@ def test_files_are_not_encoded_again(path, tmp_path, caplog, encoding):
 
 def test_depth_subtasks_and_flags_come_back(path, tmp_path):
     store = trajstore.open(path, "x", encodings={"observation/depth": trajstore.Png()})
-    depth = frames(0, 3)[..., :1] * np.uint16(250)
+    depth = frames(0, 3)[..., :1].astype(np.uint16) * 250
     store.append(
         {"observation/depth": depth, "subtask_index": [1, 0, 1], "terminated": [False, False, True]}
     )

@@ -90,7 +90,7 @@ def test_lerobot_reads_it(old_lerobot, tmp_path):
         "depth": robot(
             tmp_path / "depth.traj",
             trajstore.Png(),
-            camera=lambda *x: frames(*x)[..., 0] * np.uint16(250),
+            camera=lambda *x: frames(*x)[..., 0].astype(np.uint16) * 250,
         ),
     }
     views["jpeg"].add_columns(lambda episode: {"image_time": episode["reward"]})

@@ -90,7 +90,9 @@ def with_tasks_as_attributes(path):
 
 
 def with_depth_codes(path):
-    store = robot(path, trajstore.Png(), camera=lambda *x: frames(*x)[..., :1] * np.uint16(16))
+    store = robot(
+        path, trajstore.Png(), camera=lambda *x: frames(*x)[..., :1].astype(np.uint16) * 16
+    )
     scale = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
     store.set_metadata({"depth": {CAMERA: scale}})
     return store
@@ -122,7 +124,7 @@ VIEWS = {
     "attributes": with_tasks_as_attributes,
     "grey": lambda path: robot(path, trajstore.Video(), camera=lambda *x: frames(*x)[..., 0]),
     "depth": lambda path: robot(
-        path, trajstore.Png(), camera=lambda *x: frames(*x)[..., 0] * np.uint16(199)
+        path, trajstore.Png(), camera=lambda *x: frames(*x)[..., 0].astype(np.uint16) * 199
     ),
 }
 

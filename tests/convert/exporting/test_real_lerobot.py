@@ -58,7 +58,7 @@ def test_lerobot_reads_every_kind_of_camera(lerobot, tmp_path):
         "depth": robot(
             tmp_path / "depth.traj",
             trajstore.Png(),
-            camera=lambda *x: frames(*x)[..., 0] * np.uint16(99),
+            camera=lambda *x: frames(*x)[..., 0].astype(np.uint16) * 99,
         ),
     }
     for encoder, colours in [("mpeg4", {"colorspace": 1}), ("libx265", {}), ("libvpx-vp9", {})]:
