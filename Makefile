@@ -7,12 +7,12 @@ CREATE := $(CONDA) create --yes --quiet --override-channels --channel conda-forg
 LEROBOT := .venv/lerobot
 LEROBOT_V21 := .venv/lerobot-v21
 OPENPI := .venv/openpi
-RUNS_CAMERAS := $(and $(TRAJSTORE_CAMERA_DATASET),$(filter cameras,$(or $(ONLY),cameras)))
+RUNS_CAMERAS := $(and $(TRAJSTORE_CAMERA_DATASET),$(filter cameras all,$(or $(ONLY),cameras)))
 
 # A wheel from PyPI may load the system's C++ library first, which can be too old for conda's torch.
 pytest_in = LD_PRELOAD=$(abspath $1)/lib/libstdc++.so.6 $1/bin/python -m pytest -q $(TESTS)
 
-.PHONY: demo test test-lerobot test-openpi check docs fuzz bench release $(LEROBOT)
+.PHONY: demo test test-lerobot test-openpi check docs site fuzz bench figures release $(LEROBOT)
 .DELETE_ON_ERROR:
 
 demo: .venv/atari.installed
@@ -36,12 +36,22 @@ check: .venv/dev.installed
 
 docs: .venv/dev.installed
 	$(BIN)/python -m docs.make_api
+	$(MAKE) site
+
+site: .venv/dev.installed
+	$(BIN)/mkdocs build --strict
 
 fuzz: .venv/dev.installed
 	$(BIN)/python -m tests.format.fuzz_compiled $(or $(CASES),200000) $(or $(SEED),0)
 
 bench: .venv/bench.installed $(if $(RUNS_CAMERAS),$(LEROBOT)/trajstore.installed)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+figures: .venv/bench.installed $(LEROBOT)/trajstore.installed
+	test -d "$$TRAJSTORE_CAMERA_DATASET"
+	$(BIN)/python -m benchmarks all >.venv/figures.md
+	mv .venv/figures.md docs/figures.md
+	cp benchmarks/.data/reading.png docs/images
 
 release:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/release $(ONLY)

@@ -1,55 +1,55 @@
-"""Runs the benchmarks and prints their tables as Markdown."""
+"""Runs the benchmarks, and prints a page of Markdown: each suite's docstring, then its tables."""
 
 import argparse
 import multiprocessing
 import os
-import platform
+import re
 import tempfile
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.data import FOLDER
+from benchmarks.measure import megabytes, versions
 
 SUITES = [
-    *("reading", "loading", "scale", "writing", "sampling", "cameras", "jobs", "editing"),
-    *("blocks", "episodes", "replay", "viewer", "buckets", "cuda"),
+    *("reading", "blocks", "cameras", "buckets", "replay", "sampling", "starts", "episodes"),
+    *("signals", "chunks", "loading", "scale", "writing", "editing", "jobs", "viewer", "cuda"),
 ]
-LONG_SUITES = ["large", "recording"]
+LONG_SUITES = ["large", "bags", "live"]
+PACKAGES = [
+    *("trajstore", "numpy", "torch", "av", "torchrl", "pylance", "zarr", "tensorstore", "h5py"),
+    *("minari", "granular", "array-record", "stable-baselines3", "cpprb", "mcap", "rosbags"),
+]
 
-if __name__ == "__main__":
+
+def machine() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    memory = megabytes("MemTotal", "/proc/meminfo") / 1024
+    return f"{os.cpu_count()} cores{f' ({model[1]})' if model else ''} and {memory:.0f} GiB"
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "suites",
-        nargs="*",
-        metavar="SUITE",
-        help=f"of {SUITES}, by default all; or 'large', which needs 1.6 times the RAM on disk; "
-        "or 'recording', which takes ten minutes",
-    )
-    suites = parser.parse_args().suites or SUITES
-    if unknown := set(suites) - {*SUITES, *LONG_SUITES}:
+    listing = f"any of {', '.join(SUITES)} (the default); the long {', '.join(LONG_SUITES)}; or all"
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=listing)
+    names = parser.parse_args().suites or SUITES
+    if names == ["all"]:
+        names = SUITES + LONG_SUITES
+    if unknown := set(names) - {*SUITES, *LONG_SUITES}:
         parser.error(f"unknown suites {sorted(unknown)}")
-    versions = [
-        f"{name} {version(name)}"
-        for name in (
-            "numpy",
-            "torch",
-            "torchrl",
-            "zarr",
-            "pylance",
-            "tensorstore",
-            "h5py",
-            "minari",
-            "granular",
-            "array-record",
-            "av",
-            "stable-baselines3",
-        )
-    ]
-    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(versions)}")
+
+    print("# Figures\n")
+    print("This page is the output of one run of [the benchmarks](benchmarks.md).\n")
+    print(f"The machine has {machine()}, with {versions(PACKAGES)}.")
     multiprocessing.set_forkserver_preload(["benchmarks.readers"])
     FOLDER.mkdir(exist_ok=True)
-    for suite in suites:
+    for name in names:
+        suite = import_module(f"benchmarks.{name}")
+        print(f"\n## {suite.__doc__.strip()}\n\n`make bench ONLY={name}`", flush=True)
         # Not the system's temporary folder, which may be in RAM.
         with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
-            import_module(f"benchmarks.{suite}").run(Path(folder))
+            suite.run(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,16 @@
-"""The order "blocks" on a local disk: its speed, its memory, and how well it mixes."""
+"""Blocks
+
+**These tables compare the order "blocks" with TorchRL's full shuffle**, at the better of its
+settings. The episodes are repeated to 550 MB of Ant and 730 MB of Atari, on a local disk.
+`cache_bytes` is 32 MiB and `window_bytes` 256 MiB. Blocks are timed on whole epochs, so that all
+their decoding counts.
+
+The stores of ten times the data are timed on as many batches, so they also decode a window that
+they do not use up. "Peak MB" is the rise of resident memory.
+
+In the last table a small network learns another's actions on Ant's states, from batches of 128
+steps, with three seeds. Each episode has a goal of its own, so that a poor order shows.
+"""
 
 import statistics
 import time

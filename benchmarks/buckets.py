@@ -1,4 +1,13 @@
-"""Batches from a server against those from a disk, in the orders "shuffled" and "blocks"."""
+"""Buckets
+
+Both servers run on loopback and share the cores with the loader. One delays each reply by 30 ms.
+The other is SeaweedFS, read through s3fs with no delay. CPU time is the loader's alone.
+
+`cache_bytes` is 32 MiB. `window_bytes` is 128 MiB for Ant, 256 MiB for Atari 16x64, and otherwise
+the default. The episodes are repeated to about three windows or more. The cameras are the robot's
+frames at 224x224 and their mirror images, as `Video()`. Each figure is one measurement of the cost
+of a batch, after caches and queues have filled.
+"""
 
 import asyncio
 import multiprocessing

@@ -1,4 +1,21 @@
-"""A real camera's video: importing it, encoding it, and reading it for many epochs."""
+"""Cameras
+
+LeRobot writes the camera's frames at its defaults (AV1) and merges two copies, which gives 1,472
+frames. trajstore imports that dataset, and `lerobot-lancedb` converts it for LeRobot's Lance
+reader. All three read in LeRobot's environment, on the same cores.
+
+Each of LeRobot's readers has `return_uint8=True`, and the best of its decoders and numbers of
+workers. They keep no frames, so they are timed on 12 batches, with their workers started.
+trajstore is timed on whole epochs, with a `cache_bytes` of 1 MiB and its `disk_cache` in the page
+cache. CPU time includes the workers. "As fast" is against the faster of LeRobot's readers.
+
+**The tables of 16x2 compare the order "blocks" with LeRobot's full shuffle.** There the episodes
+are repeated until the default window cannot hold them. The row "PyAV alone" is the least that a
+first epoch over this AV1 can cost.
+
+An import decodes each frame once, to find damage, which is nearly all of its time. The frames for
+the table of encodings have been through AV1 once, so they are smoother than a sensor's.
+"""
 
 import logging
 import os

@@ -1,6 +1,7 @@
 """The chart of the manual."""
 
 import math
+import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -22,4 +23,4 @@ def draw(speeds: dict[str, dict[str, float]], file: Path) -> None:
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.invert_yaxis()
     figure.savefig(file)
-    print(f"\nThe chart is in {file}.")
+    print(f"The chart is in {file}.", file=sys.stderr)

@@ -1,4 +1,7 @@
-"""Atari batches onto a busy GPU."""
+"""CUDA
+
+Atari batches go onto a GPU that is busy with a convolution.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import partial

@@ -1,6 +1,7 @@
 """Real episodes from a random policy, played once and kept for later runs."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -98,7 +99,7 @@ def lengths(episodes: list[Columns]) -> NDArray[np.int64]:
 def _kept(name: str, make: Callable[[], list[Columns]]) -> list[Columns]:
     path = FOLDER / f"{name}.npz"
     if not path.exists():
-        print(f"Playing the {name} episodes; later runs reuse them.", flush=True)
+        print(f"Playing the {name} episodes; later runs reuse them.", file=sys.stderr)
         episodes = make()
         FOLDER.mkdir(exist_ok=True)
         partial = path.with_suffix(".partial.npz")

@@ -1,4 +1,9 @@
-"""What edits cost, and what they cost later reads."""
+"""Editing
+
+The stores hold Ant episodes. The first five edits write no data file, which the run checks.
+`add_columns` reads episode by episode, so it reads a chunk that two episodes share twice. The
+store that is opened has 100,000 episodes, each edited once.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

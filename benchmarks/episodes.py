@@ -1,4 +1,9 @@
-"""How much of a batch of whole episodes is padding, and what the loader saves over a plain loop."""
+"""Whole episodes
+
+The episodes have 10 to 2,000 steps of 72 bytes. Their lengths are uniform ("even"), or uniform in
+their logarithm ("mostly short"). In the second table the loader's columns are cached, and the loop
+reads `view[id]` for each row and joins the results.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path

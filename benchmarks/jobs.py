@@ -1,4 +1,8 @@
-"""`map` on several processes, and batches from a server that is 20 ms away."""
+"""Jobs and servers
+
+The server is on loopback, with 20 ms added to each request. Shard indexes and narrow columns are
+cached.
+"""
 
 import asyncio
 import multiprocessing

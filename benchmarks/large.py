@@ -1,4 +1,8 @@
-"""Data of one and a half times this machine's RAM: Atari frames raw, and noise as it is stored.
+"""Beyond RAM
+
+The episodes are repeated to 1.5 times the RAM. Compressed, Atari then fits in RAM, and Noise does
+not. "Warm" is sustained, with the page cache full of the data. "Cold" is the first 20 single calls
+after the files have left the page cache. "Private MB" is the whole process's, with torch.
 
 The two contenders run one after the other. In turns they would push each other out of the page
 cache, and the disk would have to hold both.

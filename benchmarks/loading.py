@@ -1,4 +1,7 @@
-"""Threads, a plain DataLoader, and the memory of its workers."""
+"""Loading
+
+Threads, a plain `DataLoader`, and the memory of the cache that its workers share.
+"""
 
 import multiprocessing
 from collections.abc import Iterator

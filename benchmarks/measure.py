@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+import platform
 import re
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +129,11 @@ def one_by_one(call: Callable[[], object]) -> Callable[[], float]:
         return statistics.median(seconds)
 
     return measure
+
+
+def versions(packages: Iterable[str]) -> str:
+    installed = ", ".join(f"{name} {version(name)}" for name in packages)
+    return f"Python {platform.python_version()}, {installed}"
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -27,7 +27,7 @@ import trajstore
 import trajstore.lerobot
 from benchmarks import data, lerobot_peer
 from benchmarks.lerobot_peer import Reader
-from benchmarks.measure import cpu_seconds, milliseconds, table
+from benchmarks.measure import cpu_seconds, milliseconds, table, versions
 from trajstore._system import THREADS
 from trajstore._train.block_order import WINDOW_BYTES
 from trajstore.torch import SliceDataset, SliceLoader
@@ -65,7 +65,7 @@ class Copies(NamedTuple):
         name = hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]
         lerobot = data.FOLDER / f"lerobot-0.7-{name}"
         if not lerobot.exists():
-            print("LeRobot is writing its dataset; later runs reuse it.", flush=True)
+            print("LeRobot is writing its dataset; later runs reuse it.", file=sys.stderr)
             lerobot_peer.write(lerobot, data.camera(source), REPEATS)
         copies = cls(lerobot, folder / "lance", folder / "av1", folder / "h264")
         with redirect_stdout(sys.stderr):
@@ -78,6 +78,8 @@ class Copies(NamedTuple):
 def run(folder: Path, source: Path) -> None:
     logging.getLogger("trajstore").setLevel(logging.ERROR)  # Each import would say what it took.
     multiprocessing.set_forkserver_preload(["benchmarks.random_frames"])
+    packages = "lerobot", "lerobot-lancedb", "torch", "torchcodec", "av"
+    print(f"\nLeRobot's environment has {versions(packages)}.", flush=True)
     copies = Copies.make(folder, source)
     for side in (None, 224):
         title = f"at {side}x{side}" if side else "at full size"

@@ -1,4 +1,21 @@
-"""Random slices of all columns, beside every peer and the floors; and filling and iterating."""
+"""Random slices
+
+Every batch has all five columns, and each reader's result is checked against the arrays. The page
+cache is warm. trajstore checks every checksum. Its `cache_bytes` is 32 MiB, so observations come
+from the files; "cached" is the default of 1 GiB. TorchRL is a `LazyMemmapStorage` with
+`SliceSampler(cache_values=True)`.
+
+"Sustained" is a loop over a loader: trajstore reads ahead, and TorchRL prefetches if that is
+faster. "One call" is the median `sample()`, with nothing done ahead of it.
+
+The other stores are handed trajstore's slices, and tensorstore and h5py get the same cache. Lance
+holds a step as one binary value, granular as a raw record, and ArrayRecord a few steps as one zstd
+record. Two rows are floors: `np.take` copies from RAM on one core, and "bare decoding" only
+decompresses the batch's chunks on all cores.
+
+"Iterate" reads every episode in order. "Peak MB" is the rise of resident memory in half a second
+of reading, mapped files and caches included. Filling is timed once.
+"""
 
 import os
 import time

@@ -1,7 +1,24 @@
-"""Online replay against Stable-Baselines3's own buffer."""
+"""Online replay
+
+The peers are the buffers of Stable-Baselines3 (SB3), cpprb and TorchRL, with one torch thread.
+DQN and SAC are whole runs with SB3's defaults. The other times are means over thousands of calls
+on a full buffer, including the commits that fall among them.
+
+Ant's steps fit `cache_bytes`, so they stay in memory. A small buffer commits more often.
+
+The Atari stores repeat the same episodes up to a million steps, and then take four new steps before
+each sample. Single frames use `ZstdDictionary()`. trajstore decodes every sampled frame, which SB3
+only copies. SB3's buffer has `optimize_memory_usage` and is timed at 50,000 steps. Its RAM is the
+size that its array would have at a million.
+
+The prioritized rows use 3-step returns, as does cpprb with its `Nstep`. TorchRL's time is a lower
+bound: it draws single steps uniformly, and updates nothing.
+"""
 
 import itertools
+import logging
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,6 +32,7 @@ from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.buffers import ReplayBuffer as TheirBuffer
 
 import trajstore
+import trajstore.numpy
 import trajstore.torch
 from benchmarks import data
 from benchmarks.measure import (
@@ -42,13 +60,16 @@ Row = list[str]
 def run(folder: Path) -> None:
     torch.set_num_threads(1)  # The fastest for such small networks.
     rows = [
-        whole_run(folder, DQN, "CartPole-v1", 6_000, rounds=11),
-        whole_run(folder, SAC, "Pendulum-v1", 500, rounds=5),
+        whole_run(folder, DQN, "CartPole-v1", 4_000, rounds=5),
+        whole_run(folder, SAC, "Pendulum-v1", 300, rounds=3),
         *(add_and_sample(folder, steps) for steps in (10_000, 100_000, MILLION)),
         *atari(folder, has_stacks=False),
         *atari(folder, has_stacks=True),
     ]
-    table("Online replay", ["work", "trajstore", "SB3's buffer", "ratio"], rows)
+    table("Uniform replay", ["work", "trajstore", "SB3's buffer", "ratio"], rows)
+    rows = [prioritized(folder, steps) for steps in (10_000, MILLION)]
+    header = ["`add`, `sample(256)` and `update`", "trajstore", "cpprb", "TorchRL, uniform"]
+    table("Prioritized 3-step replay", header, rows)
 
 
 def row(label: str, ours: float, theirs: float, scale: float = 1) -> Row:
@@ -98,6 +119,93 @@ def add_and_sample(folder: Path, steps: int) -> Row:
     return row(f"`add` and `sample(256)`, {steps:,} Ant steps, µs", *seconds.values(), 1e6)
 
 
+def prioritized(folder: Path, steps: int) -> Row:
+    """Rainbow's calls on a full buffer: 3-step returns, with priorities."""
+    episodes, calls = data.ant(), 2000
+    errors = np.random.default_rng(0).random(256).astype(np.float32) + 0.01
+    store = trajstore.open(folder / f"rainbow-{steps}", "x", capacity=steps)
+    store.extend(stored(episodes, steps))
+    rounds = {
+        "ours": our_rainbow(store, errors),
+        "cpprb": cpprb_rainbow(episodes, steps, errors),
+        "TorchRL": torchrl_uniform(episodes, steps),
+    }
+
+    def measure(one_round: Callable[..., None]) -> Callable[[], float]:
+        transitions = played(episodes)
+
+        def work() -> None:
+            for obs, next_obs, action, reward, done, _ in itertools.islice(transitions, calls):
+                one_round(obs[0], next_obs[0], action[0], reward[0], done[0])
+
+        work()
+        return lambda: timed(work) / calls
+
+    seconds = in_turns({name: measure(x) for name, x in rounds.items()}, rounds=3)
+    return [f"{steps:,} Ant steps, µs", *(f"{1e6 * x:,.0f}" for x in seconds.values())]
+
+
+def our_rainbow(store: trajstore.Store, errors: Any) -> Callable[..., None]:
+    options = {"n_step": trajstore.NStep(3, 0.99), "priorities": trajstore.Priorities(0.6, 0.4)}
+    buffer = trajstore.numpy.ReplayBuffer(store, next=["observation"], **options)
+
+    def one_round(obs: Any, next_obs: Any, action: Any, reward: Any, done: Any) -> None:
+        step = {"observation": obs, "action": action, "reward": reward}
+        step |= {"terminated": done, "truncated": False}
+        buffer.add(step, done=done, next={"observation": next_obs})
+        buffer.update(buffer.sample(256)["_key"], errors)
+
+    return one_round
+
+
+def cpprb_rainbow(episodes: list[data.Columns], steps: int, errors: Any) -> Callable[..., None]:
+    import cpprb
+
+    obs, action = (episodes[0][name] for name in ("observation", "action"))
+    vector = {"shape": obs.shape[1:], "dtype": obs.dtype}
+    columns = {"obs": vector, "next_obs": vector, "act": {"shape": action.shape[1:]}}
+    n_step = {"size": 3, "gamma": 0.99, "rew": "rew", "next": "next_obs"}
+    buffer = cpprb.PrioritizedReplayBuffer(
+        steps, columns | {"rew": {}, "done": {}}, alpha=0.6, Nstep=n_step
+    )
+    zeros = np.zeros(len(obs))
+    for _ in range(steps // len(obs) + 1):
+        buffer.add(obs=obs, next_obs=obs, act=action, rew=zeros, done=zeros)
+        buffer.on_episode_end()
+
+    def one_round(obs: Any, next_obs: Any, action: Any, reward: Any, done: Any) -> None:
+        buffer.add(obs=obs, next_obs=next_obs, act=action, rew=reward, done=done)
+        if done:
+            buffer.on_episode_end()
+        buffer.update_priorities(buffer.sample(256, beta=0.4)["indexes"], errors)
+
+    return one_round
+
+
+def torchrl_uniform(episodes: list[data.Columns], steps: int) -> Callable[..., None]:
+    """A lower bound: uniform draws of single steps, with no returns and no priorities to update."""
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage
+    from torchrl.data import ReplayBuffer as TorchRLBuffer
+
+    def transition(size: list[int], *values: Any) -> TensorDict:
+        names = "observation", "next_observation", "action", "reward", "done"
+        return TensorDict(dict(zip(names, map(torch.as_tensor, values), strict=True)), size)
+
+    logging.getLogger("torchrl").setLevel(logging.WARNING)  # It would print between the tables.
+    buffer = TorchRLBuffer(storage=LazyTensorStorage(steps))
+    names = "observation", "observation", "action", "reward", "terminated"
+    block = transition([len(episodes[0]["reward"])], *(episodes[0][name] for name in names))
+    for _ in range(steps // len(block) + 1):
+        buffer.extend(block)
+
+    def one_round(*values: Any) -> None:
+        buffer.add(transition([], *values))
+        buffer.sample(256)
+
+    return one_round
+
+
 def atari(folder: Path, has_stacks: bool) -> list[Row]:
     """With stacks, as SB3 hands them to its buffer; or with single frames, stacked by `offsets`."""
     store = kept_atari(has_stacks).copy(folder / uuid4().hex)
@@ -115,7 +223,7 @@ def kept_atari(has_stacks: bool) -> trajstore.Store:
     """Compressing it takes most of a minute, so it is kept for later runs."""
     path = data.FOLDER / f"atari-{'stacks' if has_stacks else 'frames'}.traj"
     if not path.exists():
-        print("Storing a million Atari steps; later runs reuse them.", flush=True)
+        print("Storing a million Atari steps; later runs reuse them.", file=sys.stderr)
         unfinished = path.with_suffix(".partial")
         shutil.rmtree(unfinished, ignore_errors=True)
         episodes = list(map(stacked, data.atari())) if has_stacks else data.atari()

@@ -1,4 +1,8 @@
-"""The cost of priorities, and of following a store that is being written."""
+"""Priorities, and a store that is being written
+
+cpprb also gathers one float a slice. The still store's batch also follows an append, to another
+store, so that both find the CPU's caches cold.
+"""
 
 import itertools
 import statistics

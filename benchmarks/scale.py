@@ -1,4 +1,9 @@
-"""A hundred million steps in a million episodes, beside a hundredth of that; and many files."""
+"""Scale
+
+The first rows have episodes of 100 steps of four floats. No file is kept open, so a batch pays for
+opening each file that it touches. pyarrow only copies the log's checkpoint, where opening a store
+also checks it and builds the index.
+"""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,10 @@
-"""How soon the viewer's first screen comes in Chromium, and what each request reads."""
+"""The viewer
+
+The browser is Chromium at 1366x768, with a new server and an empty cache. A step has an 8x8 frame,
+seven actions and a reward. "Table or frame" and "with charts" count from opening the address;
+charts wait for plotly's script. Each request in the second table is the first of a new server.
+The check for flags is not counted, since it begins after the first screen.
+"""
 
 import json
 import statistics

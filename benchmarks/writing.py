@@ -1,4 +1,8 @@
-"""Appending episodes, recording steps, and what writing for long does to memory and reading."""
+"""Writing
+
+zarr-python's `append` syncs nothing. trajstore's waits for the disk, so its time drifts with the
+disk's. `add` is timed until the last step is durable.
+"""
 
 import itertools
 import shutil

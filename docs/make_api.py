@@ -23,7 +23,7 @@ These are all the public names. `make docs` writes this page from the docstrings
 _NOT_CALLED = {"Store", "View", "Writer", "Stream", "Column", "Problem", "ImportPlan"}
 """Classes whose constructors are private: users only receive their instances."""
 _FIRST = ["View", "Store", "Episode", "SliceDataset", "SliceSampler"]
-_PROTOCOLS = {"__call__", "__getitem__", "__iter__", "__len__", "__or__"}
+_PROTOCOLS = {"__arrow_c_stream__", "__call__", "__getitem__", "__iter__", "__len__", "__or__"}
 _ARGUMENT = re.compile(r"^    (\**\w+(?:, \w+)*): (.*(?:\n        .*)*)", re.MULTILINE)
 
 
@@ -60,6 +60,10 @@ def _entry(name: str, thing: Any, seen: dict[Any, str]) -> Iterator[str]:
     if is_called and not (inspect.isclass(thing) and issubclass(thing, Exception)):
         yield f"```text\n{name}{_signature(thing)}\n```\n"
     yield _description(thing)
+    if inspect.isclass(thing) and issubclass(thing, Exception):
+        builtin = next(base for base in thing.__mro__ if base.__module__ == "builtins")
+        if builtin is not Exception:
+            yield f"It is also Python's `{builtin.__name__}`.\n"
     if not is_called and dataclasses.is_dataclass(thing):
         yield _table("field", _fields(thing))
     for label, member in members(thing) if inspect.isclass(thing) else ():

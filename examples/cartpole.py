@@ -1,7 +1,8 @@
-"""Online DQN on CartPole, with a store as its replay buffer."""
+"""Rainbow's replay on CartPole: priorities and 3-step returns, with a double, dueling DQN."""
 
 import copy
 import statistics
+import sys
 import tempfile
 
 import gymnasium
@@ -10,58 +11,81 @@ import torch
 from torch import nn
 
 import trajstore
-from trajstore.torch import SliceDataset, SliceLoader
+from trajstore.torch import ReplayBuffer
 
-ENVS, HORIZON, DISCOUNT, GOAL = 8, 4, 0.99, 150
+ENVS, ROUNDS, CAPACITY, GOAL = 4, 15_000, 20_000, 150
 
 
-def loss_of(batch: dict, network: nn.Module, target: nn.Module) -> torch.Tensor:
-    """The error of an n-step return. Padding repeats the last step, so its rewards are masked."""
-    steps = batch["_mask"].sum(1)
-    rewards = batch["reward"].float() * batch["_mask"] * DISCOUNT ** torch.arange(HORIZON)
+class Dueling(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)
+        )
+
+    def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        value, advantages = self.layers(observation).split([1, 2], -1)
+        return value + advantages - advantages.mean(-1, keepdim=True)
+
+
+def errors_of(batch: dict, network: nn.Module, target: nn.Module) -> torch.Tensor:
+    """Each slice's TD error, `[B]`."""
     with torch.no_grad():
-        last = batch["next"]["observation"][:, -1]
-        value = target(last).gather(1, network(last).argmax(1, keepdim=True))[:, 0]
-        goal = rewards.sum(1) + DISCOUNT**steps * value * ~batch["terminated"][:, -1]
-    chosen = network(batch["observation"][:, 0]).gather(1, batch["action"][:, :1])[:, 0]
-    return nn.functional.smooth_l1_loss(chosen, goal)
+        later = batch["next"]["observation"]
+        value = target(later).gather(-1, network(later).argmax(-1, keepdim=True))[..., 0]
+    chosen = network(batch["observation"]).gather(-1, batch["action"][..., None])[..., 0]
+    return (batch["_return"] + batch["_discount"] * value - chosen)[:, 0]
 
 
-def train(store: trajstore.Store) -> None:
-    torch.manual_seed(0)
+def train(store: trajstore.Store, seed: int) -> None:
+    torch.manual_seed(seed)
     torch.set_num_threads(1)
-    chance = np.random.default_rng(0)
-    network = nn.Sequential(
-        nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)
-    )
+    chance, network = np.random.default_rng(seed), Dueling()
     target, optimizer = copy.deepcopy(network), torch.optim.Adam(network.parameters(), 1e-3)
+    envs = gymnasium.make_vec("CartPole-v1", ENVS, "sync")
+    buffer = ReplayBuffer(
+        store,
+        next=["observation"],
+        n_step=trajstore.NStep(3, discount=0.99),
+        priorities=trajstore.Priorities(alpha=0.5, beta=0.4),
+        num_envs=ENVS,
+        autoreset="next_step",
+        seed=seed,
+    )
+    observation, _ = envs.reset(seed=seed)
+    totals, returns = np.zeros(ENVS), []
+    for round_ in range(1, ROUNDS + 1):
+        greedy = network(torch.from_numpy(observation)).argmax(1).numpy()
+        explores = chance.random(ENVS) < max(0.05, 1 - round_ / 1000)
+        action = np.where(explores, chance.integers(2, size=ENVS), greedy)
+        following, reward, terminated, truncated, _ = envs.step(action)
+        done = terminated | truncated
+        step = {"observation": observation, "action": action, "reward": reward}
+        buffer.add(step | {"terminated": terminated}, done=done, next={"observation": following})
+        observation, totals = following, totals + reward
+        returns += totals[done].tolist()
+        totals[done] = 0
 
-    env = trajstore.gym.Record(gymnasium.make_vec("CartPole-v1", ENVS, "sync"), store)
-    dataset = SliceDataset(store, HORIZON, next=["observation"], pad=(0, HORIZON - 1))
-    loader = SliceLoader(dataset, batch_size=128, follow=True)
-    observation, _ = env.reset(seed=0)
-    for round_ in range(200):
-        for _ in range(50):
-            greedy = network(torch.from_numpy(observation)).argmax(1).numpy()
-            explores = chance.random(ENVS) < max(0.05, 1 - round_ / 15)
-            observation, *_ = env.step(np.where(explores, chance.integers(2, size=ENVS), greedy))
-        env.flush()
-
-        for _ in range(100):
+        if len(buffer) >= 200:
+            buffer.beta = 0.4 + 0.6 * round_ / ROUNDS
+            batch = buffer.sample(64)
+            errors = errors_of(batch, network, target)
+            losses = nn.functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
             optimizer.zero_grad()
-            loss_of(loader.sample(), network, target).backward()
+            (batch["_weight"] * losses).mean().backward()
             optimizer.step()
-        target.load_state_dict(network.state_dict())
-
-        whole = store.episodes().query("complete and start == 0")
-        recent = statistics.mean(whole.total_reward.tail(20))
-        if round_ % 5 == 0 or recent >= GOAL:
-            print(f"{50 * ENVS * (round_ + 1):6} steps  return {recent:.0f}")
-        if recent >= GOAL:
-            break
-    env.close()
+            buffer.update(batch["_key"], errors.detach().abs() + 1e-3)
+        if round_ % 50 == 0:
+            target.load_state_dict(network.state_dict())
+        if round_ % 250 == 0:
+            recent = statistics.mean(returns[-20:])
+            print(f"{ENVS * round_:6} steps  return {recent:.0f}")
+            if recent >= GOAL:
+                break
+    buffer.close()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        train(trajstore.open(folder, "x", capacity=20_000))
+        seed = int(sys.argv[1]) if sys.argv[1:] else 0
+        train(trajstore.open(folder, "x", capacity=CAPACITY), seed)

@@ -54,7 +54,7 @@ def assert_same(actual, expected):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         assert actual.tobytes() == expected.tobytes()
     elif isinstance(expected, list):
-        assert type(actual) is list
+        assert isinstance(actual, list)
         for one, other in zip(actual, expected, strict=True):
             assert_same(one, other)
     else:

@@ -7,8 +7,8 @@ import pytest
 
 OPTIONAL = """
     aiohttp ale_py array_record boto3 botocore cv2 duckdb flask gcsfs grpc gymnasium huggingface_hub
-    jax matplotlib minari ml_dtypes moto playwright plotly polars ray s3fs stable_baselines3
-    tensordict tensorstore torchdata torchrl waitress
+    jax lz4 matplotlib mcap minari ml_dtypes moto playwright plotly polars ray rosbags ruamel s3fs
+    stable_baselines3 tensordict tensorstore torchdata torchrl waitress
 """
 ABSENT = {name for name in OPTIONAL.split() if find_spec(name) is None}
 

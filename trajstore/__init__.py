@@ -13,10 +13,14 @@ from typing import TYPE_CHECKING
 from trajstore._api import import_dataset, merge, open, plan_import, remove
 from trajstore._columns.encodings import Jpeg, Png, Video, ZstdDictionary
 from trajstore._columns.schema import Column
+from trajstore._columns.signals import Seconds, Signal
 from trajstore._convert.import_plan import ImportPlan
 from trajstore._convert.stream import Stream, stream
 from trajstore._format.compiled import IN_USE as compiled
 from trajstore._read.verify import Problem
+from trajstore._train.n_step import NStep
+from trajstore._train.relative import Relative
+from trajstore._train.replay_priorities import Priorities
 from trajstore._write.writer import Writer
 from trajstore.episode import Episode
 from trajstore.errors import (
@@ -58,11 +62,16 @@ __all__ = [
     "MissingEpisodeError",
     "MissingExtraError",
     "MissingFileError",
+    "NStep",
     "NotAllowedError",
     "OutOfRangeError",
     "Png",
+    "Priorities",
     "Problem",
+    "Relative",
     "SchemaError",
+    "Seconds",
+    "Signal",
     "StorageError",
     "Store",
     "StoreExistsError",

@@ -1,6 +1,7 @@
 """Text for people: names and advice in messages, notebook tables, and progress bars."""
 
 import shlex
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
@@ -8,6 +9,7 @@ from typing import Any
 
 _MAX_ROWS = 30
 _MAX_CHARACTERS = 100
+_WRITING_MARKS = "\u00ad\u200b\u200c\u200d\u200e\u200f"  # Word breaks, joiners, direction marks.
 
 _is_shell = False
 
@@ -15,8 +17,20 @@ _is_shell = False
 def truncate(value: object, most: int) -> str:
     """`value` as one line of at most `most` characters, with control characters escaped."""
     head = str(value)[: most + 1]
-    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in head)
+    text = "".join(letter if _is_writing(letter) else repr(letter)[1:-1] for letter in head)
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _is_writing(letter: str) -> bool:
+    """Whether `letter` belongs in ordinary text. `isprintable` knows only the ASCII space."""
+    return letter.isprintable() or letter in _WRITING_MARKS or unicodedata.category(letter) == "Zs"
+
+
+def format_float(value: float, separator: str = "") -> str:
+    """Six significant digits or three decimals, whichever is more, so a Unix time can be read."""
+    if 1000 <= abs(value) < 1e16:
+        return f"{value:{separator}.3f}".rstrip("0").rstrip(".")
+    return f"{value:.6g}"
 
 
 def format_bytes(size: float | None) -> str:
@@ -26,6 +40,11 @@ def format_bytes(size: float | None) -> str:
     rounded = int(float(f"{size:.3g}"))  # So that 999,600 bytes are 1 MB.
     power = min(len(str(rounded)) - 1, 14) // 3
     return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def format_count(count: int, noun: str) -> str:
+    """A number with its noun, such as "1 episode" or "1,200 steps"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def format_names(names: Iterable[object], most: int = 20) -> str:

@@ -35,7 +35,7 @@ REQUESTS = 64
 """The most requests to a server that one call has under way at a time."""
 
 
-def at_fork(**hooks: Callable[[], None]) -> None:
+def at_fork(**hooks: Callable[[], object]) -> None:
     """`os.register_at_fork`. Windows has no fork, and so nothing to prepare for."""
     if not IS_WINDOWS:
         os.register_at_fork(**hooks)

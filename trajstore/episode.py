@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from trajstore import _display
-from trajstore._arrays import integer
+from trajstore._arrays import Bools, integer
+from trajstore._columns.absence import Origin, to_stored_form, with_origin
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import (
     Column,
@@ -21,9 +22,17 @@ from trajstore._columns.schema import (
     is_under,
     nest,
 )
+from trajstore._columns.signals import CLOCK_COLUMN, Signal
+from trajstore._columns.sparse import split_present
 from trajstore._columns.values import StoredValues
-from trajstore._display import format_names
-from trajstore.errors import ArgumentTypeError, MissingColumnError, OutOfRangeError
+from trajstore._display import format_count, format_names
+from trajstore.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    MissingColumnError,
+    OutOfRangeError,
+    SchemaError,
+)
 
 _MAX_DESCRIPTION = 200
 
@@ -79,7 +88,11 @@ class Episode(ColumnGroup):
 
     `episode["a/b"]` is `episode["a"]["b"]`. Numbers come as NumPy arrays (bfloat16 as a torch
     tensor), and all else as lists. The number of steps is `length`; `len()` counts keys.
-    `episode[20:180]` is an episode of those rows, numbered from 0, with the right final values.
+    A stored episode reads a column when it is first asked for, and then keeps it.
+
+    `episode[20:180]` is an episode of those rows, with the same attributes. Its steps are numbered
+    from 0, and its final values are the values that follow its last row. A slice counts rows,
+    while `read` takes step numbers. The two differ only if `start` is above 0.
 
     Args:
         columns: Nested mappings of arrays, tensors or lists; or a DataFrame.
@@ -123,7 +136,8 @@ class Episode(ColumnGroup):
     @property
     def length(self) -> int:
         """The number of steps."""
-        return min(map(len, self._leaves.values()), default=0)
+        by_step = (x for x in self._leaves.values() if x is not None and not isinstance(x, Signal))
+        return min(map(len, by_step), default=0)
 
     @property
     def complete(self) -> bool:
@@ -132,7 +146,7 @@ class Episode(ColumnGroup):
 
     @cached_property
     def final(self) -> Mapping[str, Any]:
-        """For some columns, the value that follows the last step."""
+        """For some columns, the value that follows the last step. None where that is absent."""
         return _FinalValues(nest({name: self._final_value(name) for name in self._finals}))
 
     @property
@@ -162,13 +176,53 @@ class Episode(ColumnGroup):
         names = list(self._names) if columns is None else expand(columns, self._names)
         return nest(self._read(names, first, last))
 
+    def present(self, column: str) -> Bools:
+        """bool `[T]`: which steps have a value of `column`. The others read as zeros.
+
+        Args:
+            column: A name; or a path, for the steps that have all the columns under it.
+        """
+        present = np.ones(self.length, bool)
+        for name in expand(column, self._names):
+            present &= self._present(name)
+        return present
+
+    def _present(self, column: str) -> Bools:
+        value = self._leaves[column]
+        if isinstance(value, StoredValues):
+            return value.present
+        if isinstance(value, Signal):
+            raise ArgumentError(f"which steps read {column!r} is known once it is in a store")
+        return np.zeros(self.length, bool) if value is None else split_present(value, 1)[1]
+
+    def signal(self, column: str) -> Signal:
+        """Every sample of the signal `column`, with its time."""
+        self._check_column(column)
+        value = self._original_columns([column])[column]
+        if isinstance(value, StoredValues) and value.column.clock:
+            return value.signal(column)
+        if not isinstance(value, Signal):
+            raise ArgumentError(f"column {column!r} is not a signal")
+        return value
+
+    def _check_column(self, name: str) -> None:
+        if name not in self._names:
+            raise MissingColumnError(
+                f"no column {name!r}; the columns are {format_names(self._names)}"
+            )
+
     def __getitem__(self, key: str | slice) -> Any:
         return self._slice(key) if isinstance(key, slice) else super().__getitem__(key)
 
     def _slice(self, rows: slice) -> "Episode":
         """`episode[rows]`. Rows count from 0, whatever the number of the first step."""
         first, last, stride = rows.indices(self.length)
-        if stride != 1 or first >= last:
+        if stride != 1:
+            raise OutOfRangeError(
+                f"a slice of an episode cannot skip or reverse any of its {self.length} rows; "
+                f"slice each column with [::{stride}]"
+            )
+        if first >= last:
             raise OutOfRangeError(
                 f"a slice of an episode keeps a run of at least one of its {self.length} rows; "
                 f"not {rows}"
@@ -178,17 +232,16 @@ class Episode(ColumnGroup):
         columns = self._rows_to_store(first, last + is_cut)
         if is_cut:
             finals = {name: _last_row(columns[name]) for name in finals}
-        steps = {name: value[: last - first] for name, value in columns.items()}
+        steps = _rows_of(columns, 0, last - first)
+        if CLOCK_COLUMN in finals:  # The final values are read from the samples up to their time.
+            steps |= {name: x for name, x in columns.items() if isinstance(x, Signal)}
         result = Episode(steps, finals, self.attrs, complete=self.complete)
         result._has_consecutive_steps = self._has_consecutive_steps
         return result
 
     def _rows_to_store(self, first: int, last: int) -> dict[str, Any]:
         """Rows `first` to `last` of every column, in a form that a store takes."""
-        return {
-            name: value[first:last]
-            for name, value in self._columns_to_store(list(self._names)).items()
-        }
+        return _rows_of(self._columns_to_store(list(self._names)), first, last)
 
     def __or__(self, columns: Mapping[str, Any]) -> "Episode":
         """The episode with some columns added or replaced. It decodes none of the others.
@@ -208,9 +261,8 @@ class Episode(ColumnGroup):
         leaves = dict.fromkeys(name for name in self._names if name not in replaced or name in new)
         leaves |= dict(self._items_to_store(replaced)) | new
         result = Episode(leaves, finals, self.attrs, complete=self.complete)
-        result._has_consecutive_steps = self._has_consecutive_steps and len(replaced) < len(
-            self._names
-        )
+        keeps_a_column = len(replaced) < len(self._names)
+        result._has_consecutive_steps = self._has_consecutive_steps and keeps_a_column
         result._has_own_finals = False
         return result
 
@@ -230,7 +282,7 @@ class Episode(ColumnGroup):
 
     @property
     def _summary(self) -> str:
-        return f"{self.length:,} steps" if self.complete else f"{self.length:,} steps, incomplete"
+        return format_count(self.length, "step") + ("" if self.complete else ", incomplete")
 
     @property
     def _episode(self) -> "Episode":  # type: ignore[override]
@@ -249,26 +301,27 @@ class Episode(ColumnGroup):
     @cached_property
     def _leaves(self) -> dict[str, Any]:
         """The columns as they were given, by path."""
-        return flatten(self._columns)
+        return {name: to_stored_form(name, value) for name, value in flatten(self._columns).items()}
 
     @cached_property
     def _finals(self) -> dict[str, Any]:
         """The final values as they were given, by path."""
-        return flatten(self._final, self._names)
+        finals = flatten(self._final, self._names)
+        return {name: to_stored_form(name, value) for name, value in finals.items()}
 
     def _column(self, name: str) -> Any:
         """A whole column as the user gets it. It is decoded once, and then kept."""
         if name not in self._loaded:
             value = self._leaves[name]
             if isinstance(value, StoredValues) and name in self._finals:
-                value = replace(
-                    value, rows=value.rows.copy()
-                )  # `_stale_finals` needs the original.
+                # The user gets a copy, since `_stale_finals` needs the original.
+                value = replace(value, rows=value.rows.copy())
             self._loaded[name] = _decode(name, value)
         return self._loaded[name]
 
     def _read(self, names: list[str], start: int, stop: int) -> dict[str, Any]:
-        return {name: _decode(name, self._leaves[name][start:stop]) for name in names}
+        rows = _rows_of(self._leaves, start, stop)
+        return {name: _decode(name, rows[name]) for name in names}
 
     def _final_value(self, name: str) -> Any:
         return _decode(name, self._finals[name])
@@ -292,7 +345,11 @@ class Episode(ColumnGroup):
         finals = flatten(self.final, self._names)
         for name, value in finals.items():
             origin = self._finals.get(name)
-            if isinstance(origin, StoredValues) and _is_frame_of(origin.column, value):
+            if not isinstance(origin, StoredValues):
+                continue
+            if origin.column.optional and (value is None or origin.column.clock):
+                finals[name] = origin
+            elif not origin.column.optional and _is_frame_of(origin.column, value):
                 finals[name] = origin.with_edits(name, value, 0)
         return finals
 
@@ -356,8 +413,28 @@ def read_only(values: Mapping[str, Any], advice: str) -> dict[str, Any]:
     return result
 
 
+def _rows_of(columns: Mapping[str, Any], first: int, last: int) -> dict[str, Any]:
+    """Rows `first` to `last` of each column. A `Signal` keeps the samples of those steps."""
+
+    def rows(value: Any) -> Any:
+        if not isinstance(value, Signal):
+            return None if value is None else value[first:last]
+        if CLOCK_COLUMN not in columns:
+            raise SchemaError(f"the steps need a column {CLOCK_COLUMN!r} to cut a signal")
+        steps = np.asarray(_decode(CLOCK_COLUMN, columns[CLOCK_COLUMN]))
+        ends = np.searchsorted(np.asarray(value.times), steps, "right")
+        start = max(ends[first] - 1, 0) if 0 < first < len(steps) else 0
+        stop = ends[last - 1] if last < len(steps) else None
+        kept = slice(start, stop) if first < last else slice(0)
+        return Signal(value.times[kept], value.values[kept])
+
+    return {name: rows(value) for name, value in columns.items()}
+
+
 def _last_row(rows: Any) -> Any:
     """`rows[-1]`, also for a pandas Series, which would take the -1 for a label."""
+    if rows is None or isinstance(rows, Signal):
+        return None
     return rows[-1] if isinstance(rows, StoredValues) else next(iter(rows[len(rows) - 1 :]))
 
 
@@ -373,7 +450,14 @@ def _decode(name: str, value: Any) -> Any:
     if not isinstance(value, StoredValues):
         return value
     loaded = value.load(name)
-    return loaded[()] if isinstance(loaded, np.ndarray) else loaded
+    loaded = loaded[()] if isinstance(loaded, np.ndarray) else loaded
+    if not value.column.optional:
+        return loaded
+    if value.rows.ndim:
+        return with_origin(loaded, Origin(name, range(len(value)), lambda a, b: value[a:b]))
+    if not value.rows["present"]:
+        return None
+    return with_origin(loaded, Origin(name, 0, lambda *_: value[None]))
 
 
 def html_columns(schema: Schema) -> str:

@@ -33,7 +33,13 @@ AnyError = TypeVar("AnyError", bound=Exception)
 
 
 class Error(Exception):
-    """The base of every error that trajstore raises."""
+    """The base of every error that trajstore raises.
+
+    Each error is also the built-in exception that fits it. For example, `SchemaError` is a
+    `ValueError`, `MissingEpisodeError` a `KeyError`, and `StorageError` an `OSError` with its
+    `errno`. If a call kept part of its work, a note in `__notes__` says which part. Ctrl-C stays a
+    `KeyboardInterrupt` and gets the same notes, and the store and its writers stay usable.
+    """
 
 
 class SchemaError(Error, ValueError):
@@ -123,7 +129,10 @@ class StorageError(Error, OSError):
 
 
 class UncertainCommitError(StorageError):
-    """The storage failed during a commit, which may or may not have been made."""
+    """The storage failed during a commit, which may or may not have been made.
+
+    Call `refresh()` and look before you append the episode again. A writer does so by itself.
+    """
 
 
 @contextmanager

@@ -1,4 +1,9 @@
-"""The batches of `trajstore.torch` as NumPy arrays, for JAX and others. It imports no torch."""
+"""The batches of `trajstore.torch` as NumPy arrays, for JAX and others. It imports no torch.
+
+The same seed gives the same batches. There is no `device`, `pin_memory` or `dataset[i]`. With
+several processes, pass `rank` and `world_size` yourself. A bfloat16 column has JAX's dtype,
+`ml_dtypes.bfloat16`, which needs the extra `bfloat16`.
+"""
 
 from trajstore._train.datasets import EpisodeDataset, SliceDataset
 from trajstore._train.loader import SliceLoader

@@ -1,8 +1,8 @@
 """A replay buffer for Stable-Baselines3's DQN, SAC and TD3. Needs the `sb3` extra."""
 
 import inspect
-import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from trajstore._arrays import Array, integer
 from trajstore._columns.schema import flatten, nest
 from trajstore._display import format_names
 from trajstore._storage.location import PathLike
+from trajstore._train.n_step import NStep
 from trajstore.errors import (
     ArgumentError,
     SchemaError,
@@ -36,6 +37,9 @@ __all__ = ["ReplayBuffer"]
 
 _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
+_OPEN: dict[weakref.ref["ReplayBuffer"], SliceBuffer] = {}
+"""The open buffers, by their owner. SB3 never closes one, even when it loads another instead."""
+
 
 class _Form(NamedTuple):
     """The dtype and shape of a column's value at one step. Saved buffers pickle this class."""
@@ -49,15 +53,29 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
         DQN(..., replay_buffer_class=ReplayBuffer, replay_buffer_kwargs={"path": "replay.traj"})
 
-    The store is opened at the first use, so loading a model only to run it touches no file. A
-    pickle, as `save_replay_buffer` makes, flushes the buffer and refers to the store.
+    It supports Box, Discrete, MultiDiscrete, MultiBinary and Dict observations, several
+    environments, timeouts and `VecNormalize`. A run repeats with the model's seed. There is no
+    `pos`, `full` or `observations` array: use `size()` and `store`.
+
+    The store has the columns `observation`, `action`, `reward`, `terminated` and `truncated`.
+    Observations and rewards are stored unnormalised, and the actions of SAC and TD3 are scaled to
+    [-1, 1]. An episode that SB3 resets early, as a new `learn()` does, is stored as incomplete.
+
+    The store is opened at the first use, so a model that only predicts touches no file.
+
+    `save_replay_buffer` tags the store, and saves a reference to that version. The first use after
+    `load_replay_buffer` restores the version, which drops the later steps. It also closes any other
+    model's buffer on that store in this process.
 
     Args:
         buffer_size: The store's capacity, in steps of all environments together.
-        path: The store. One that another run has used is refused, unless the model was loaded.
-        resume: Let a new model go on with the steps that the store has.
+        path: The store. It is refused if it has other columns, or more steps than `buffer_size`.
+        resume: Let a new model continue with a store that another run has used. A loaded model
+            always may.
         n_steps, gamma: For returns over several steps, as in SB3's `NStepReplayBuffer`. By default
-            they are the model's.
+            they are the model's, although SB3 warns that a custom buffer ignores `n_steps`.
+        keep_saves: How many of the newest saved buffers can be loaded. By default all can, and
+            each keeps its steps on disk.
         encodings, cache_bytes: As for `trajstore.open`.
         flush_seconds: As for `Store.writer`.
         observation_space, action_space, device, n_envs: Stable-Baselines3 passes these itself.
@@ -79,13 +97,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         resume: bool = False,
         n_steps: int | None = None,
         gamma: float | None = None,
+        keep_saves: int | None = None,
         encodings: Mapping[str, Any] | None = None,
         cache_bytes: int = 256 << 20,
         flush_seconds: float | None = 5,
     ) -> None:
         if optimize_memory_usage:  # It makes the algorithm write into the buffer's arrays.
             raise ArgumentError("leave out optimize_memory_usage: each observation is stored once")
-        model = _calling_model()
+        model = _calling_model(OffPolicyAlgorithm._setup_model)
         n_steps = getattr(model, "n_steps", 1) if n_steps is None else n_steps
         gamma = model.gamma if model and gamma is None else gamma
         self.n_steps, self.gamma = integer("n_steps", n_steps, least=1), gamma
@@ -106,14 +125,23 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self._path, self._flush_seconds = path, flush_seconds
+        self._keep_saves = (
+            None if keep_saves is None else integer("keep_saves", keep_saves, least=1)
+        )
+        self._checkpoint: dict[str, Any] | None = None
+        """The state of a loaded buffer, until its first use."""
         self._encodings, self._cache_bytes = encodings, cache_bytes
         self._seed = int(np.random.randint(2**31))  # The algorithm's seed= has seeded NumPy.
         self._resumes = resume or bool(model and model.num_timesteps)  # It has been loaded.
         self._no_ends: Array = np.zeros(n_envs, bool)
 
-    @cached_property
+    @property
     def store(self) -> Store:
         """The store. It has the steps that are committed, which after `flush()` is all of them."""
+        return self._buffer._store if self._checkpoint else self._store
+
+    @cached_property
+    def _store(self) -> Store:
         capacity = self.buffer_size * self.n_envs
         options: dict[str, Any] = {"encodings": self._encodings, "cache_bytes": self._cache_bytes}
         # The capacity is set only when the store is known to be the buffer's.
@@ -122,9 +150,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if not self._resumes and _is_in_use(found):
             raise StoreExistsError(
                 f"{found.path} is the buffer of another run, with {found.num_steps:,} steps so "
-                "far. "
-                "Give this model a path of its own, or add 'resume': True to replay_buffer_kwargs "
-                "to go on with those steps"
+                "far. Give this model a path of its own, or add 'resume': True to "
+                "replay_buffer_kwargs to go on with those steps"
             )
         if found.num_steps > capacity:
             raise ArgumentError(
@@ -150,18 +177,30 @@ class ReplayBuffer(buffers.ReplayBuffer):
     @cached_property
     def _buffer(self) -> SliceBuffer:
         steps = self.n_steps
-        timing: dict[str, Any] = {"next": ["observation"]}
-        if steps > 1:  # An offset beyond the episode gives its last value, or its final one.
+        timing: dict[str, Any] = {}
+        if self.gamma is not None and steps > 1:
+            # SB3 wants a termination in `dones`, and not in `discounts`. An offset beyond the
+            # episode gives its last value, so these are the flags of a return's last step.
             ends = dict.fromkeys(["terminated", "truncated"], (steps - 1,))
-            timing = {"offsets": {"observation": (0, steps), "reward": range(steps), **ends}}
-        return SliceBuffer(
-            self.store,
+            timing["n_step"] = NStep(steps, self.gamma, terminated=None)
+            timing["offsets"] = {"reward": range(steps), **ends}
+        # A version cannot be restored while another buffer records episodes in the store.
+        for owner, other in list(_OPEN.items()):
+            if owner() is None or (self._checkpoint and other._store.path == self._store.path):
+                _OPEN.pop(owner).close()
+        buffer = SliceBuffer(
+            self._store,
+            next=["observation"],
             num_envs=self.n_envs,
             flush_seconds=self._flush_seconds,
             autoreset="same_step",
             seed=self._seed,
             **timing,
         )
+        if self._checkpoint:
+            buffer.load_state_dict(self._checkpoint)
+        self._checkpoint, _OPEN[weakref.ref(self)] = None, buffer
+        return buffer
 
     def add(
         self,
@@ -207,40 +246,36 @@ class ReplayBuffer(buffers.ReplayBuffer):
             batch_size: The number of transitions.
         """
         batch = self._buffer.sample(batch_size)
-        rewards, discounts = self._normalize_reward(batch["reward"], env), None
-        if self.gamma is None or self.n_steps == 1:
-            observations = self._observations_in(batch, 0, env)
-            following = self._observations_in(batch["next"], 0, env)
-        else:
-            observations, following = (self._observations_in(batch, at, env) for at in (0, 1))
-            powers = np.float32(self.gamma) ** np.arange(self.n_steps + 1, dtype=np.float32)
-            is_taken = batch["_masks"]["reward"]
-            rewards = (rewards * powers[:-1] * is_taken).sum(axis=1, keepdims=True)
-            discounts = self._tensor(powers[is_taken.sum(axis=1, keepdims=True)])
+        following = self._observations_in(batch["next"], env)
         dones = batch["terminated"]
         if not self.handle_timeout_termination:
             dones = dones | batch["truncated"]
         samples = DictReplayBufferSamples if isinstance(following, dict) else ReplayBufferSamples
         return samples(
-            observations=observations,
+            observations=self._observations_in(batch, env),
             actions=self._tensor(batch["action"].reshape(batch_size, self.action_dim)),
             next_observations=following,
             dones=self._tensor(dones.astype(np.float32)),
-            rewards=self._tensor(rewards),
-            discounts=discounts,
+            rewards=self._tensor(self._rewards_in(batch, env)),
+            discounts=self._tensor(batch["_discount"]) if self.n_steps > 1 else None,
         )
 
-    def _observations_in(self, batch: dict[str, Any], step: int, env: VecNormalize | None) -> Any:
-        """The observations at position `step` of each slice, normalised and as tensors."""
+    def _rewards_in(self, batch: dict[str, Any], env: VecNormalize | None) -> Any:
+        if self.gamma is None or self.n_steps == 1:
+            return self._normalize_reward(batch["reward"], env)
+        if env is None or not env.norm_reward:
+            return batch["_return"]
+        # `VecNormalize` clips each reward, so their sum cannot be normalised instead.
+        rewards = env.normalize_reward(batch["reward"]) * batch["_masks"]["reward"]
+        return rewards @ self.gamma ** np.arange(self.n_steps, dtype=np.float32)[:, None]
 
-        def at_step(slices: Array, shape: tuple[int, ...]) -> Array:
-            return np.ascontiguousarray(slices[:, step]).reshape(len(slices), *shape)
-
+    def _observations_in(self, batch: dict[str, Any], env: VecNormalize | None) -> Any:
+        """The observations of slices of one step, normalised and as tensors."""
         stored, shapes = batch["observation"], self.obs_shape
         if not isinstance(shapes, dict):
-            return self._tensor(self._normalize_obs(at_step(stored, shapes), env))
+            return self._tensor(self._normalize_obs(stored.reshape(-1, *shapes), env))
         leaves = flatten(stored)
-        raw = {key: at_step(leaves[key], shape) for key, shape in shapes.items()}
+        raw = {key: leaves[key].reshape(-1, *shape) for key, shape in shapes.items()}
         return {key: self._tensor(x) for key, x in self._normalize_obs(raw, env).items()}
 
     def _tensor(self, array: Any) -> torch.Tensor:
@@ -253,8 +288,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def reset(self) -> None:
         """Delete every step from the store."""
+        store = self.store
         self.close()
-        self.store.delete(self.store.refresh().episode_ids)
+        store.delete(store.refresh().episode_ids)
 
     def flush(self) -> None:
         """Return once every step so far is durable."""
@@ -266,57 +302,42 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if "_buffer" in vars(self):
             self._buffer.close()
             del self._buffer
+            _OPEN.pop(weakref.ref(self), None)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.flush()
-        state = vars(self) | {"_path": self.store.path, "_saved": _Mark.of(self.store)}
-        kept = state.keys() - {"store", "_buffer"}
-        return {name: state[name] for name in kept}
+        checkpoint = self._checkpoint or self._buffer.state_dict(self._keep_saves)
+        state = vars(self) | {"_path": self._store.path, "_checkpoint": checkpoint}
+        state["_saved"] = _Mark(self._store._selection.state.store)
+        return {name: state[name] for name in state.keys() - {"_store", "_buffer"}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _resumes=True)
-        saved = state["_saved"]
         try:
-            found = _Mark.of(_api.open(self._path))
+            found = _api.open(self._path)
         except StoreNotFoundError as error:
             raise StoreNotFoundError(
                 f"a saved buffer only refers to its store, and {error}"
             ) from None
-        if found.store != saved.store:
+        if found._selection.state.store != state["_saved"].store:
             raise StoreNotFoundError(f"the saved buffer's store at {self._path} has been replaced")
-        if found != saved:
-            warnings.warn(
-                f"{self._path} has changed since the buffer was saved with {saved.steps:,} steps. "
-                f"The buffer goes on with the {found.steps:,} that it has now",
-                stacklevel=2,
-            )
+        model = _calling_model(OffPolicyAlgorithm.load_replay_buffer)
+        if model and model.replay_buffer_class is type(self):  # So that `save` names this store.
+            model.replay_buffer_kwargs = model.replay_buffer_kwargs | {"path": self._path}
 
 
 class _Mark(NamedTuple):
-    """A summary that changes when a store's steps change. Saved buffers pickle this class.
-
-    The commit number would not do, since compaction raises it too.
-    """
+    """The id of a saved buffer's store. Saved buffers pickle this class."""
 
     store: str
-    steps: int
-    next_episode: int
-    stops: int
-
-    @staticmethod
-    def of(store: Store) -> "_Mark":
-        selection = store.refresh()._selection
-        state, stops = selection.state, int(selection.episodes.stop.sum())
-        return _Mark(state.store, store.num_steps, state.next_episode, stops)
 
 
-def _calling_model() -> OffPolicyAlgorithm | None:
-    """The model that is making a buffer, if one is.
+def _calling_model(method: Callable[..., Any]) -> OffPolicyAlgorithm | None:
+    """The model whose `method` is running, if there is one.
 
     SB3 tells a buffer neither the model's `n_steps`, nor whether the model is new or loaded.
     """
     frame = inspect.currentframe()
-    while frame and frame.f_code is not OffPolicyAlgorithm._setup_model.__code__:
+    while frame and frame.f_code is not method.__code__:
         frame = frame.f_back
     return frame.f_locals["self"] if frame else None
 

@@ -41,6 +41,21 @@ _BLOCK_STEPS = 1 << 18
 def replay_buffer(view: View, **options: Any) -> Any:
     """A read-only `TensorDictReplayBuffer` of the steps of a store or view, as they are now.
 
+    Steps are read on demand. `buffer[:]` is a mapping that reads a key when you ask for it.
+    TorchRL's slice samplers keep an episode number in memory for each step. A prioritized sampler
+    starts with equal priorities, and does not save them in the store.
+
+    A column keeps its name as its key, except that TorchRL overwrites `index`. In addition:
+
+    - A column with final values is also under `("next", key)`.
+    - `reward`, `terminated` and `truncated` move under `next`, with a last axis of 1. The flags at
+      the root are False.
+    - `("next", "done")` is True at the last step of every episode, even an incomplete one.
+    - If the store has `done` and `truncated` but no `terminated`, a step is terminated where it is
+      done and not truncated. `done` alone makes no step terminal: rename it to `terminated` if it
+      should.
+    - The episode's id is under `("collector", "traj_ids")` and `"episode"`.
+
     Args:
         view: A store or a view. Only its columns are read.
         **options: For TorchRL's buffer, such as `sampler`, `transform`, `batch_size` and
@@ -224,8 +239,11 @@ class Recorder:
             for batch in collector:
                 recorder.extend(batch)
 
-    An episode that goes on in the next batch is one episode. The recorder wraps `store.writer`,
-    and has its `flush` and `close`.
+    An episode that continues in the next batch is stored as one episode. If the collector resets an
+    environment before it is done, that episode is stored as incomplete.
+
+    Collect with `split_trajs=False`. A padded batch is accepted only if each row is a whole
+    trajectory.
 
     Args:
         store: The store to write to, open to append.

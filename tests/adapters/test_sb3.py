@@ -1,3 +1,4 @@
+import gc
 import pickle
 from copy import deepcopy
 
@@ -132,9 +133,11 @@ def test_training_gets_the_samples_of_sb3s_own_buffer(
 @pytest.mark.parametrize("normalizes", [False, True])
 def test_returns_over_several_steps_are_those_of_sb3(path, no_sync, normalizes):
     env, options = envs(count=2), {"n_steps": 3, "gamma": 0.9}
-    model = made(SAC, VecNormalize(env) if normalizes else env, path, buffer_size=10**5, **options)
+    model = made(SAC, VecNormalize(env, clip_reward=0.5) if normalizes else env, path, **options)
     ours, theirs = model.replay_buffer, shadowed(model, buffers.NStepReplayBuffer, **options)
     model.learn(100)
+    ours.flush()
+    model.learn(8, reset_num_timesteps=False)
     for settle in (lambda: None, ours.close):
         settle()
         found, expected = (distinct(x, model.get_vec_normalize_env()) for x in (ours, theirs))
@@ -166,13 +169,23 @@ def test_buffer_size_keeps_the_newest_steps_and_reset_deletes_them(path, no_sync
     model = made(TD3, envs(count=2), path, buffer_size=64, learning_starts=1000).learn(400)
     buffer = model.replay_buffer
     buffer.flush()
-    assert 24 < buffer.size() <= 32 == buffer.buffer_size
+    assert buffer.size() == 32 == buffer.buffer_size
     assert (buffer.sample(500).rewards % 300).min() > 180
     buffer.reset()
     assert buffer.size() == trajstore.open(path).num_steps == 0
     model.learn(8, reset_num_timesteps=False)
     assert buffer.size() == 4
     buffer.close()
+
+
+def test_a_model_is_saved_with_the_store_of_the_buffer_that_it_loaded(path, tmp_path, no_sync):
+    first = made(SAC, envs(), path).learn(8)
+    first.save_replay_buffer(tmp_path / "buffer")
+    second = made(SAC, envs(), tmp_path / "other")
+    second.load_replay_buffer(tmp_path / "buffer")
+    second.learn(4).save(tmp_path / "model")
+    second.replay_buffer.close()
+    assert SAC.load(tmp_path / "model", envs()).replay_buffer.size() == 12
 
 
 def test_a_saved_model_and_buffer_go_on_with_the_store(path, tmp_path, no_sync):
@@ -186,10 +199,8 @@ def test_a_saved_model_and_buffer_go_on_with_the_store(path, tmp_path, no_sync):
     assert resumed.replay_buffer.size() == 40
     resumed.load_replay_buffer(tmp_path / "buffer")
     torch.testing.assert_close(distinct(resumed.replay_buffer), expected)
-    resumed.learn(20, reset_num_timesteps=False).replay_buffer.close()
-    with pytest.warns(UserWarning, match="saved with 40 steps.* the 60 that it has now"):
-        resumed.load_replay_buffer(tmp_path / "buffer")
-    assert resumed.replay_buffer.size() == 60
+    assert resumed.learn(20, reset_num_timesteps=False).replay_buffer.size() == 60
+    resumed.replay_buffer.close()
 
     trajstore.remove(path)
     saved = (tmp_path / "buffer.pkl").read_bytes()
@@ -200,6 +211,39 @@ def test_a_saved_model_and_buffer_go_on_with_the_store(path, tmp_path, no_sync):
     trajstore.open(path, "x")
     with pytest.raises(FileNotFoundError, match="replaced"):
         pickle.loads(saved)
+
+
+@pytest.mark.parametrize("first_model", ["loads", "lives on", "is dropped"])
+def test_a_loaded_buffer_is_as_it_was_saved(path, tmp_path, no_sync, first_model):
+    model = made(SAC, envs(count=2), path, buffer_size=32, n_steps=3, keep_saves=2).learn(40)
+    model.save_replay_buffer(tmp_path / "too old")
+    model.save_replay_buffer(tmp_path / "buffer")
+    expected = model.replay_buffer.sample(500)
+    model.learn(60, reset_num_timesteps=False).save_replay_buffer(tmp_path / "later")
+    later = model.replay_buffer.sample(500)
+    model.learn(8, reset_num_timesteps=False)  # These steps are yet to be committed.
+
+    loading = model if first_model == "loads" else made(SAC, envs(count=2), path)
+    if first_model == "is dropped":
+        del model
+        gc.collect()
+    for name, samples in [("buffer", expected), ("later", later)]:
+        loading.load_replay_buffer(tmp_path / name)
+        assert samples.rewards.min() >= loading.replay_buffer.store.to_pandas().reward.min()
+        torch.testing.assert_close(loading.replay_buffer.sample(500), samples, rtol=0, atol=0)
+    loading.learn(20).load_replay_buffer(tmp_path / "too old")
+    with pytest.raises(ValueError, match="steps of this state are gone"):
+        loading.replay_buffer.size()
+
+
+def test_one_seed_trains_the_same_weights_whenever_commits_happen(tmp_path, no_sync):
+    weights = []
+    for seconds in (None, 0.001):
+        options = {"buffer_size": 50, "n_steps": 3, "flush_seconds": seconds}
+        model = made(SAC, envs(count=2), tmp_path / str(seconds), **options).learn(160)
+        model.replay_buffer.close()
+        weights.append(model.policy.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_a_new_model_takes_another_runs_steps_only_when_asked(path, tmp_path, no_sync):

@@ -110,6 +110,12 @@ def test_advice_names_options_in_a_shell_and_keywords_in_python(run, path):
         trajstore.open(path)[0]["thing"]
 
 
+def test_two_new_names_for_one_column_are_refused(run):
+    np.savez("steps.npz", joints=np.zeros(3), dones=[0, 0, 1])
+    renames = "--rename", "joints=state", "joints=action"
+    assert "'joints' two names" in run("import", "steps.npz", "out", *renames, code=2)
+
+
 def test_an_importers_advice_is_worded_for_the_shell(run, tmp_path):
     (tmp_path / "unknown").mkdir()
     (tmp_path / "unknown/notes.txt").write_text("no dataset")
@@ -139,7 +145,7 @@ def test_verify_names_the_episodes_and_the_rest_can_be_saved(run, path):
     assert "Affected episodes: 1\n" in run("verify", path, code=1)
     assert run("verify", path, "--json", code=1)["episodes"] == [1]
     assert "damaged" in run("copy", path, "saved", code=1)
-    assert "without 1 damaged" in run("copy", path, "saved", "--skip-damaged")
+    assert "without 1 damaged episode\n" in run("copy", path, "saved", "--skip-damaged")
     assert [x[0] for x in inventory(trajstore.open("saved"))] == [0, 2]
     next(path.glob("log/*1.arrow")).write_bytes(b"")
     assert "does not open" in run("verify", path, "--json", code=1)["problems"][0]["message"]
@@ -211,9 +217,16 @@ def test_the_manuals_commands_run(run, tmp_path, monkeypatch):
         assert run(*shlex.split(line, comments=True))
 
 
+def test_a_commands_details_are_in_its_own_help_alone(capsys):
+    for arguments, has_details in ((["--help"], False), (["set-attrs", "--help"], True)):
+        with pytest.raises(SystemExit):
+            main(arguments)
+        assert ("\n- An empty cell.\n" in capsys.readouterr().out) == has_details
+
+
 def test_the_command_starts_without_torch(path):
     filled(path, [3])
     command = [sys.executable, "-X", "importtime", "-m", "trajstore", "info", path]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "1 episodes" in result.stdout
+    assert ": 1 episode, 3 steps," in result.stdout
     assert not re.search(r"\| +(torch|zarr|matplotlib|flask)$", result.stderr, re.MULTILINE)

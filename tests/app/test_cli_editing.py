@@ -44,7 +44,7 @@ def test_a_task_is_corrected(run, path, three):
 
 def test_versions_are_tagged_read_restored_and_freed(run, path, three):
     assert run("tag", path, "raw").split() == ["tag", "commit", "raw", "3"]
-    assert "1 episodes" in run("delete", path, 0, 2)
+    assert ": 1 episode," in run("delete", path, 0, 2)
     commits = run("history", path, "--json")
     assert [(x["action"], x["episodes"], x["tags"]) for x in commits[3:6]] == [
         ("append", 3, ["raw"]),

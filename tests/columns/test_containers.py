@@ -107,7 +107,7 @@ def test_text_and_bytes_can_be_declared(path, kind, value, other):
 def test_a_later_gap_is_called_a_gap_and_json_keeps_it(store, tmp_path, value, dtype):
     gappy = pd.DataFrame({"x": pd.Series([value, None], dtype=dtype)})
     store.append(gappy[:1])
-    with pytest.raises(trajstore.SchemaError, match=r"'x'.*gaps.*json"):
+    with pytest.raises(trajstore.SchemaError, match=r"'x'.*gaps.*optional"):
         store.append(gappy)
     other = trajstore.open(tmp_path / "other", "x", encodings={"x": "json"})
     assert other[other.append(gappy)]["x"] == [value, None]

@@ -104,8 +104,39 @@ def check_take(native, rng):
         assert all(map(np.array_equal, outs, (source[rows] for source in sources)))
 
 
+def check_latest(native, rng):
+    def numbers(count, most):
+        return [rng.choice(EXTREMES) if is_hostile else rng.randrange(most) for _ in range(count)]
+
+    is_hostile, dtype = rng.random() < 0.3, rng.choice([np.int64, np.float64])
+    times, origins, offsets, [max_age] = (
+        np.array(numbers(count, 60), dtype) for count in (rng.randrange(80), 3, 9, 1)
+    )
+    times = times if is_hostile else np.sort(times)
+    spans = np.array([[n, *sorted(rng.choices(range(len(times) + 1), k=2)), 5] for n in range(3)])
+    if is_hostile:
+        spans[rng.randrange(3), rng.randrange(4)] = rng.choice(EXTREMES)
+    rows, present = np.zeros((3, 9), np.int64), np.zeros((3, 9), bool)
+    width = rng.choice([1, 4, 7, 16, 24, 33])
+    values = np.arange(len(times) + 5, dtype=np.uint8)[:, None].repeat(width, axis=1)
+    out = np.ones((3, 9, width), np.uint8)
+    search = times, spans, origins, offsets, max_age, dtype is np.float64
+    try:
+        native.latest(*search, None, rows, present)
+        native.latest(*search, values, out, np.zeros_like(present))
+        assert (out == rows[..., None]).all()
+    except ValueError:
+        assert is_hostile
+    for window, first, end, shift in () if is_hostile else spans:
+        for k, wanted in enumerate(origins[window] + offsets):
+            found = first + times[first:end].searchsorted(wanted, "right") - 1
+            is_read = found >= first and wanted - times[found] <= max_age
+            assert (present[window, k], rows[window, k]) == (is_read, (found + shift) * is_read)
+
+
 def run_case(native, rng, folder):
     check_take(native, rng)
+    check_latest(native, rng)
     is_hostile, segments = rng.random() < 0.6, rng.randint(1, 3)
     paths = [folder / str(segment) for segment in range(segments)]
     for path in paths:

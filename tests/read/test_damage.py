@@ -6,6 +6,7 @@ import pytest
 
 import trajstore
 from tests.episodes import assert_holds, assert_same, contents, episode, filled, segment_files
+from tests.write.editing.stores import everything
 from trajstore.torch import SliceDataset
 
 
@@ -72,6 +73,24 @@ def test_no_flipped_bit_anywhere_gives_wrong_data(store, path):
             except trajstore.CorruptionError:
                 pass
             flip(path / name, position, position % 8)
+
+
+def test_no_flipped_bit_changes_what_is_absent_or_a_sample(path):
+    store = trajstore.open(path, "a", optional="wrist", signals={"force": 2e-9})
+    force = trajstore.Signal(np.arange(0, 90, 7), np.arange(13))
+    steps = {"time": np.arange(90), "wrist": [1, None, 2] * 30, "force": force}
+    store.append(steps, {"time": 90, "wrist": 3})
+    expected, [file] = everything(store), segment_files(path)
+    for position in range(0, file.stat().st_size, 23):
+        flip(file, position, position % 8)
+        reopened = trajstore.open(path)
+        [problem] = reopened.verify()
+        if problem.episodes:
+            with pytest.raises(trajstore.CorruptionError, match=file.name):
+                everything(reopened)
+        else:
+            assert everything(reopened) == expected
+        flip(file, position, position % 8)
 
 
 @pytest.mark.parametrize("mode", ["r", "a"])

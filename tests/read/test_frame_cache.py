@@ -266,12 +266,13 @@ def test_training_goes_on_when_the_disk_is_full(path, disk, decoded):
 
 
 def test_frames_do_not_push_a_remote_stores_files_out(path, disk, web, decoded):
-    recorded(path, [200, 200])
+    # The cache keeps some of each 64 frames. Of a remainder, it keeps more or fewer by chance.
+    recorded(path, [3 * 64, 3 * 64])
     options = disk | {"disk_cache_bytes": SMALL}
     epoch(trajstore.open(f"{web.url}/{path.name}", **options))
     for file in segment_files(path):
         os.remove(file)
-    assert 280 < count(decoded, trajstore.open(f"{web.url}/{path.name}", **options)) < 340
+    assert 264 < count(decoded, trajstore.open(f"{web.url}/{path.name}", **options)) < 324
 
 
 def test_a_cache_that_cannot_be_written_is_refused_at_once(path, tmp_path):

@@ -1,9 +1,12 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import torch
 
 from tests.episodes import code, filled
+from tests.optional import needs
 from trajstore._read import selection, step_table
 
 
@@ -101,3 +104,52 @@ def test_a_table_too_large_for_memory_points_to_arrow(path, monkeypatch, ranges_
         store.to_pandas("obs/image")
     assert not ranges_read
     assert len(store.to_pandas("reward")) == 1000
+
+
+@needs("duckdb", "polars")
+def test_duckdb_and_polars_query_a_store_again_and_again(store):
+    import duckdb
+    import polars
+
+    store.append({"reward": [1.0, 2.0], "task": ["a", "b"]})
+    view = store.select("reward")
+    for total, steps in [(3, 2), (7, 3)]:
+        assert duckdb.sql("SELECT sum(reward) FROM store").fetchall() == [(total,)]
+        joined = duckdb.sql("SELECT count(*) FROM store a JOIN store b USING (episode, step)")
+        assert joined.fetchall() == joined.fetchall() == [(steps,)]
+        assert polars.DataFrame(store)["reward"].sum() == total
+        assert duckdb.sql("SELECT * FROM view").fetchall() == [(0, 0, 1), (0, 1, 2)]
+        assert polars.DataFrame(view).columns == pa.table(view).column_names
+        store.append({"reward": [4.0], "task": ["c"]})
+    assert polars.DataFrame(store.filter(ids=[])).shape == (0, 4)
+
+
+def test_the_table_of_steps_repeats_attributes(store, tmp_path, caplog):
+    first = {"seed": 2**64 - 1, "x": 0.5, "step": "a", "goal": [1], "ok": True}
+    store.append({"x": [1]}, attrs={"left": "out"})
+    store.append({"x": [2, 3]}, attrs=first)
+    store.append({"x": [4]}, attrs={"step": "b", "goal": "far", "ok": False, "other": 1})
+    view = store.filter(ids=[1, 2])
+    expected = {
+        "seed": [2**64 - 1] * 2 + [None],
+        "attrs.x": [0.5, 0.5, None],
+        "attrs.step": ["a", "a", "b"],
+        "goal": ["[1]", "[1]", '"far"'],
+        "ok": [True, True, False],
+    }
+    table = view.to_arrow(attrs=first).read_all()
+    assert table.to_pydict() == {"episode": [1, 1, 2], "step": [0, 1, 0], "x": [2, 3, 4]} | expected
+    view.to_parquet(tmp_path / "steps.parquet", attrs=first)
+    assert pyarrow.parquet.read_table(tmp_path / "steps.parquet").equals(table)
+    assert "which episodes() gives: 'other'." in caplog.text
+
+    frame = view.to_pandas(attrs=first)
+    assert list(frame) == ["x", *expected]
+    assert (frame.seed[1, 1], frame.goal.tolist()) == (2**64 - 1, [[1], [1], "far"])
+    assert frame.seed.isna().tolist() == frame["attrs.x"].isna().tolist() == [False, False, True]
+    nothing = store.filter(ids=[])
+    assert list(nothing.to_pandas(attrs="ok")) == nothing.to_arrow(attrs="ok").schema.names[2:]
+    with pytest.raises(ValueError, match="no episode has the attributes 'left'.*'seed'"):
+        view.to_pandas(attrs="left")
+    with pytest.raises(TypeError, match="attrs must list keys"):
+        view.to_arrow(attrs=True)

@@ -168,7 +168,7 @@ def test_what_only_a_tag_needs_of_a_shared_file_is_decoded_too(path, edit):
     with mock.patch("trajstore._write.compaction.segments_due", return_value=[]):
         edit(store)
     [problem] = store.verify()
-    assert (problem.episodes, "tag 'old' needs it, for its episodes 1" in str(problem)) == (
+    assert (problem.episodes, "tag 'old' needs it, for its episode 1" in str(problem)) == (
         (),
         True,
     )

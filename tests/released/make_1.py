@@ -121,7 +121,7 @@ def write(folder):
         _record(writer, 6, [0, 1], False)
 
     trimmed = trajstore.open(f"{folder}/trimmed.traj", "x", capacity=4, **options)
-    trimmed._upkeep = lambda: None
+    trimmed._handle._upkeep = lambda: None
     with trimmed.writer() as writer:
         for steps in ([0], [1], [2, 3], [4], [5], [6]):
             _record(writer, 0, steps, False)

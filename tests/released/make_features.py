@@ -47,6 +47,35 @@ def make_values(folder):
     store.set_values({2: {"task": "push", "reward": np.arange(6.0)}})
 
 
+def make_optional(folder):
+    """`grip` comes at the odd steps of the second episode, and is whole in the third."""
+
+    def grip(tag, steps):
+        codes = columns(tag, steps)["action"]
+        return {"grip": np.ma.masked_where((tag == 1) & (codes % 2 == 0), codes)} if tag else {}
+
+    filled(folder / "optional.traj", grip, optional=["grip", "unseen"])
+
+
+def sensors(tag, steps):
+    """Steps of 10 ms, force every 4 ms, and a camera every 20 ms."""
+    time = 10_000_000 * np.array(steps)
+    force = np.arange(0, time[-1], 4_000_000)
+    return {
+        "time": time,
+        "force": trajstore.Signal(force, 1000 * tag + force / 1e6),
+        "camera": trajstore.Signal(time[::2], drawn(tag, steps[::2])),
+    }
+
+
+def make_signals(folder):
+    options = {
+        "signals": {"force": 0.001, "camera": None},
+        "encodings": {"camera": trajstore.Video()},
+    }
+    filled(folder / "signals.traj", sensors, **options).trim({0: (3, 9)})
+
+
 def make(folder):
     filled(folder / "time.traj", times)
 
@@ -69,6 +98,8 @@ def make(folder):
     store.drop_columns("reward")
 
     make_values(folder)
+    make_optional(folder)
+    make_signals(folder)
 
     store = filled(folder / "versions.traj")
     store.tag("all")

@@ -80,6 +80,24 @@ def test_values(opened):
     assert store.episodes().total_reward[2] == store[2]["reward"].sum() == 15
 
 
+def test_optional(opened):
+    store = opened("optional")
+    assert [x["grip"].tolist() for x in store] == [
+        [0] * 11,
+        [0, 1001, 0, 1003],
+        [*range(2000, 2006)],
+    ]
+    assert [x.present("grip").sum() for x in store] == [0, 2, 6]
+
+
+def test_signals(opened):
+    store = opened("signals")
+    assert_same(vars(store[2].signal("force")), vars(make_features.sensors(2, range(6))["force"]))
+    assert store[2]["force"].tolist() == [2000, 0, 2020, 0, 2040, 0]
+    assert store[2].present("force").tolist() == [True, False] * 3
+    assert_same(read(store[0]["camera"]), number(0, [2, 4, 4, 6, 6, 8]))
+
+
 def test_versions(opened):
     for at, ids in {None: [0, 2], "all": [0, 1, 2], "fewer": [1, 2]}.items():
         store = opened("versions", at)

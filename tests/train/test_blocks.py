@@ -221,3 +221,11 @@ def test_a_loader_that_follows_replaces_deleted_slices(path):
             store.vacuum()
         assert (batch["action"][:, 0].numpy() == code(batch["_episode"], batch["_start"])).all()
     assert number == -(-6 * 149 // 8) - 1
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_rank_decodes_about_its_own_share(long_store, steps_read, members):
+    dataset = Mixture([SliceDataset(long_store, 8)] * members)
+    loader = SliceLoader(dataset, 16, order="blocks", window_bytes=1 << 20, rank=1, world_size=4)
+    most = 1.3 if members == 1 else 1.5  # In a mixture, the runs are shorter.
+    assert len(addresses(loader)) < steps_read() < most * members * long_store.num_steps / 4

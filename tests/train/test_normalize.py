@@ -158,6 +158,20 @@ def test_keys_come_back_as_they_were_given(store):
             normalize(misnamed)
 
 
+def test_statistics_from_before_a_renaming_are_refused(store):
+    store.append({"arm": {"joints": [0.0, 2]}, "action": [0.0, 4]})
+    view, stale = store.renamed({"arm/joints": "state"}), Normalize(store.stats())
+    for renamed in (view, store.renamed({"arm": "left"}).renamed({"left/joints": "state"})):
+        with pytest.raises(trajstore.MissingColumnError, match="'arm/joints'.* to 'state'"):
+            SliceDataset(renamed, 2, transform=stale)
+    assert SliceDataset(view.select("action"), 2, transform=stale)[0]["action"].tolist() == [-1, 1]
+    assert SliceDataset(view, 2, transform=Normalize(view.stats()))[0]["state"].tolist() == [-1, 1]
+
+    reused = store.renamed({"action": "raw", "arm/joints": "action"})
+    item = SliceDataset(reused, 2, transform=Normalize(reused.stats("action")))[0]
+    assert (item["action"].tolist(), item["raw"].tolist()) == ([-1, 1], [0, 4])
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("size", [1e-3, 1, -300, 30_000])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "widened"])

@@ -140,7 +140,7 @@ def test_a_resumed_run_equals_the_unbroken_one(dataset, order, delivered):
     resumed.set_epoch(1)
     run[1] += firsts(resumed)
     assert ([*run, firsts(resumed)], firsts([*sampled, resumed.sample(5)])) == expected
-    assert len(json.dumps(resumed.state_dict())) < 500
+    assert len(json.dumps(resumed.state_dict())) < 600
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")

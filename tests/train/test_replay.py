@@ -16,7 +16,6 @@ import trajstore
 from tests.columns.frames import drawn, read
 from tests.episodes import assert_same, code, columns, wait_until
 from tests.train.test_transfer import pretend  # noqa: F401
-from trajstore._train import replay
 from trajstore.torch import ReplayBuffer, SliceDataset
 
 
@@ -60,16 +59,15 @@ moves = st.one_of(
     pad=st.tuples(st.integers(0, 3), st.integers(0, 3)),
     stride=st.integers(1, 2),
     plain=st.booleans(),
-    overlap=st.sampled_from([1, 256]),
+    cache_bytes=st.sampled_from([0, 1 << 20]),
 )
 def test_it_draws_the_slices_that_a_dataset_has_after_a_flush(
-    tmp_path, no_sync, monkeypatch, script, length, pad, stride, plain, overlap
+    tmp_path, no_sync, script, length, pad, stride, plain, cache_bytes
 ):
-    monkeypatch.setattr(replay, "_MIN_LANE_BYTES", 0)
-    monkeypatch.setattr(replay, "_MAX_OVERLAP", overlap)
     options = {"next": ["obs"], "offsets": {"obs/image": [-5, -1, 0]}, "stride": stride}
     options["pad"] = tuple(min(side, length - 1) for side in pad)
-    store, envs = trajstore.open(tmp_path / uuid4().hex, "x"), Envs(3, plain)
+    store = trajstore.open(tmp_path / uuid4().hex, "x", cache_bytes=cache_bytes)
+    envs = Envs(3, plain)
     buffer = ReplayBuffer(store, length, num_envs=3, flush_seconds=None, **options)
     for move, mask, valid in script:
         if move == "add":
@@ -92,9 +90,7 @@ def test_it_draws_the_slices_that_a_dataset_has_after_a_flush(
         ids = {int(episode["action"][0]) // 100_000: episode.id for episode in store}
         tags, starts = zip(*addresses(batch), strict=True)
         expected = dataset.read([ids[tag] for tag in tags], starts)
-        known = batch["_episode"] >= 0
-        assert_same(batch.pop("_episode")[known], expected.pop("_episode")[known])
-        assert (batch.pop("_length") <= expected.pop("_length")).all()
+        del batch["_key"]
         assert_same(batch, expected)
         assert len(set(addresses(batch))) == len(dataset) == count
 
@@ -126,7 +122,7 @@ def test_it_keeps_to_the_capacity_while_commits_go_on_beside_it(path, no_sync):
                 codes = batch["action"].numpy()
                 assert (codes[:, 1] == codes[:, 0] + 1).all()
                 assert (batch["next"]["obs"]["state"][..., 0].numpy() == codes + 1).all()
-                assert len(buffer) <= 250
+                assert len(buffer) <= 200
     assert 150 < len(buffer) <= 200
 
 
@@ -182,8 +178,9 @@ def test_a_far_offset_reads_from_the_store_what_memory_no_longer_has(path, no_sy
         batch = buffer.sample(1000)
         wanted = batch["_start"].numpy()[:, None] + offsets
         assert wanted.max() >= 2950
-        assert (batch["x"][..., 0].numpy() == wanted.clip(store[0].start)).all()
-        assert (batch["_masks"]["x"].numpy() == (wanted >= store[0].start)).all()
+        first = 3000 - (capacity or 3000)
+        assert (batch["x"][..., 0].numpy() == wanted.clip(first)).all()
+        assert (batch["_masks"]["x"].numpy() == (wanted >= first)).all()
 
 
 def test_a_batch_is_never_changed_by_later_ones(store):
@@ -240,7 +237,7 @@ def test_misuse_is_named(store, path):
             buffer.add({"action": 0.5}, done=False)
         with pytest.raises(ValueError, match="batch_size"):
             buffer.sample(0)
-        with pytest.raises(TypeError, match="cannot be pickled: flush"):
+        with pytest.raises(TypeError, match="cannot be pickled: save"):
             pickle.dumps(buffer)
     with pytest.raises(PermissionError, match="read-only"):
         ReplayBuffer(trajstore.open(path))
@@ -265,8 +262,8 @@ def test_batches_go_through_pinned_memory_and_stay_whole(store, no_sync, options
         assert (batch["next"]["obs"]["state"][..., 0] == batch["action"] + 1).all()
 
 
-def test_slices_that_come_while_a_pool_lasts_get_their_share(store, no_sync):
-    """With `pad`, a step may bring several slices or none, so their number is only bounded."""
+def test_slices_that_come_between_draws_get_their_share(store, no_sync):
+    """With `pad`, a step may bring several slices or none."""
     found = expected = 0
     with ReplayBuffer(store, 3, pad=(0, 2), flush_seconds=None) as buffer:
         for step in range(1500):
@@ -300,3 +297,47 @@ def test_columns_that_are_renamed_under_it_are_named(store):
     store.rename_columns({"move": "action"})
     buffer.close()
     assert set(buffer.sample(100)["action"].ravel().tolist()) == {0, 1}
+
+
+def test_a_resumed_episode_holds_its_signals_samples(tmp_path):
+    store = trajstore.open(tmp_path, "a", signals={"force": None})
+    with ReplayBuffer(store) as buffer:
+        buffer.add({"time": 0, "force": trajstore.Signal([0, 2], [7.0, 8.0])}, done=False)
+        buffer.load_state_dict(buffer.state_dict())
+        with pytest.raises(trajstore.SchemaError, match="backwards"):
+            buffer.add({"time": -1}, done=False)
+        for time in (1, 2):
+            buffer.add({"time": time}, done=False)
+        assert buffer.read([0, 1, 2])["force"][:, 0].tolist() == [7, 7, 8]
+    assert store[0]["force"].tolist() == [7, 7, 8]
+    assert store[0].signal("force").times.tolist() == [0, 2]
+
+
+def test_a_column_that_the_store_has_yet_to_gain_is_absent_in_its_steps(tmp_path):
+    with ReplayBuffer(trajstore.open(tmp_path, "a", optional=["grip"])) as buffer:
+        buffer.add({"n": 0}, done=False)
+        buffer.flush()
+        buffer.add({"n": 1, "grip": 5.0}, done=False)
+        for keys in ([0, 1], [0], [1]):
+            batch = buffer.read(keys)
+            assert batch["grip"][:, 0].tolist() == [5 * key for key in keys]
+            assert batch["_present"]["grip"][:, 0].tolist() == keys
+
+
+@pytest.mark.parametrize("next", [(), ["obs"]])
+@pytest.mark.parametrize("length", [1, 3])
+def test_batches_from_memory_equal_those_from_the_store(tmp_path, no_sync, length, next):
+    runs = []
+    for cache_bytes in (0, 1 << 20):
+        store = trajstore.open(tmp_path / uuid4().hex, "x", capacity=20, cache_bytes=cache_bytes)
+        envs, batches = Envs(2), []
+        with ReplayBuffer(store, length, next=next, num_envs=2) as buffer:
+            for step in range(30):
+                envs.step(buffer, [step % 4 == 3, step % 13 == 12])
+                if len(buffer):
+                    batches += [buffer.sample(32), buffer.read([])]
+            assert buffer._contents.values.keeps_all == bool(cache_bytes)
+        runs.append(batches)
+    for from_store, from_memory in zip(*runs, strict=True):
+        assert list(from_memory) == list(from_store)
+        assert_same(from_memory, from_store)

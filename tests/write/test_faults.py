@@ -102,6 +102,13 @@ def test_any_call_may_fail(template, tmp_path, no_sync, operation, lasts, takes_
     assert nth > 8
 
 
+SAMPLES = trajstore.Signal([1, 2, 9], [4, 5, 6])
+
+
+def force(stored):
+    return {"force": trajstore.Signal([0, 1], [stored.id, 7])}
+
+
 EDITS = {
     "set_attrs": lambda store: store.set_attrs({1: {"a": 1}, 2: {"a": 2}}),
     "set_metadata": lambda store: store.set_metadata({"fps": 30}),
@@ -110,6 +117,8 @@ EDITS = {
     "add_columns": lambda store: store.add_columns(added("extra", 2), replace=True),
     "drop_columns": lambda store: store.drop_columns("extra"),
     "rename_columns": lambda store: store.rename_columns({"extra": "more"}),
+    "add_signal": lambda store: store.add_columns(force, replace=True, signals={"force": None}),
+    "set_absent": lambda store: store.set_values({1: {"wrist": None}, 2: {"force": SAMPLES}}),
     "tag": lambda store: store.tag("new"),
     "untag": lambda store: store.untag("old"),
     "restore": lambda store: store.restore("old"),
@@ -119,13 +128,15 @@ EDITS = {
 
 @pytest.fixture
 def edited(path, monkeypatch, no_sync):
-    """A store with an added column, and a file that only a tag needs. It prunes its log."""
+    """A store with added columns, and a file that only a tag needs. It prunes its log."""
     monkeypatch.setattr(state, "CHECKPOINT_EVERY", 2)
     store = filled(path, [3, 3, 3], capacity=100)
     store.drop_columns("obs/image", "note", "action")
     store.tag("old")
     store.delete(0)
     store.add_columns(added("extra"))
+    sensors = {"time": [0, 2, 4], "wrist": [1, None, 3], "force": trajstore.Signal([1, 3], [8, 9])}
+    store.add_columns(lambda _: sensors, optional="wrist", signals={"force": None})
     return path
 
 
@@ -170,6 +181,28 @@ def test_any_call_of_an_edit_may_fail(edited, tmp_path, edit, is_killed):
         if len(calls) < nth:
             break
     assert nth > 3
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["it fails", "it is the last"])
+def test_a_column_is_gained_with_its_episode_or_not_at_all(path, tmp_path, no_sync, is_killed):
+    trajstore.open(path, "a", optional="wrist", signals={"force": None}).append({"time": [0]})
+    gaining = {"time": [0, 2], "wrist": [None, 1], "force": SAMPLES}
+    undisturbed = trajstore.open(shutil.copytree(path, tmp_path / "undisturbed"), "a")
+    undisturbed.append(gaining)
+    before, after = everything(trajstore.open(path)), everything(undisturbed)
+    for nth in itertools.count(1):
+        copy = shutil.copytree(path, tmp_path / str(nth))
+        store = trajstore.open(copy, "a")
+        faults = failing(nth, is_killed, is_killed, WRITES if is_killed else CALLS)
+        with faults as calls, suppress(trajstore.Error):
+            store.append(gaining)
+        store = trajstore.open(copy, "a")
+        if everything(store) == before:
+            store.append(gaining)
+        assert (everything(store), store.verify()) == (after, [])
+        if len(calls) < nth:
+            break
+    assert nth > 2
 
 
 def test_a_copy_of_tags_that_is_killed_at_any_call_can_be_made_again(edited, tmp_path):

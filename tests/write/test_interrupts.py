@@ -108,6 +108,22 @@ def add(store, _):
     yield BEFORE if note == "" else [*BEFORE, 4]
 
 
+def add_samples(_, dest):
+    def step(t):
+        return {"time": t, "wrist": t or None, "force": trajstore.Signal([t + 1], [t + 1])}
+
+    rig = trajstore.open(dest, "x", optional="wrist", signals={"force": None})
+    with rig.writer() as writer:
+        writer.add(step(0), done=False)
+        note = yield lambda: writer.add(step(1), done=False)
+        assert note in (None, "", "The step was added.")
+        if note == "":
+            writer.add(step(1), done=False)
+    assert rig[0]["wrist"].tolist() == rig[0]["force"].tolist() == [0, 1]
+    assert rig[0].signal("force").values.tolist() == [1, 2]
+    yield BEFORE
+
+
 def add_block(store, _):
     block = {"x": np.arange(4, 14)[:, None].repeat(100, axis=1)}
     with store.writer() as writer:
@@ -168,7 +184,7 @@ def job(run):
 
 
 OPERATIONS = {
-    **{x.__name__: x for x in (append, extend, add, add_block, flush, close)},
+    **{x.__name__: x for x in (append, extend, add, add_samples, add_block, flush, close)},
     **{x.__name__: x for x in (delete, compact, vacuum, refresh)},
     "map": job(lambda store, dest: store.map(dict, dest)),
     "map on workers": job(lambda store, dest: store.map(dict, dest, workers=2)),

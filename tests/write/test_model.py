@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -22,30 +22,68 @@ from trajstore.torch import SliceDataset
 
 HANDLES = st.integers(0, 1)
 PICKS = st.integers(0, 99)
-NAMES = st.sampled_from(["reward", "extra", "action", "note", "obs/image"])
+NAMES = st.sampled_from(["reward", "extra", "action", "note", "obs/image", "wrist", "force"])
 LABELS = st.sampled_from("ab")
+TICKS, MAX_AGE = 10, 15  # Nanoseconds between steps, and for which a sample is read.
+NO_VALUES = -1  # The tag of an episode from before a column was gained.
+
+
+@cache
+def samples(tag, after, until):
+    """The samples of the signal between two times. Some steps get two, and some none."""
+    times = [x for x in range(max(after + 1, 0), until + 1) if x % 7 == 0]
+    times = np.array([x for x in times if not x or (x // 30 + tag) % 3], np.int64)
+    return trajstore.Signal(times, code(tag, times) + 1)
+
+
+def may_be_absent(origin):
+    return str(origin).startswith(("wrist", "force"))
 
 
 def values(origin, tag, steps):
-    """A column's `origin` is its first name or, if it was added, a number."""
+    """A column's `origin` is its first name or, if it was added, a number. 0 may mean absent."""
+    steps = np.array(steps, np.int64)
     if isinstance(origin, int):
         return code(tag, steps) + origin * 10**9
+    if origin == "time":
+        return steps * TICKS
+    if origin == "force":
+        fresh = (samples(tag, time - MAX_AGE - 1, time).values for time in steps * TICKS)
+        return np.array([some[-1] if len(some) else 0 for some in fresh])
+    if origin.startswith("wrist"):
+        is_present = (tag != NO_VALUES) & ((steps == 0) | ((steps + tag) % 3 > 0))
+        return np.where(is_present, code(tag, steps) + 1, 0)
     return flatten(columns(tag, steps))[origin]
 
 
 def has_final(origin):
-    return origin % 2 == 1 if isinstance(origin, int) else origin.startswith("obs/")
+    return (
+        origin % 2 == 1 if isinstance(origin, int) else origin not in ("action", "reward", "note")
+    )
+
+
+def as_given(origin, rows):
+    return [x or None for x in rows.tolist()] if may_be_absent(origin) else rows
 
 
 def rows_of(origins, tag, steps, only_finals=False):
     wanted = {name: x for name, x in origins.items() if has_final(x) or not only_finals}
-    return {name: values(origin, tag, steps) for name, origin in wanted.items()}
+    rows = {name: as_given(x, values(x, tag, steps)) for name, x in wanted.items() if x != "force"}
+    for name in (name for name, x in wanted.items() if x == "force" and not only_finals):
+        # A sample for the final value comes with the last step, before the step that owns it.
+        since = [step * TICKS if step else -1 for step in steps]
+        rows[name] = [samples(tag, *x) for x in zip(since, (steps + 1) * TICKS, strict=True)]
+    return rows
 
 
 def episode_of(origins, tag, start, stop, corrected={}):  # noqa: B006
     steps, final = {}, {}
     for name, origin in origins.items():
         rows = values(origin, corrected.get(origin, tag), range(start, stop + 1))
+        if origin == "force":
+            steps[name] = samples(corrected.get(origin, tag), -1, stop * TICKS)
+            continue
+        rows = as_given(origin, rows)
         steps[name] = rows[:-1]
         final |= {name: rows[-1]} if has_final(origin) else {}
     return trajstore.Episode(steps, final, {"tag": tag})
@@ -92,10 +130,23 @@ class Version:
             assert (stored.id, stored.attrs) == (one.id, {"tag": one.tag} | one.attrs)
             extent = stored.start, stored.start + stored.length, stored.complete
             assert extent == (one.start, one.stop, one.complete)
-            expected = episode_of(self.origins, one.tag, one.start, one.stop, one.corrected)
             with suppress(*[trajstore.MissingEpisodeError] * one.may_be_gone):
-                assert_same(stored.read(), expected.read())
-                assert_same(stored.final, expected.final)
+                self.check_values(stored, one)
+
+    def check_values(self, stored, one):
+        rows = {name: one.rows(origin, one.stop + 1) for name, origin in self.origins.items()}
+        assert_same(flatten(stored.read()), {name: some[:-1] for name, some in rows.items()})
+        finals = {name: rows[name][-1] for name, x in self.origins.items() if has_final(x)}
+        for name, origin in self.origins.items():
+            if may_be_absent(origin):
+                assert_same(stored.present(name), rows[name][:-1] != 0)
+                finals[name] = finals[name] or None
+            if origin == "force":
+                signal, span = stored.signal(name), (one.start * TICKS, (one.stop - 1) * TICKS)
+                inside = (span[0] < signal.times) & (signal.times <= span[1])
+                expected = samples(one.corrected.get(origin, one.tag), *span)
+                assert_same(signal.values[inside], expected.values)
+        assert_same(flatten(stored.final), finals)
 
     def check_totals(self, view):
         origin = self.origins.get("reward")
@@ -109,7 +160,9 @@ class StoreMachine(RuleBasedStateMachine):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
         self.episodes, self.tags, self.capacity = [], 0, None
-        self.origins, self.metadata = {name: name for name in flatten(columns(0, []))}, {}
+        names = [*flatten(columns(0, [])), "time", "wrist", "force"]
+        self.origins, self.metadata = {name: name for name in names}, {}
+        trajstore.open(self.folder.name, "a", optional="wrist", signals={"force": MAX_AGE / 1e9})
         self.snapshots, self.tagged, self.remembered = [], {}, None
         self.highest_id, self.added, self.revision = -1, 0, 0
         self.stores, self.writers, self.running = [None] * 2, [None] * 2, [None] * 2
@@ -257,8 +310,23 @@ class StoreMachine(RuleBasedStateMachine):
     def add_columns(self, handle, name):
         self.added += 1
         compute, replaces = partial(computed, {name: self.added}), name in self.origins
-        self.after_recording(lambda: self.stores[handle].add_columns(compute, replace=replaces))
+        optional = [name] * (self.origins.get(name) == "force")
+        add = partial(self.stores[handle].add_columns, replace=replaces, optional=optional)
+        self.after_recording(partial(add, compute))
         self.origins[name] = self.added
+
+    @precondition(lambda self: self.episodes and not any(self.running))
+    @rule(handle=HANDLES, name=NAMES, length=st.integers(1, 8))
+    def gain_a_column(self, handle, name, length):
+        if name not in self.origins:
+            self.added += 1
+            self.origins[name] = origin = f"wrist {self.added}"
+            for one in self.episodes:
+                one.corrected[origin] = NO_VALUES
+            trajstore.open(self.folder.name, "a", optional=name)
+            self.append(handle, length)
+            for each in (0, 1):
+                self.reopen(each)
 
     @precondition(lambda self: self.episodes)
     @rule(handle=HANDLES, name=NAMES)

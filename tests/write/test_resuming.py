@@ -121,7 +121,7 @@ def test_a_killed_run_leaves_no_worker_and_goes_on(path, out, tmp_path, how):
     workers = [file.name.split(".")[-2] for file in tmp_path.glob("*.pid")]
     wait_until(lambda: not any(map(is_running, workers)))
     Path(f"{out}.fast").touch()
-    assert b"keeps the 1 episodes" in subprocess.run(command, capture_output=True).stderr
+    assert b"keeps the 1 episode of" in subprocess.run(command, capture_output=True).stderr
     assert inventory(trajstore.open(out)) == inventory(source)
 
 

@@ -58,11 +58,14 @@ def test_writers_are_killed_at_random_while_a_learner_follows(path, capacity):
     assert len(held) == len(store) > 5
     for tag, one in held.items():
         assert [*one["x"], one.final["x"]] == [tag * 100 + t for t in range(one.length + 1)]
+        assert one["odd"].tolist() == (one["x"] * (one["x"] % 2)).tolist()
+        assert one["y"].tolist() == [0, *one["x"][1:]]
+        assert one.signal("y").values.tolist() == (one["x"] + 1).tolist()
         assert one.length >= acknowledged.get(tag, 0)
     assert capacity or acknowledged.keys() <= held.keys()
     store.vacuum()
     assert store.verify() == []
-    newest = store.append({"x": range(60)}, {"x": 60})
+    newest = store.append({"x": range(60), "time": range(60)}, {"x": 60})
     assert not capacity or list(store.episode_ids) == [newest]  # The dead hold no episode back.
 
 

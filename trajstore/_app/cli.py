@@ -1,9 +1,10 @@
 """The `trajstore` command: its arguments, errors and exit codes."""
 
+import inspect
 import json
 import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
@@ -17,6 +18,21 @@ from trajstore._read.source import DISK_CACHE_BYTES
 from trajstore.errors import ArgumentError, CorruptionError, Error
 
 DAMAGED, BAD_USAGE, FAILED, INTERRUPTED = 1, 2, 3, 130
+
+_FILL = {
+    "action": "append",
+    "default": [],
+    "metavar": "[COLUMN=]RULE",
+    "help": "for absent values: previous, next or zeros, or several in turn, as previous,zeros; "
+    "give it once for each column",
+}
+_RENAME = {
+    "nargs": "+",
+    "action": "extend",
+    "default": [],
+    "metavar": "OLD=NEW",
+    "help": "give these columns or paths other names",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -57,7 +73,9 @@ def _build_parser() -> ArgumentParser:
         description="Look into, convert, edit and maintain stores of episodes.",
         epilog="Exit codes: 0 done, 1 damage, 2 bad usage, 3 another failure, 130 interrupted.",
     )
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument(
+        "--version", action="version", version=_version(), help="print it, and the gather in use"
+    )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(
@@ -65,23 +83,32 @@ def _build_parser() -> ArgumentParser:
     ) -> Any:
         """Add the subcommand that calls `run`, and return its `add_argument`."""
         name = run.__name__.rstrip("_").replace("_", "-")
-        subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        summary, _, details = (inspect.getdoc(run) or "").partition("\n\n")
+        subparser = subparsers.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=details,
+            formatter_class=RawDescriptionHelpFormatter,
+        )
         subparser.set_defaults(run=run, at=None)
         for path in paths:
-            subparser.add_argument(path, metavar=path.upper())
+            nargs = "+" if path == "stores" else None
+            subparser.add_argument(path, nargs=nargs, metavar=path.upper().removesuffix("S"))
+        has_store = "store" in paths or "stores" in paths
         if columns:
             subparser.add_argument(
-                "--columns", nargs="+", action="extend", metavar="COLUMN", help="only these"
+                "--columns", nargs="+", action="extend", metavar="COLUMN", help="only these paths"
             )
-        subparser.add_argument("--json", action="store_true", help="print JSON")
+        subparser.add_argument("--json", action="store_true", help="print JSON; NaN becomes null")
         subparser.add_argument(
-            "--storage-options", type=_parse_json, metavar="JSON", help="for a URL"
+            "--storage-options", type=_parse_json, metavar="JSON", help="fsspec's, for a URL"
         )
-        if "store" in paths:
+        if has_store:
             subparser.add_argument(
                 "--trusted", action="store_true", help="allow pickles and any codec"
             )
-        if "store" in paths and not writes:
+        if has_store and not writes:
             subparser.add_argument("--at", metavar="VERSION", help="a tag, or a commit's number")
         return subparser.add_argument
 
@@ -107,7 +134,7 @@ def _build_parser() -> ArgumentParser:
     option("--dry-run", action="store_true", help="print the plan, and write nothing")
     option("--format", choices=FORMATS, metavar="FORMAT", help=f"one of {', '.join(FORMATS)}")
     option("--split", help="an RLDS or LeRobot split, or a robomimic mask")
-    option("--max-episodes", type=int, metavar="N")
+    option("--max-episodes", type=int, metavar="N", help="import only the first N")
     option(
         "--missing",
         choices=["error", "skip", "fill"],
@@ -127,14 +154,21 @@ def _build_parser() -> ArgumentParser:
         metavar="BY",
         help="a column; the number of environments that alternate; axis0 or axis1; or group",
     )
-    option("--exclude", nargs="+", action="extend", default=[], metavar="COLUMN", help="not these")
     option(
-        "--rename", nargs="+", action="extend", default=[], type=_parse_rename, metavar="OLD=NEW"
+        "--clock",
+        type=_rate_or_text,
+        metavar="TOPIC|HZ",
+        help="what gives a bag's steps; by default its busiest camera",
     )
+    option(
+        "--optional", nargs="+", action="extend", metavar="COLUMN", help="some episodes lack these"
+    )
+    option("--exclude", nargs="+", action="extend", default=[], metavar="COLUMN", help="not these")
+    option("--rename", type=_parse_rename, **_RENAME)
     option("--jpeg", nargs="+", default=[], metavar="COLUMN", help="store these as JPEG")
     option("--quality", type=int, help="for --jpeg; 90 by default")
     option("--png", nargs="+", default=[], metavar="COLUMN", help="store these as PNG")
-    option("--video", nargs="+", default=[], metavar="COLUMN", help="encode these as video")
+    option("--video", nargs="+", default=[], metavar="COLUMN", help="encode these (again) as video")
     option("--codec", choices=["h264", "av1"], help="for --video; h264 by default")
     option("--crf", type=int, help="for --video; 23 by default, and lower is better")
     option("--keyframe-interval", type=int, metavar="N", help="for --video; 8 by default")
@@ -144,12 +178,17 @@ def _build_parser() -> ArgumentParser:
     option("--format", choices=cli_commands.EXPORTS, help="by default, as DEST ends")
     option("--fps", type=float, help="for lerobot; by default, the metadata's")
     option("--version", help="for lerobot: 3.0 by default, or 2.1 for openpi and GR00T")
+    option("--fill", **_FILL)
 
-    option = command(cli_commands.link, "store", "dest", columns=True)
+    option = command(cli_commands.link, "stores", "dest", columns=True)
+    option("--weights", type=float, nargs="+", metavar="W", help="each store's share of the frames")
+    option("--pad", action="store_true", help="give zeros for what some stores lack")
+    option("--rename", type=_parse_rename, **_RENAME)
     option("--fps", type=float, help="by default, the metadata's")
+    option("--fill", **_FILL)
     option("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="resize every camera")
     option("--disk-cache", metavar="FOLDER", help="as for trajstore.open")
-    option("--disk-cache-bytes", type=int, default=DISK_CACHE_BYTES, metavar="N")
+    option("--disk-cache-bytes", type=int, default=DISK_CACHE_BYTES, metavar="N", help="its size")
 
     option = command(cli_commands.copy, "store", "dest", columns=True)
     option("--skip-damaged", action="store_true", help="leave out the episodes that verify names")
@@ -187,6 +226,10 @@ def _version() -> str:
 
 def _int_or_text(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
+
+
+def _rate_or_text(text: str) -> float | str:
+    return float(text) if text.replace(".", "", 1).isdecimal() else text
 
 
 def _parse_rename(text: str) -> tuple[str, str]:

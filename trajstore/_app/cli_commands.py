@@ -1,9 +1,10 @@
-"""The commands of `trajstore`. Each one's docstring is its help."""
+"""The commands of `trajstore`. Each one's docstring is its `--help`, so it fits 80 columns."""
 
 import json
 import shlex
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -14,14 +15,17 @@ import trajstore
 from trajstore import Store, View
 from trajstore._app import cli_labels, pictures
 from trajstore._app.cli_report import Report, table
-from trajstore._columns.kinds import kind_of
+from trajstore._columns.schema import expand, is_under
 from trajstore._convert.csv_file import Sheet
 from trajstore._convert.export import new_path
-from trajstore._convert.lerobot.link import write_link
-from trajstore._display import format_bytes, format_names, truncate
+from trajstore._convert.lerobot.joint_link import write_joint_link
+from trajstore._display import format_bytes, format_count, format_names, truncate
 from trajstore._format.metadata import PLAN
+from trajstore._read.gaps import rules_by_column
+from trajstore._read.selection import frame_columns
 from trajstore._read.sizes import sizes
 from trajstore._read.verify import verify as verify_store
+from trajstore._read.views import format_contents
 from trajstore.errors import ArgumentError, CorruptionError, needs_extra, storage_errors
 
 
@@ -66,9 +70,8 @@ def summary(store: Store) -> dict[str, Any]:
 
 
 def summary_line(store: Store) -> str:
-    path, episodes, steps, stored = summary(store).values()
-    counts = f"{episodes:,} episodes, {steps:,} steps"
-    return f"{truncate(path, 1000)}: {counts}, {format_bytes(stored)} stored"
+    stored = format_bytes(summary(store)["stored_bytes"])
+    return f"{truncate(store.path, 1000)}: {format_contents(store._selection)}, {stored} stored"
 
 
 def summary_report(store: Store, remark: str = "", **details: Any) -> Report:
@@ -82,7 +85,11 @@ _MAX_ELEMENTS = 32
 
 
 def info(args: Namespace) -> Report:
-    """Columns, shapes, encodings and sizes; metadata and tags."""
+    """Columns, shapes, encodings and sizes; metadata and tags.
+
+    The stored size counts the files that the newest version uses. Files that only
+    tags keep are shown separately, and as `held_bytes` in JSON.
+    """
     store = open_store(args)
     rows, columns, total = [], {}, 0
     for name, size in sizes(store._selection).items():
@@ -127,7 +134,11 @@ def _metadata_rows(metadata: dict[str, Any]) -> list[list[str]]:
 
 
 def episodes(args: Namespace) -> Report:
-    """A row for each episode: length, reward and attributes."""
+    """A row for each episode: length, reward and attributes.
+
+    The ids are in the column `episode`. If an attribute has that name, the ids'
+    column gets underscores in front until its name is free.
+    """
     frame = open_store(args).episodes()
     id_label = "episode"
     while id_label in frame:  # An attribute may have any name.
@@ -144,20 +155,43 @@ def stats(args: Namespace) -> Report:
     statistics = open_store(args).stats(args.columns)
     rows = []
     keys = ["mean", "std", "min", "q01", "q50", "q99", "max", "nans"]
+    counts = ["absent"] if any("absent" in values for values in statistics.values()) else []
     for name, values in statistics.items():
         elements = list(np.ndindex(np.shape(values["mean"])))
         shown = elements if args.columns or len(elements) <= _MAX_ELEMENTS else elements[:3]
         names = values.get("names") or [",".join(map(str, element)) for element in shown]
         for element, element_name in zip(shown, names, strict=False):
             label = f"{name}[{element_name}]" if element else name
-            rows.append([label, *(values[key][element].item() for key in keys)])
+            numbers = [values[key][element].item() for key in keys]
+            rows.append([label, *numbers, *map(values.get, counts)])
         if len(shown) < len(elements):
-            rows.append([f"{name}: name it for all {len(elements):,}", *[None] * len(keys)])
-    return Report(statistics, lambda: table(["column", *keys], rows))
+            rows.append(
+                [f"{name}: name it for all {len(elements):,}", *[None] * len(keys + counts)]
+            )
+    return Report(statistics, lambda: table(["column", *keys, *counts], rows))
 
 
 def show(args: Namespace) -> Report:
-    """Draw the store, or one episode; or make a video of one."""
+    """Draw the store, or one episode; or make a video of one.
+
+    It needs the `plot` extra, and never replaces a file.
+
+    The store's picture has the episodes' lengths, their total rewards, and the
+    sizes of the eight largest columns.
+
+    An episode's picture has a filmstrip of each camera, above plots of the actions,
+    state and reward. Each frame is from the middle of the steps below it.
+    - By default it has up to 6 cameras and 5 other columns. --columns can name up
+      to 24 of each.
+    - A vector of over 10 elements becomes a heat map. The metadata's `names` label
+      lines, and heat maps of up to 64 rows.
+    - An episode is thinned to 50,000 steps. A signal that is faster than the steps
+      is drawn from its own samples, up to 50,000.
+    - An absent frame is pale stripes, and an absent number is a break in its line.
+
+    An output that ends in .mp4, .mkv or .mov is a video of the episode's cameras,
+    side by side.
+    """
     store = open_store(args)
     is_overview = args.episode is None
     name = Path(store.path).stem + ("" if is_overview else f"-{args.episode}")
@@ -179,7 +213,46 @@ def show(args: Namespace) -> Report:
 
 
 def view(args: Namespace) -> Report:
-    """Look through the episodes in a browser and, with --edit, curate them."""
+    """Look through the episodes in a browser and, with --edit, curate them.
+
+    It needs the `view` extra. If the store is made anew, start the viewer again.
+
+    The table of episodes:
+    - It has up to 24 columns, and then the measures of `quality()`. An attribute
+      that has a measure's name, or that of the column `task`, starts with `attrs.`.
+    - The column `task` is listed and searched by each episode's first step.
+    - A search ignores case. A bare word matches the task, the id, or an attribute
+      that is not a file's path. `name=value` matches any item of a list.
+    - Episodes that arrive later are measured against a new sample, so their flags
+      can differ from those of `quality()`.
+
+    An episode's page:
+    - It shows up to 12 cameras, 12 text columns and 32 elements of a column. A text
+      is cut at 20,000 characters. A float has 6 digits or 3 decimals, whichever is
+      more.
+    - It plays at the episode's `fps`, or the metadata's, or 30. Above 30 steps a
+      second, it leaves steps out. If the store is too slow, the player waits, so
+      all that you see belongs to the step that is named. The keys - and + change
+      the speed.
+    - A chart has up to 2,000 points, so a short spike may show only when you zoom.
+      A fast signal is drawn from its own samples once the chart spans at most 2,000
+      steps and 20,000 samples.
+    - A line is compared with those of the same name, or else with those at the same
+      position in columns of the same size.
+    - Frames of over 256 pixels a side are sent as JPEG, at up to 960 pixels.
+    - Depth and masks get one range of greys for the whole episode. Only 0, 65535,
+      NaN and infinity are black. A grey uint8 frame counts as a mask if its values
+      stay below 32.
+    - Absent values are marked. Damage blanks only the frames and lines it hits.
+
+    Edits:
+    - A new task replaces the text column `task` at all of the episode's steps.
+      Other columns, such as `language_instruction`, stay as they are.
+    - An attribute keeps the type that it has in the episode, or else in the nearest
+      of 1,000 episodes on each side. Plain text for a list of texts becomes its
+      only item. A new attribute is read as JSON if it can be, and else as text.
+    - The viewer frees no files. `trajstore compact` and `trajstore vacuum` do.
+    """
     if args.edit and args.at is not None:
         raise ArgumentError("a version can only be read: leave out --edit or --at")
     if not 0 <= args.port < 1 << 16:
@@ -237,8 +310,10 @@ def import_(args: Namespace) -> Report:
         raise ArgumentError("--codec, --crf and --keyframe-interval are for the columns of --video")
     encodings |= dict.fromkeys(args.video, trajstore.Video(**video))
     keys = ["format", "split", "columns", "max_episodes", "missing", "ends", "storage_options"]
-    options = {key: getattr(args, key) for key in [*keys, "exclude", "episode_by"]}
-    options |= {"rename": dict(args.rename), "encodings": encodings}
+    options = {
+        key: getattr(args, key) for key in [*keys, "exclude", "episode_by", "clock", "optional"]
+    }
+    options |= {"rename": _renames(args), "encodings": encodings}
     if args.dry_run:
         plan = trajstore.plan_import(args.source, **options)
         return Report(asdict(plan), lambda: str(plan))
@@ -255,29 +330,48 @@ def export(args: Namespace) -> Report:
         raise ArgumentError(f"{args.dest} ends in neither .zarr nor .parquet: give --format")
     options = {key: x for key in ("fps", "version") if (x := getattr(args, key)) is not None}
     if format == "lerobot":
-        view.to_lerobot(args.dest, **options)
+        view.to_lerobot(args.dest, fill=_fill([view], args), **options)
     elif options:
         raise ArgumentError(f"--{next(iter(options))} is for --format lerobot, not {format}")
     else:
         writers = {"minari": view.to_minari, "zarr": view.to_zarr, "parquet": view.to_parquet}
-        writers[format](args.dest)
+        writers[format](args.dest, fill=_fill([view], args))
     return _file_report(args.dest)
 
 
+def _paths_in_each(paths: Iterable[str], views: list[View]) -> list[list[str]]:
+    """For each view, the `paths` that it has. Raises at a path that none has."""
+    expand(paths, {name: None for view in views for name in view.schema})
+    return [[x for x in paths if any(is_under(name, x) for name in view.schema)] for view in views]
+
+
 def link(args: Namespace) -> Report:
-    """Make a LeRobot dataset that reads its steps from the store, for lerobot-train."""
-    store = open_store(args, disk_cache=args.disk_cache, disk_cache_bytes=args.disk_cache_bytes)
-    view = _select_columns(store, args)
+    """Make a LeRobot dataset that reads its steps from the stores, for lerobot-train.
+
+    With several stores, --columns and then --rename apply to each store that has
+    those columns.
+    """
+    caches = {"disk_cache": args.disk_cache, "disk_cache_bytes": args.disk_cache_bytes}
+    views: list[View] = [
+        open_store(Namespace(**vars(args), store=x), **caches) for x in args.stores
+    ]
+    if args.columns:
+        selected = zip(views, _paths_in_each(args.columns, views), strict=True)
+        views = [view.select(*paths) for view, paths in selected]
+    if moves := _renames(args):
+        moved = zip(views, _paths_in_each(moves, views), strict=True)
+        views = [view.renamed({path: moves[path] for path in paths}) for view, paths in moved]
     if args.size:
-        cameras = [name for name, column in view.schema.items() if kind_of(column).has_files]
-        if not cameras:
+        cameras = [dict.fromkeys(frame_columns(view._selection), args.size) for view in views]
+        if not any(cameras):
             raise ArgumentError("--size is for image columns, and there is none")
-        view = view.resized(dict.fromkeys(cameras, args.size))
-    write_link(view._selection, args.dest, args.fps)
+        views = list(map(View.resized, views, cameras))
+    selections = [view._selection for view in views]
+    write_joint_link(selections, args.dest, args.weights, args.pad, args.fps, _fill(views, args))
     train = shlex.join(
         [
             "lerobot-train",
-            "--dataset.repo_id=local/link",
+            f"--dataset.repo_id=local/{Path(args.dest).name}",
             f"--dataset.root={args.dest}",
             "--dataset.discover_packages_path=trajstore.lerobot",
         ]
@@ -286,22 +380,26 @@ def link(args: Namespace) -> Report:
 
 
 def copy(args: Namespace) -> Report:
-    """Copy a store, also while it is written; or some of it."""
+    """Copy a store, also while it is written; or some of it.
+
+    With --skip-damaged, it saves the episodes that are sound in the columns that
+    are copied. A copy that leaves out episodes or columns gets new ids, from 0.
+    """
     store = open_store(args)
     view = _select_columns(store, args)
     if args.skip_damaged and (problems := _problems_of(view)):
         lost = [episode for problem in problems for episode in problem.episodes]
         view = view.filter(ids=np.setdiff1d(view.episode_ids, np.array(lost, np.int64)))
     copied = view.copy(args.dest, storage_options=args.storage_options)
-    left_out = len(store) - len(view)
-    return summary_report(copied, f", without {left_out:,} damaged episodes" if left_out else "")
+    damaged = len(store) - len(view)
+    remark = f", without {format_count(damaged, 'damaged episode')}" if damaged else ""
+    return summary_report(copied, remark)
 
 
 def _problems_of(view: View) -> list[trajstore.Problem]:
     """As `Store.verify`, but damage in a column that `view` lacks costs no episode."""
     source, state = view._selection.source, view._selection.state
-    with storage_errors(f"verify {source.storage.url}"):
-        return verify_store(source, set(map(state.key_of, view.schema)))
+    return verify_store(source, set(map(state.key_of, view.schema)))
 
 
 def compact(args: Namespace) -> Report:
@@ -312,7 +410,10 @@ def compact(args: Namespace) -> Report:
 
 
 def vacuum(args: Namespace) -> Report:
-    """Delete the files that the store no longer needs."""
+    """Delete the files that the store no longer needs.
+
+    It can also delete the history, so first tag the versions that you want to keep.
+    """
     store = open_store(args, "a")
     store.vacuum()
     return summary_report(store)
@@ -322,12 +423,52 @@ def _select_columns(store: Store, args: Namespace) -> View:
     return store.select(*args.columns) if args.columns else store
 
 
+def _renames(args: Namespace) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for old, new in args.rename:
+        if renames.setdefault(old, new) != new:
+            raise ArgumentError(f"--rename gives {old!r} two names: {renames[old]!r} and {new!r}")
+    return renames
+
+
+def _fill(views: list[View], args: Namespace) -> dict[str, list[str]]:
+    """The options --fill by column. One that names no column is for all the others."""
+    given = (text.rpartition("=") for text in args.fill)
+    by_path = {path: rules.split(",") for path, _, rules in given}
+    names = {name: None for view in views for name in view.schema}
+    return rules_by_column(by_path.pop("", None), names) | rules_by_column(by_path, names)
+
+
 def _file_report(file: str | Path) -> Report:
     return Report({"path": str(file)}, lambda: f"Wrote {file}")
 
 
 def set_attrs(args: Namespace) -> Report:
-    """Set episodes' attributes from a CSV file, whose column `episode` has the ids."""
+    """Set episodes' attributes from a CSV file, whose column `episode` has the ids.
+
+    Every other column is an attribute. All are set in one commit.
+
+    The file is UTF-8, unless --encoding names another. Its delimiter is a comma,
+    semicolon, tab or |, whichever the header uses. Empty rows, a title above the
+    header and spaces around a cell are ignored.
+
+    Each column gets one type, which the command prints:
+    - Flags, if it has TRUE and FALSE in any case, or WAHR, FAUX and the like.
+    - Numbers, with a decimal point or comma. If 1,234 could mean either and no
+      other number settles it, give --decimal.
+    - Text, if it has a code such as 007, if --text names it, or if the attribute
+      is text already. Dates and everything else are text too.
+    - JSON, if the attribute holds lists or mappings. So a file from
+      `episodes().to_csv()` can be read back unchanged.
+
+    These cells leave an attribute as it is:
+    - An empty cell.
+    - NA, n/a, null or None among numbers or flags. Among texts, these are text.
+    - A text that differs from the stored one only in outer spaces or line ends.
+
+    The file is refused if an id is unknown or repeated. It is also refused if at
+    least half of a column's cells are numbers or flags, and the others are not.
+    """
     store = open_store(args, "a")
     with storage_errors(f"read {args.file}"):
         data = Path(args.file).read_bytes()
@@ -382,7 +523,10 @@ def history(args: Namespace) -> Report:
 
 
 def restore(args: Namespace) -> Report:
-    """Bring back a version, as a new commit."""
+    """Bring back a version, as a new commit.
+
+    Later episodes and edits are taken away. Tag first, if you may want them back.
+    """
     store = open_store(args, "a")
     store.restore(parse_version(store, args.version))
     replaced = commit_number(store) - 1

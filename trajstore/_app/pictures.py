@@ -5,33 +5,40 @@ Sizes are in inches unless they are named otherwise. Matplotlib and PyAV are imp
 
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from trajstore._arrays import Array, Ints
+from trajstore._arrays import Array, Bools, Floats, Ints
+from trajstore._columns import sparse
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.pyav import import_av
-from trajstore._columns.schema import flatten
+from trajstore._columns.schema import PRESENT, Schema, flatten, presence_columns
+from trajstore._columns.signals import CLOCK_COLUMN, is_fresh
 from trajstore._columns.values import damage_in
-from trajstore._display import format_bytes, progress_bar, truncate
+from trajstore._display import format_bytes, format_count, progress_bar, truncate
 from trajstore._read.quality import is_camera
+from trajstore._read.selection import read_steps
 from trajstore._read.sizes import Size, sizes
-from trajstore._read.source import allocate
 from trajstore._read.stats import channel_axis
+from trajstore._read.views import format_contents
 from trajstore.episode import Episode
-from trajstore.errors import ArgumentError, needs_extra
+from trajstore.errors import ArgumentError, CorruptionError, needs_extra
 from trajstore.store import Store, View
+
+_Value = TypeVar("_Value")
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov")
 
 _BLUE, _PALE, _GREY = "#1f6fb4", "#c6d6e6", "#5f6770"
+_GAP_COLOURS = (238, 240, 243), (208, 213, 220)
 
 _STYLE: Any = {
     "text.parse_math": False,  # A `$` in a name is a dollar sign.
@@ -50,6 +57,11 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 
+# The grey levels of depth and masks.
+_RANGE_FRAMES = 16
+_DARKEST = 32  # The level of the nearest things, which sets them apart from black holes.
+_MAX_MASK_LABEL = 31
+
 # The overview.
 _MAX_REWARD_POINTS = 5000
 _MAX_SIZE_BARS = 8
@@ -64,7 +76,7 @@ _MAX_ELEMENTS = 400  # A column with more is drawn only if the user names it.
 _MAX_LABELS, _MAX_LABEL_LENGTH, _LABELS_PER_ROW = 64, 28, 5
 _LABEL_POINTS, _LABEL_HEIGHT, _LETTER_WIDTH = 7, 0.115, 0.055
 _BOOKKEEPING = {"timestamp", "index", "frame_index", "episode_index", "task_index", "discount"}
-_BOOKKEEPING |= {"is_first", "is_last", "terminated", "truncated"}
+_BOOKKEEPING |= {"time", "is_first", "is_last", "terminated", "truncated"}
 _INSTRUCTIONS = ("task", "instruction", "language_instruction", "natural_language_instruction")
 
 # The video.
@@ -78,28 +90,112 @@ def cameras(view: View) -> list[str]:
 
 def values_at(view: View, episode_id: int, name: str, steps: Ints) -> Array:
     """The values of one column at some `steps` of an episode."""
-    selection, column = view._selection, view.schema[name]
-    out = allocate({name: column}, (1, len(steps)))
-    selection.source.gather(selection.state, np.array([episode_id]), [steps[None]], [out])
+    column = view.schema[name]
     with damage_in(name):
-        return kind_of(column).to_numpy(out[name][0])
+        return kind_of(column).to_numpy(_read(view, episode_id, {name: column}, steps)[name])
 
 
-def _value_range(frames: Array) -> tuple[float, float]:
-    """The values to show as black and as white: 0 and 255 for uint8, and else the extremes."""
-    if frames.dtype == np.uint8:
+def present_at(view: View, episode_id: int, name: str, steps: Ints) -> Bools:
+    """Which of some `steps` of an episode have a value of a column."""
+    found = _read(view, episode_id, presence_columns({name: view.schema[name]}), steps)
+    return found.get(PRESENT + name, np.ones(len(steps), bool))
+
+
+def _read(view: View, episode_id: int, schema: Schema, steps: Ints) -> dict[str, Array]:
+    return read_steps(view._selection, schema, np.full(len(steps), episode_id), steps).columns
+
+
+def sound_parts(
+    read: Callable[[Ints], _Value], steps: Ints, least: int = 1
+) -> Iterator[tuple[Ints, _Value | CorruptionError]]:
+    """Runs of `steps`, each with what `read` gives for it, or else with the damage that it met.
+
+    A run that meets damage is halved until it has no more than `least` steps.
+    """
+    try:
+        found: _Value | CorruptionError = read(steps)
+    except CorruptionError as error:
+        found = error
+    if isinstance(found, CorruptionError) and len(steps) > least:
+        for half in np.array_split(steps, 2):
+            yield from sound_parts(read, half, least)
+    else:
+        yield steps, found
+
+
+def curve_points(
+    view: View, episode_id: int, name: str, steps: Ints, most: int
+) -> tuple[Array, Floats]:
+    """The places `[N]` on the axis of `steps`, and the values `[N, elements]`, of a chart's points.
+
+    A gap is NaN. A signal that is faster than consecutive `steps` gives its own samples, if those
+    are no more than `most`. Its gaps are the pauses that are longer than its `max_age`.
+    """
+    values = values_at(view, episode_id, name, steps).reshape(len(steps), -1).astype(np.float64)
+    present = present_at(view, episode_id, name, steps)
+    values[~present] = np.nan
+    column = view.schema[name]
+    if not column.clock or steps[-1] - steps[0] != len(steps) - 1:
+        return steps, values
+    clock = view._selection.state.schema[CLOCK_COLUMN]
+    read = _read(view, episode_id, {name: column._as_stored, CLOCK_COLUMN: clock}, steps)
+    samples, step_times = sparse.pack(read[name]).samples, read[CLOCK_COLUMN]
+    if samples is None or samples.times is None:
+        return steps, values
+    is_inside = (step_times[0] <= samples.times) & (samples.times <= step_times[-1])
+    if not len(steps) < is_inside.sum() <= most:
+        return steps, values
+    # Times count from the first step, since float64 cannot hold an epoch's nanoseconds.
+    times = samples.times[is_inside]
+    places = np.interp(times - step_times[0], step_times - step_times[0], steps)
+    numbers = kind_of(column).to_numpy(samples.values[is_inside]).reshape(len(places), -1)
+    breaks = np.flatnonzero(~is_fresh(column, times[:-1], times[1:])) + 1
+    points = np.insert(numbers.astype(np.float64), breaks, np.nan, axis=0)
+    return np.insert(places, breaks, places[breaks - 1]), points
+
+
+def value_range(view: View, episode_id: int, name: str) -> tuple[float, float]:
+    """The values to show as darkest and as white in a whole episode, so that it does not flicker.
+
+    They come from frames that are spread from its first step to its last, without damaged ones.
+    """
+    episode, column = view[episode_id], view.schema[name]
+    is_grey = _is_grey(column.shape)
+    if column.dtype == "uint8" and not is_grey:
         return 0, 255
-    finite = frames[np.isfinite(frames)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
-    return low, high if high > low else low + 1
+    steps = episode.start + np.arange(episode.length)
+    with suppress(CorruptionError):
+        steps = steps[episode.present(name)]
+    places = np.linspace(0, len(steps) - 1, min(len(steps), _RANGE_FRAMES)).astype(np.int64)
+    ends = []
+    for _, frames in sound_parts(partial(values_at, view, episode_id, name), steps[places]):
+        for frame in () if isinstance(frames, CorruptionError) else frames:
+            seen = frame[_is_seen(frame) if is_grey else np.isfinite(frame)].astype(np.float64)
+            if seen.size:
+                ends += np.quantile(seen, [0.005, 0.995], method="nearest").tolist()
+    low, high = min(ends, default=0), max(ends, default=1)
+    is_mask = kind_of(column).numpy_dtype.kind in "biu" and low >= 0 and high <= _MAX_MASK_LABEL
+    if column.dtype == "uint8" and not is_mask:
+        return 0, 255
+    return (min(0, low), max(high, 1)) if is_mask or low == high else (low, high)
+
+
+def _is_grey(shape: tuple[int, ...]) -> bool:
+    axis = channel_axis(shape)
+    return axis is None or shape[axis] == 1
+
+
+def _is_seen(depth: Array) -> Bools:
+    """Where a sensor saw something. Elsewhere it gives 0, 65535, NaN or infinity."""
+    return np.asarray(np.isfinite(depth) & (depth != 0) & (depth.astype(np.float32) != 0xFFFF))
 
 
 def as_rgb(frames: Array, low: float, high: float) -> Array:
-    """Frames as uint8 `[N, height, width, 3]`, with `low` as black and `high` as white.
+    """Frames as uint8 `[N, height, width, 3]`, with `low` as darkest and `high` as white.
 
-    If each step holds a stack of frames, the last of the stack is taken.
+    Of depth and masks, only holes are black. Of a stack of frames, the last is taken.
     """
-    axis = channel_axis(frames.shape[1:])
+    axis, is_grey = channel_axis(frames.shape[1:]), _is_grey(frames.shape[1:])
     frames = frames[..., None] if axis is None else np.moveaxis(frames, axis + 1, -1)
     frames = frames.reshape(len(frames), -1, *frames.shape[-3:])[:, -1]
     if frames.shape[-1] == 4 and axis == len(frames.shape) - 2:  # RGBA.
@@ -108,10 +204,30 @@ def as_rgb(frames: Array, low: float, high: float) -> Array:
         channels = [-1, -1, -1]
     else:
         channels = [-3, -2, -1]
-    if frames.dtype != np.uint8:
-        levels = (frames.astype(np.float32) - low) * (255 / (high - low))
-        frames = np.nan_to_num(levels, posinf=0).clip(0, 255)
+    if frames.dtype != np.uint8 or high != 255:
+        shares = np.nan_to_num((frames.astype(np.float32) - low) / (high - low), posinf=0)
+        if is_grey and low >= 0:
+            frames = (_DARKEST + shares.clip(0, 1) * (255 - _DARKEST)) * _is_seen(frames)
+        else:
+            frames = shares.clip(0, 1) * 255
     return frames[..., channels].astype(np.uint8)
+
+
+def gap_picture(height: int, width: int) -> Array:
+    """What stands for an absent frame: pale diagonal stripes, which no camera is taken to show."""
+    stripes = np.add.outer(np.arange(height), np.arange(width)) // max(1, width // 12) % 2
+    return np.asarray(np.array(_GAP_COLOURS, np.uint8)[stripes])
+
+
+def _rgb_at(
+    view: View, episode_id: int, name: str, steps: Ints, limits: tuple[float, float]
+) -> Array:
+    """RGB frames, with a `gap_picture` at each gap. `limits` are those of `value_range`."""
+    values, present = (read(view, episode_id, name, steps) for read in (values_at, present_at))
+    frames = as_rgb(values, *limits)
+    if not present.all():
+        frames[~present] = gap_picture(*frames.shape[1:3])
+    return frames
 
 
 @contextmanager
@@ -134,7 +250,7 @@ def draw_overview(store: Store, file: Path) -> None:
         raise ArgumentError(f"{store.path} has no episodes to draw")
     table, by_column = store.episodes(), sizes(store._selection)
     stored = format_bytes(sum(size.stored_bytes for size in by_column.values()))
-    title = f"{Path(store.path).name}: {len(store):,} episodes, {store.num_steps:,} steps, {stored}"
+    title = f"{Path(store.path).name}: {format_contents(store._selection)}, {stored}"
     has_reward = "total_reward" in table
     with _figure(file, title, 11, 3.1) as figure:
         panels = figure.subplots(1, 2 + has_reward)
@@ -212,12 +328,18 @@ def draw_filmstrip(view: View, episode_id: int, file: Path, are_named: bool) -> 
         grid = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)
         panels = grid[:, 0]
         for axes, name in zip(panels, [*strips, *curves], strict=True):
-            axes.set_title(truncate(name, 80))
+            absent = episode.length - int(episode.present(name).sum())
+            length = format_count(episode.length, "step")
+            remark = f" (absent at {absent:,} of {length})" if absent else ""
+            axes.set_title(truncate(name, 80) + remark)
             if name in strips:
                 axes.imshow(strips[name], extent=(*span, 0, 1), aspect="auto")
                 axes.set_axis_off()
             else:
-                _plot_column(axes, steps, values_at(view, episode_id, name, steps), span)
+                column = view.schema[name]
+                most = _MAX_STEPS if math.prod(column.shape) <= _MAX_LINES else 0
+                places, series = curve_points(view, episode_id, name, steps, most)
+                _plot_column(axes, places, series, kind_of(column).numpy_dtype.kind == "f", span)
                 _label_elements(axes, labels[name])
         panels[-1].set(xlabel="step", xlim=span)
         panels[-1].locator_params("x", integer=True)
@@ -249,7 +371,7 @@ def columns_to_plot(view: View, are_named: bool) -> list[str]:
 
 def _episode_title(view: View, episode: Episode) -> str:
     store = Path(view._selection.source.storage.url).name
-    title = f"{store}, episode {episode.id}: {episode.length:,} steps"
+    title = f"{store}, episode {episode.id}: {format_count(episode.length, 'step')}"
     if not episode.complete:
         title += ", incomplete"
     for name, column in view.schema.items():
@@ -289,10 +411,10 @@ def _label_elements(axes: Any, labels: list[str]) -> None:
 
 def _frame_strip(view: View, episode: Episode, name: str) -> Array:
     """Frames side by side, each from the middle of the steps that it lies above."""
+    limits = value_range(view, int(episode.id or 0), name)
 
     def read_frames(steps: Ints) -> Array:
-        values = values_at(view, int(episode.id or 0), name, episode.start + steps)
-        return as_rgb(values, *_value_range(values))
+        return _rgb_at(view, int(episode.id or 0), name, episode.start + steps, limits)
 
     height, width = read_frames(np.zeros(1, np.int64)).shape[1:3]
     count = min(max(round(_PLOT_WIDTH / _STRIP_HEIGHT * height / width), 1), 16)
@@ -305,13 +427,16 @@ def _frame_strip(view: View, episode: Episode, name: str) -> Array:
     return np.hstack(list(padded))
 
 
-def _plot_column(axes: Any, steps: Ints, values: Array, span: tuple[float, float]) -> None:
+def _plot_column(
+    axes: Any, steps: Array, series: Floats, is_float: bool, span: tuple[float, float]
+) -> None:
     """Draw a line for each element, or a heat map if there are many. `span` is the x range."""
-    series = values.reshape(len(steps), -1).astype(np.float64)
     series[~(np.abs(series) < 1e100)] = np.nan  # Larger values would overflow the axis.
     if series.shape[1] > _MAX_LINES:
         low, high = np.fmin.reduce(series), np.fmax.reduce(series)
         scaled = np.where(high > low, (series - low) / np.where(high > low, high - low, 1), 0.5)
+        scaled[np.isnan(series)] = np.nan
+        axes.set_facecolor(np.divide(_GAP_COLOURS[1], 255))  # White is a middling value.
         extent = (*span, series.shape[1] - 0.5, -0.5)
         axes.imshow(
             scaled.T,
@@ -329,13 +454,19 @@ def _plot_column(axes: Any, steps: Ints, values: Array, span: tuple[float, float
             color=_GREY,
         )
     elif series.shape[1] > 1:
-        axes.plot(steps, series, marker="." if len(steps) < 30 else None)
-    elif values.dtype.kind == "f":
-        axes.plot(steps, series, color=_BLUE, marker="." if len(steps) < 30 else None)
+        axes.plot(steps, series, marker=".", markevery=_needs_marker(series))
+    elif is_float:
+        axes.plot(steps, series, color=_BLUE, marker=".", markevery=_needs_marker(series))
     else:
         axes.plot(steps, series, ".", color=_BLUE, markersize=2.5 if len(steps) > 200 else 5)
-    has_whole_ticks = values.dtype.kind != "f" or series.shape[1] > _MAX_LINES
+    has_whole_ticks = not is_float or series.shape[1] > _MAX_LINES
     axes.locator_params("y", nbins=3, integer=has_whole_ticks)
+
+
+def _needs_marker(series: Floats) -> Bools:
+    """All points of a short curve. Of a long one, those between two gaps, which no line reaches."""
+    is_drawn = np.pad(~np.isnan(series).all(axis=1), 1)
+    return np.asarray((len(series) < 30) | (~is_drawn[:-2] & ~is_drawn[2:]))
 
 
 def write_video(view: View, episode_id: int, file: Path, fps: float | None) -> None:
@@ -367,15 +498,11 @@ def write_video(view: View, episode_id: int, file: Path, fps: float | None) -> N
 
 def _video_frames(view: View, episode_id: int, steps: Array) -> Iterator[Array]:
     """An RGB frame for each step, with the cameras side by side at one height."""
-    sample = steps[:: math.ceil(len(steps) / _FRAMES_PER_READ)]
-    value_ranges = {
-        name: _value_range(values_at(view, episode_id, name, sample)) for name in cameras(view)
-    }
+    value_ranges = {name: value_range(view, episode_id, name) for name in cameras(view)}
     for first in range(0, len(steps), _FRAMES_PER_READ):
         block = steps[first : first + _FRAMES_PER_READ]
         parts = [
-            as_rgb(values_at(view, episode_id, name, block), low, high)
-            for name, (low, high) in value_ranges.items()
+            _rgb_at(view, episode_id, name, block, limits) for name, limits in value_ranges.items()
         ]
         height = max(part.shape[1] for part in parts)
         height *= math.ceil(_MIN_VIDEO_PIXELS / height)

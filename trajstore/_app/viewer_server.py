@@ -21,8 +21,11 @@ from waitress.wasyncore import close_all
 from trajstore._app import viewer_steps
 from trajstore._app.pictures import cameras, columns_to_plot
 from trajstore._app.viewer_edits import Editor
-from trajstore._app.viewer_table import FLAGS, Checker, Listing, Query
-from trajstore._display import format_bytes, truncate
+from trajstore._app.viewer_search import Query
+from trajstore._app.viewer_table import FLAGS, Checker, Listing
+from trajstore._display import format_bytes, format_count, format_float, truncate
+from trajstore._format.log import Log
+from trajstore._format.manifest import file_key
 from trajstore._read.sizes import sizes
 from trajstore._system import Lock
 from trajstore.episode import Episode
@@ -33,6 +36,8 @@ from trajstore.errors import (
     Error,
     MissingEpisodeError,
     NotAllowedError,
+    StorageError,
+    StoreNotFoundError,
     storage_errors,
 )
 from trajstore.store import Store, View
@@ -40,7 +45,7 @@ from trajstore.store import Store, View
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _ALL_INTERFACES = ("0.0.0.0", "::")
 _THREADS = 8
-_MAX_REQUEST_BYTES = 1 << 20
+_MAX_REQUEST_BYTES = 32 << 20  # An edit may list millions of ids.
 _HEADERS = {
     # The charts set styles on their own elements.
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; "
@@ -50,9 +55,17 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _PLOTLY = files("plotly") / "package_data/plotly.min.js"
-_STATUSES = {MissingEpisodeError: 404, NotAllowedError: 403, ConflictError: 409, OSError: 500}
+_STATUSES = {
+    MissingEpisodeError: 404,
+    NotAllowedError: 403,
+    ConflictError: 409,
+    StoreNotFoundError: 503,  # After a 503, a page waits and tries again.
+    StorageError: 503,
+    OSError: 500,
+}
 _MIN_FPS, _MAX_FPS = 0.1, 10_000
 _CELL_LENGTH = 70
+_BREAKS_TO_SPACES = str.maketrans("\t\n\r", "   ")
 _DAY_SECONDS = 24 * 3600
 
 
@@ -134,7 +147,7 @@ class Pages:
 
     def __init__(self, store: Store, version: str | None) -> None:
         self._store, self._version = store, version
-        self._editor = Editor(store) if store._encodings is not None else None
+        self._editor = Editor(store) if store._handle.encodings is not None else None
         self._checker = Checker()
         self._listing = Listing(self._checker)
         self._store_lock = Lock()
@@ -146,6 +159,7 @@ class Pages:
             "/": self.store,
             "/columns": self.columns,
             "/status": self.status,
+            "/matches": self.matches,
             "/plotly.js": self.plotly,
             "/episode/<int:episode_id>": self.episode,
             "/episode/<int:episode_id>/thumbnail": self.thumbnail,
@@ -160,6 +174,7 @@ class Pages:
         blueprint.add_app_template_filter(_as_text, "text")
         blueprint.add_app_template_filter(_as_cell, "cell")
         blueprint.add_app_template_filter(format_bytes, "units")
+        blueprint.add_app_template_filter(format_count, "counted")
         return blueprint
 
     def _view(self) -> View:
@@ -223,12 +238,15 @@ class Pages:
         if episode_id not in view:
             raise MissingEpisodeError(f"The store has no episode {episode_id}.")
         episode = view[episode_id]
+        keys = {name: view._selection.state.key_of(name) for name in view.schema}
         facts: dict[str, Any] = {
             "id": episode_id,
             "start": episode.start,
             "stop": episode.start + episode.length,
+            "removed": view._selection.state.next_episode - len(view),
             "fps": _fps(view, episode),
-            "columns": [[name, view._selection.state.key_of(name)] for name in view.schema],
+            "columns": [[name, file_key(key)] for name, key in keys.items()],
+            "revisions": list(keys.values()),
         }
         for side, other in self._listing.neighbours(view._selection, query, episode_id).items():
             facts[side] = url_for(".episode", episode_id=other, **query.args())
@@ -266,6 +284,11 @@ class Pages:
         self._checker.check(self._view()._selection, is_requested=True)
         return {}
 
+    def matches(self) -> dict[str, Any]:
+        """The ids of all the episodes of a search, for an edit of them."""
+        view, _ = self._refresh()
+        return {"episodes": self._listing.matching_ids(view._selection, Query.parse(request.args))}
+
     def edit(self) -> dict[str, Any]:
         if self._editor is None:
             raise NotAllowedError("this page only reads: start it with --edit")
@@ -277,12 +300,24 @@ class Pages:
 
     def _error_reply(self, error: Error) -> tuple[Any, int]:
         """An error page for a request for a page, and JSON for any other."""
+        if isinstance(error, CorruptionError) and self._is_store_replaced():
+            error = StoreNotFoundError(
+                f"{self._store.path} was removed or made anew: start `trajstore view` again"
+            )
         status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400)
         message = truncate(error, 2000)
         if request.endpoint not in ("pages.store", "pages.episode"):
             return {"error": message}, status
         is_damage = isinstance(error, CorruptionError)
         return self._render("problem.html", message=message, is_damage=is_damage), status
+
+    def _is_store_replaced(self) -> bool:
+        """Whether the path no longer holds the store that was opened."""
+        selection = self._store._selection
+        try:
+            return Log(selection.source.storage).state.store != selection.state.store
+        except OSError as error:
+            return isinstance(error, StoreNotFoundError)
 
 
 def _fps(view: View, episode: Episode) -> float | None:
@@ -304,9 +339,9 @@ def _as_text(value: Any, most: int = 200) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float):
-        return f"{value:,.6g}"
+        return format_float(value, ",")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = "; ".join(value)
     if not isinstance(value, str):
         value = json.dumps(value, ensure_ascii=False)
-    return truncate(value, most)
+    return truncate(value.translate(_BREAKS_TO_SPACES), most)

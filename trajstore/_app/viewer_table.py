@@ -1,24 +1,21 @@
-"""The viewer's table of episodes: its background quality check, its search, and its pages."""
+"""The viewer's table of episodes: its background quality check, and its pages."""
 
 import math
-import operator
-import re
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from trajstore._app.viewer_search import Query, Searcher
 from trajstore._arrays import Array
 from trajstore._columns.kinds import kind_of
-from trajstore._display import format_names
 from trajstore._format.table import Table
 from trajstore._read import quality
-from trajstore._read.episode_table import COMPUTED_COLUMNS, AttributeColumns
+from trajstore._read.episode_table import AttributeColumns, attribute_label
 from trajstore._read.quality import Measurer
 from trajstore._read.selection import Selection, digest_of
 from trajstore._system import Lock
@@ -41,19 +38,17 @@ FLAGS = {
     "unusual_length": Flag("unusual length", "It is far shorter or longer than the others."),
 }
 
-_FIRST_LABELS = ("length", "total_reward", "verdict")
+_MEASURE_OF_FLAG = {
+    "has_nan": "nans",
+    "frozen_camera": "frozen_share",
+    "action_jump": "largest_jump",
+    "little_movement": "movement",
+    "idle_beginning": "idle_steps",
+}
+_FIRST_LABELS = ("task", "length", "total_reward", "verdict")
 _MAX_COLUMNS = 24
 _COMPARED_ROWS = 1000
 _BINS = 30
-_MAX_SEARCH_LENGTH = 1000
-_TERM = re.compile(
-    r"""
-    (?: ("[^"]+" | [^\s<>=!"]+) \s* (<=|>=|!=|==|<|>|=) \s* )?  # An optional label and operator,
-    (?: "([^"]*)"? | (\S+) )                                    # then quoted text or a word.
-    """,
-    re.VERBOSE,
-)
-_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _AUTO_CHECK_BYTES = 4 << 30
 """A store on a disk is checked unasked if the check decodes no more than this."""
 _MAX_SAMPLE_TRIES = 32
@@ -85,6 +80,10 @@ class Checker:
         self._columns: object = None
         """The stored columns that `_measurements` were measured on."""
         self._results: _CheckResults | None = None
+        self._attributes = AttributeColumns()
+        self._task_groups: tuple[int, Array | None] = -1, None
+        """The number of the latest state, and its `quality.task_groups`."""
+        self._unchecked_notes: list[str] = []
         self._is_requested = False
         self._is_running = False
         self._failure: str | None = None
@@ -124,11 +123,24 @@ class Checker:
         if self._results is None or self._results.key != key:
             known = self._current_measurements(selection)
             found = {name: known[name].to_numpy() for name in quality.NAMES}
-            flags = quality.flag_episodes(selection.episodes, found)
+            groups = self._current_task_groups(selection)
+            flags = quality.flag_episodes(selection.episodes, found, groups)
+            flags.attrs["unchecked"] += self._unchecked_notes
             flags["damaged"] = known.damaged == 1
             flags["flagged"] |= flags.damaged
             self._results = _CheckResults(key, flags, known.start.isna().to_numpy())
         return self._results
+
+    def _current_task_groups(self, selection: Selection) -> Array | None:
+        """The groups within which lengths are compared. None if the tasks cannot be read."""
+        number, groups = self._task_groups
+        if number != selection.state.number:
+            try:
+                groups = quality.task_groups(selection, self._attributes)
+            except CorruptionError:  # The episode's page names the damage.
+                groups = None
+            self._task_groups = selection.state.number, groups
+        return groups
 
     def _current_measurements(self, selection: Selection) -> pd.DataFrame:
         """A row for each episode. It is NaN if the episode is unmeasured, or has changed since."""
@@ -148,6 +160,7 @@ class Checker:
         failure = None
         try:
             measurer = _make_measurer(selection)
+            self._unchecked_notes = measurer.unchecked
             for group in measurer.groups(pending):
                 found = _measure(measurer, group)
                 with self._lock:
@@ -192,102 +205,11 @@ def _measure(measurer: Measurer, episodes: Table) -> pd.DataFrame:
 def _is_cheap_to_check(selection: Selection) -> bool:
     size = 0
     for column in selection.schema.values():
-        if quality.is_camera(column):
-            size += column._row_bytes * quality.FRAMES * selection.num_episodes
-        elif quality.holds_numbers(column):
+        if quality.holds_numbers(column) or quality.may_hold_nan(column):
             size += column._row_bytes * selection.num_steps
+        elif quality.is_camera(column):
+            size += column._row_bytes * quality.FRAMES * selection.num_episodes
     return size <= _AUTO_CHECK_BYTES and not selection.source.storage.is_remote
-
-
-@dataclass(frozen=True)
-class Query:
-    """The search, flag filter, order and page that a URL's query string asks for."""
-
-    search: str = ""
-    flag: str = ""
-    sort: str | None = None
-    """A column's label. None sorts by id."""
-    order: str = "rising"
-    page: int = 1
-
-    @classmethod
-    def parse(cls, args: Any) -> Self:
-        return cls(
-            search=args.get("search", "")[:_MAX_SEARCH_LENGTH],
-            flag=args.get("flag", ""),
-            sort=args.get("sort"),
-            order=args.get("order", "rising"),
-            page=max(1, args.get("page", 1, type=int)),
-        )
-
-    def args(self, **changes: Any) -> dict[str, Any]:
-        """The URL parameters of this query with `changes` applied. Defaults are left out."""
-        values, defaults = asdict(replace(self, **changes)), asdict(Query())
-        return {name: value for name, value in values.items() if value != defaults[name]}
-
-
-class Searcher:
-    """Filters and sorts a table that has a row for each episode, indexed by id."""
-
-    def __init__(self, table: pd.DataFrame) -> None:
-        self.table = table
-
-    def search(self, query: Query, flags: pd.DataFrame) -> pd.DataFrame:
-        is_kept = np.ones(len(self.table), bool)
-        if query.flag in flags:
-            is_kept &= flags[query.flag].to_numpy(bool)
-        for label, sign, quoted, word in _TERM.findall(query.search):
-            text = (quoted or word).lower()
-            if label:
-                matches = self._compare(label.strip('"'), sign, text)
-            else:
-                matches = self._texts.str.contains(text, regex=False)
-            is_kept &= matches.to_numpy(bool)
-        table, is_rising = self.table[is_kept], query.order == "rising"
-        if query.sort in table:
-            return table.sort_values(query.sort, ascending=is_rising, kind="stable", key=_sort_key)
-        return table if is_rising else table[::-1]
-
-    @cached_property
-    def _texts(self) -> pd.Series:
-        """Each episode's id and attributes, in lower case."""
-        texts = self.table.index.to_series().astype(str)
-        for label in self.table.columns.difference(list(COMPUTED_COLUMNS)):
-            texts += "\n" + _lower(self.table[label])
-        return texts
-
-    def _compare(self, label: str, sign: str, text: str) -> pd.Series:
-        if label in self.table:
-            column = self.table[label]
-        elif label in ("episode", "id"):
-            column = self.table.index.to_series()
-        elif label == "verdict" or not text:  # An attribute that no episode has yet.
-            column = pd.Series(None, self.table.index, dtype=object)
-        else:
-            raise ArgumentError(
-                f"There is no {label!r}. There are {format_names(['id', *self.table])}."
-            )
-        number = pd.to_numeric(text, errors="coerce")
-        if sign in _ORDERINGS:
-            if pd.isna(number):
-                raise ArgumentError(f"{sign} needs a number, not {text!r}.")
-            numbers = pd.to_numeric(column, errors="coerce")
-            return _ORDERINGS[sign](numbers, number).fillna(False)
-        is_equal = _lower(column) == text
-        if column.dtype.kind in "iuf":
-            is_equal |= (column == number).fillna(False)
-        return ~is_equal if sign == "!=" else is_equal
-
-
-def _lower(column: pd.Series) -> pd.Series:
-    """Each value as text in lower case. A missing value becomes empty text."""
-    texts = [str(value).lower() for value in column.tolist()]
-    return pd.Series(texts, column.index, dtype=str).where(column.notna(), "")
-
-
-def _sort_key(column: pd.Series) -> pd.Series:
-    """The sort key of a column. Values of mixed types are sorted by their text."""
-    return _lower(column).where(column.notna()) if column.dtype.kind == "O" else column
 
 
 class EpisodeRow(NamedTuple):
@@ -306,6 +228,13 @@ class Page(NamedTuple):
     pages: int
     matches: int
     flag_counts: Mapping[str, int]
+    """Of the episodes that match the search, whichever flag is chosen."""
+    measures: list[str]
+    """The `labels` that are measures, which come last. An unmeasured episode has None there."""
+    unmeasured_counts: Mapping[str, int]
+    """For each flag, how many of the store's episodes have no value of the measure behind it."""
+    unchecked_notes: list[str]
+    """The sentences under "What is not checked", as in `quality().attrs["unchecked"]`."""
     histograms: dict[str, dict[str, list[float]]]
     search_error: str | None
     """What is wrong with the search."""
@@ -318,7 +247,8 @@ class Listing:
         self._checker = checker
         self._attributes = AttributeColumns()
         self._latest: tuple[int, Searcher] | None = None
-        self._tasks: tuple[tuple[str, int], Array] | None = None
+        self._task_texts: tuple[tuple[str, int], Array] | None = None
+        """The last result of `_first_tasks`, after the column's key and the episodes' digest."""
         self._lock = Lock()
 
     def _searcher(self, selection: Selection) -> Searcher:
@@ -327,7 +257,10 @@ class Listing:
             if self._latest is None or self._latest[0] != number:
                 table = selection.table(self._attributes)
                 column = selection.schema.get("task")
-                if column and kind_of(column).is_text and "task" not in table:
+                has_tasks = column is not None and kind_of(column).is_text
+                taken = [*quality.NAMES, "task"] if has_tasks else quality.NAMES
+                table.columns = [attribute_label(label, table.columns, taken) for label in table]
+                if has_tasks:
                     with suppress(CorruptionError):  # The episode's page names the damage.
                         table = table.assign(task=self._first_tasks(selection))
                 self._latest = number, Searcher(table)
@@ -337,34 +270,46 @@ class Listing:
         """The task of each episode's first step. An edit of attributes does not read them again."""
         state, ids, starts = selection.state, selection.episodes.id, selection.episodes.start
         version = state.key_of("task"), digest_of(selection.episodes)
-        if self._tasks is None or self._tasks[0] != version:
+        if self._task_texts is None or self._task_texts[0] != version:
             schema = {"task": state.schema["task"]}
             rows = selection.source.read_spans(state, schema, ids, starts, starts + 1)
-            self._tasks = version, rows["task"]
-        return self._tasks[1]
+            self._task_texts = version, rows["task"]
+        return self._task_texts[1]
 
     def page(self, selection: Selection, query: Query) -> Page:
         searcher = self._searcher(selection)
         flags = self._checker.flags(selection)
         try:
             matches, search_error = searcher.search(query, flags), None
+            searched = searcher.search(replace(query, flag=""), flags) if query.flag else matches
         except ArgumentError as error:
             matches, search_error = searcher.table[:0], str(error)
+            searched = matches
+        counts = flags.loc[searched.index, ["flagged", *FLAGS]].sum()
+        unmeasured = {flag: int(flags[x].isna().sum()) for flag, x in _MEASURE_OF_FLAG.items()}
         pages = max(1, math.ceil(len(matches) / PAGE_ROWS))
         number = min(query.page, pages)
         shown = matches.iloc[(number - 1) * PAGE_ROWS : number * PAGE_ROWS]
-        labels = _labels_to_show(searcher.table)
-        histogram_labels = [label for label in ("length", "total_reward") if label in matches]
+        measures = [name for name in quality.NAMES if name in shown and flags[name].notna().any()]
+        labels = [*_labels_to_show(searcher.table), *measures]
+        histogram_labels = matches.select_dtypes("number").filter(["length", "total_reward"])
         return Page(
             labels=labels,
             rows=_rows(selection, shown[labels], flags),
             number=number,
             pages=pages,
             matches=len(matches),
-            flag_counts={name: int(flags[name].sum()) for name in ("flagged", *FLAGS)},
-            histograms={label: _histogram(matches[label].to_numpy()) for label in histogram_labels},
+            flag_counts=counts.to_dict(),
+            measures=measures,
+            unmeasured_counts={flag: count for flag, count in unmeasured.items() if count},
+            unchecked_notes=flags.attrs["unchecked"],
+            histograms={label: _histogram(matches[label]) for label in histogram_labels},
             search_error=search_error,
         )
+
+    def matching_ids(self, selection: Selection, query: Query) -> list[int]:
+        matches = self._searcher(selection).search(query, self._checker.flags(selection))
+        return list(matches.index.tolist())
 
     def flags_of(self, selection: Selection, episode: int) -> list[str]:
         return _raised_flags(self._checker.flags(selection), episode)
@@ -376,8 +321,9 @@ class Listing:
         """
         ids = selection.episodes.id
         if query.args(page=1):
-            matches = self._searcher(selection).search(query, self._checker.flags(selection))
-            ids = matches.index.to_numpy()
+            with suppress(ArgumentError):  # An edit may have removed the searched attribute.
+                matches = self._searcher(selection).search(query, self._checker.flags(selection))
+                ids = matches.index.to_numpy()
         if episode not in ids:
             ids = np.union1d(ids, [episode])
         at = int((ids == episode).argmax())
@@ -411,9 +357,10 @@ def _raised_flags(flags: pd.DataFrame, episode: int) -> list[str]:
     return [name for name in FLAGS if flags.at[episode, name]]
 
 
-def _histogram(values: Any) -> dict[str, list[float]]:
+def _histogram(column: pd.Series) -> dict[str, list[float]]:
     """Bins for a chart. Integers get a whole width, so that all bins cover equally many."""
-    values = values[np.abs(values) < 1e300].astype(np.float64)
+    values = column.to_numpy(np.float64, na_value=np.nan)
+    values = values[np.abs(values) < 1e300]
     low, high = (values.min(), values.max()) if len(values) else (0, 0)
     if (values % 1 == 0).all() and high - low < 2**52:
         low, width = low - 0.5, math.ceil((high - low + 1) / _BINS)

@@ -30,6 +30,8 @@ def cell_sizes(cells: Array) -> Array:
 
 def raw_bytes(stored: Array) -> int:
     """Roughly the bytes that the stored form of a column takes before compression."""
+    if stored.dtype.names:  # The cells of an optional column, which know their samples' size.
+        return int(stored["size"].sum())
     return int(cell_sizes(stored).sum()) if stored.dtype == object else stored.nbytes
 
 

@@ -70,6 +70,8 @@ class Kind(ABC):
     """Whether an Arrow table can hold the values."""
     cell_type = pa.large_binary()
     """The Arrow type of the cells in a table array."""
+    blank: str | bytes = b""
+    """The cell that a read gives for an absent value, where it gives no numbers."""
 
     def __init__(self, column: Column) -> None:
         self.column = column
@@ -382,6 +384,7 @@ class Text(CellKind):
     name = "text"
     cell_type = pa.large_string()
     is_text = True
+    blank = ""
 
     def encode(self, value: Any) -> str:
         if not isinstance(value, str):
@@ -401,6 +404,7 @@ class Bytes(CellKind):
 
 class Json(CellKind):
     name = "json"
+    blank = "null"
     takes_gaps = True
     cell_type = pa.large_string()
 
@@ -477,6 +481,7 @@ class Object(CellKind):
     """Any Python objects, pickled."""
 
     name = "object"
+    blank = pickle.dumps(None)
     takes_gaps = True
     runs_code = True
     fits_arrow = False

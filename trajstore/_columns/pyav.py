@@ -1,10 +1,10 @@
 """PyAV, made to behave alike in each release from 15 on."""
 
 import gc
-import os
 from functools import cache
 from typing import Any
 
+from trajstore._system import at_fork
 from trajstore.errors import needs_extra
 
 LIMITED_RANGE, FULL_RANGE, BT601 = 1, 2, 6
@@ -26,8 +26,7 @@ def _collect_before_forks() -> None:
 
     A forked child that collected them would wait for ever for threads that it does not have.
     """
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=gc.collect)
+    at_fork(before=gc.collect)
 
 
 class Converter:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, Self
@@ -28,6 +28,27 @@ TIME_UNITS = ("s", "ms", "us", "ns")
 TIME_DTYPES = frozenset(
     f"{family}[{unit}]" for family in ("datetime64", "timedelta64") for unit in TIME_UNITS
 )
+CLOCKS = TIME_DTYPES | {"int64", "float64"}
+"""The dtypes that a signal's times may have. int64 is nanoseconds, and float64 seconds."""
+
+PRESENT = "_present/"
+"""Before an optional column's name, this names the bool column that says where it is present."""
+SPARSE = np.dtype(
+    [
+        # The step owns `samples.values[first:end]`, which take about `size` bytes.
+        ("samples", object),
+        ("first", np.int32),
+        ("end", np.int32),
+        ("size", np.int64),
+        # If it is `present`, it reads `read_from.values[read]`, whose time has these bits.
+        ("present", bool),
+        ("read", np.int32),
+        ("read_from", object),
+        ("read_time", np.int64),
+    ],
+    align=True,
+)
+"""One step of an optional column or a signal in the stored form, which `sparse.py` explains."""
 
 # A batch has a few leaves for each column. These bounds only stop `flatten` from running on.
 _MAX_LEAVES = 5 * MAX_COLUMNS
@@ -40,7 +61,25 @@ _CELLS = np.dtype(object, metadata={"cells": True})
 
 @dataclass(frozen=True)
 class Column:
-    """What one step of a column holds."""
+    """What one step of a column holds. `Store.schema` maps each name to one.
+
+    A tensor may be given as NumPy, torch (on any device), pandas, polars, Arrow or lists. Its dtype
+    is bool, any integer, float16 to float64, bfloat16, complex64, complex128 or a time. bfloat16 is
+    read as a torch tensor, since NumPy lacks it.
+
+    Times are `datetime64` or `timedelta64` in s, ms, us or ns, without a time zone. Python's and
+    pandas' time objects are converted. Times have no statistics. In a training batch, a time is an
+    int64 count of the column's unit, from 1970, and NaT is the lowest int64.
+
+    If the first episode has integers with missing values, the column becomes floats with NaN. A
+    column of integers, bools or text refuses missing values, unless it is optional. A Series of
+    equally long vectors makes a tensor, and a NumPy object array of vectors makes a list. In a JSON
+    value, tuples and arrays become lists. With `trusted=True`, values that JSON would alter make an
+    "object" column, and so do time objects.
+
+    A name has up to 1,024 characters and 32 levels. A tensor has up to 16 axes, and a JSON value up
+    to 100 levels. Episode ids and step numbers go up to 2**48.
+    """
 
     kind: str
     """One of "tensor", "image", "list", "text", "bytes", "json" and "object"."""
@@ -51,7 +90,13 @@ class Column:
     final: bool = False
     """Whether each episode also has the value that follows its last step."""
     bgr: bool = False
-    """Whether an image's files have their channels reversed, as OpenCV writes them."""
+    """Whether an image's files have their channels reversed, as OpenCV's do. Reads undo that."""
+    optional: bool = False
+    """Whether a step may lack a value. This is true of every signal."""
+    clock: str | None = None
+    """For a signal, the dtype of its samples' times, which is that of the column `time`."""
+    max_age: float | None = None
+    """For a signal, the seconds for which a step may read a sample. None is for good."""
 
     def __str__(self) -> str:
         sizes = [str(size) for size in self.shape]
@@ -60,7 +105,21 @@ class Column:
         text = self.dtype or self.kind
         if sizes:
             text += f"[{', '.join(sizes)}]"
-        return f"{text} image" if self.kind == "image" else text
+        if self.kind == "image":
+            text += " image"
+        if self.clock:
+            return f"{text} signal"
+        return f"optional {text}" if self.optional else text
+
+    @cached_property
+    def _required(self) -> "Column":
+        """The column with a value at every step. It describes an optional column's samples."""
+        return replace(self, optional=False, clock=None, max_age=None) if self.optional else self
+
+    @property
+    def _presence(self) -> "Column":
+        """The column to ask a read for under the name with `PRESENT`."""
+        return Column("tensor", "bool", final=self.final)
 
     @cached_property
     def _is_array(self) -> bool:
@@ -70,18 +129,21 @@ class Column:
     @property
     def _as_files(self) -> "Column":
         """The column to ask a read for, to get an image column's frames as files."""
-        return Column("bytes", final=self.final) if self.kind == "image" else self
+        is_image = self.kind == "image"
+        return replace(self, kind="bytes", dtype=None, shape=(), bgr=False) if is_image else self
 
     @property
     def _as_stored(self) -> "Column":
         """The column to ask a read for, to get the stored form: a video's frames stay packets."""
+        if self.optional:
+            return Column("sparse", final=self.final)
         return Column("cells", final=self.final) if self.kind == "image" else self
 
     @cached_property
     def _array_dtype(self) -> np.dtype[Any]:
         if self._is_array:
             return element_dtype(self.dtype)
-        return _CELLS if self.kind == "cells" else np.dtype(object)
+        return {"cells": _CELLS, "sparse": SPARSE}.get(self.kind, np.dtype(object))
 
     @cached_property
     def _array_shape(self) -> tuple[int, ...]:
@@ -108,6 +170,11 @@ class Column:
 
 
 Schema = Mapping[str, Column]
+
+
+def presence_columns(schema: Schema) -> dict[str, Column]:
+    """For each optional column, the bool column that a gather gives under `PRESENT`."""
+    return {PRESENT + name: x._presence for name, x in schema.items() if x.optional}
 
 
 def wants_cells(out: np.ndarray[Any, Any]) -> bool:

@@ -88,6 +88,21 @@ class PngCodec(FileCodec):
         return _imagecodecs().png_encode(frame)
 
 
+class CameraPngCodec(PngCodec):
+    """For the pixels of a real camera, and no other cells.
+
+    A sensor's noise leaves no repeats to find. Not searching for them is several times as fast.
+    """
+
+    def keeps(self, cell: Any) -> bool:
+        return not isinstance(cell, np.ndarray)
+
+    def _compress(self, frame: Array) -> Any:
+        library = _imagecodecs()
+        options = {"filter": library.PNG.FILTER.PAETH, "strategy": library.PNG.STRATEGY.RLE}
+        return library.png_encode(frame, level=1, **options)
+
+
 def column_of(file: bytes) -> Column:
     """The image column whose frames have the dtype and shape of `file`."""
     return Column._validated("image", *_read_header(file), False)
@@ -154,7 +169,7 @@ def decode(column: Column, file: bytes, frame: Array) -> None:
             return
     whole = np.empty(column.shape, frame.dtype)
     _decode_full_size(column, file, whole)
-    _scale(whole, frame)
+    scale(whole, frame)
 
 
 def _decode_full_size(column: Column, file: bytes, frame: Array) -> None:
@@ -193,7 +208,7 @@ def _decode_scaled_jpeg(column: Column, file: bytes, frame: Array) -> None:
     frame[...] = pixels[..., ::-1] if column.bgr else pixels
 
 
-def _scale(whole: Array, frame: Array) -> None:
+def scale(whole: Array, frame: Array) -> None:
     """Scale uint8 bilinearly. Depth takes the nearest pixel, as blending would invent distances."""
     if whole.dtype != np.uint8:
         sides = zip(whole.shape[:2], frame.shape[:2], strict=True)

@@ -1,30 +1,32 @@
-"""Checks users' values against a schema, and converts them to and from the stored form.
+"""Converts one column's values to and from the stored form.
 
 Each column's `Kind` does the converting, and its docstring explains the stored form and `axes`.
 The functions here add the column's name to errors.
 """
 
-import logging
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Array
+from trajstore._arrays import Array, Bools
+from trajstore._columns import signals, sparse
 from trajstore._columns.cells import as_cells, has_gaps, survives_json
-from trajstore._columns.encodings import Encodings
-from trajstore._columns.kinds import KINDS, DamagedValueError, List, about_column, kind_of
+from trajstore._columns.kinds import KINDS, DamagedValueError, Kind, List, about_column, kind_of
 from trajstore._columns.numeric import HAS_ZONE, Numbers, as_numbers
-from trajstore._columns.schema import TIME_DTYPES, Column, Schema, check_names, flatten, is_under
-from trajstore._display import format_names
+from trajstore._columns.schema import TIME_DTYPES, Column
+from trajstore._columns.signals import Signal
+from trajstore._columns.sparse import SampleRun, SparseForm
 from trajstore.errors import CorruptionError, SchemaError
 
 _FLOATS = ("float16", "float32", "float64")
 
-logger = logging.getLogger("trajstore")
+
+def form_of(column: Column) -> Kind | SparseForm:
+    """What copies, encodes, checks and loads the column's stored form."""
+    return SparseForm(column) if column.optional else kind_of(column)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,159 +37,99 @@ class StoredValues:
     rows: Array
     trusted: bool = False
     """Whether they may be unpickled."""
+    step_times: Array | None = None
+    """For a signal, the times of the steps among which its samples were shared out."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, steps: Any) -> "StoredValues":
-        return replace(self, rows=self.rows[steps, ...])
+        times = None if self.step_times is None else self.step_times[steps, ...]
+        return replace(self, rows=self.rows[steps, ...], step_times=times)
+
+    @property
+    def present(self) -> Bools:
+        """Which rows have a value."""
+        return self.rows["present"].copy() if self.column.optional else np.ones(len(self), bool)
+
+    def signal(self, name: str, *, decodes: bool = True) -> Signal:
+        """All the samples of a signal. Without `decodes`, its values are `StoredValues`."""
+        plain, clock = self.column._required, np.dtype(self.column.clock)
+        samples = sparse.pack(self.rows.ravel()).samples
+        if samples is None or samples.times is None:
+            samples = SampleRun(sparse.values_read(self.column, self.rows), np.empty(0, np.int64))
+        values = StoredValues(plain, samples.values, self.trusted)
+        return Signal(
+            np.asarray(samples.times).view(clock), values.load(name) if decodes else values
+        )
 
     def load(self, name: str) -> Any:
         """The values as a user gets them. `name` is the column's, for errors."""
         check_usable(name, self.column, trusted=self.trusted)
-        kind = kind_of(self.column)
+        form = form_of(self.column)
         with about_column(name):
-            kind.check_stored(self.rows)
+            form.check_stored(self.rows)
         with damage_in(name):
-            return kind.load_stored(self.rows)
+            return form.load_stored(self.rows)
 
     def with_edits(self, name: str, loaded: Any, axes: int) -> "StoredValues":
         """The stored form of `loaded`, a result of `load` that the user may have changed in place.
 
         Frames that are unchanged keep their files or packets.
         """
-        rows = store(name, self.column, loaded, axes, trusted=self.trusted)
-        return replace(self, rows=kind_of(self.column).with_originals(rows, self.rows))
+        if not self.column.optional:
+            rows = store(name, self.column, loaded, axes, trusted=self.trusted)
+            return replace(self, rows=kind_of(self.column).with_originals(rows, self.rows))
+        if axes and len(loaded) != len(self):
+            raise SchemaError(
+                f"{name!r} had its length changed in place, so its absent steps are unknown: give "
+                "a new list, with None for those"
+            )
+        old, new = self._present_values(name, loaded, axes)
+        present = self.rows["present"]
+        if not present.all() and not self._differ(old, new) and self._was_filled(loaded, axes):
+            raise SchemaError(
+                f"absent steps of {name!r} were filled in place, which leaves them absent: give a "
+                "new array from np.where, or a new list"
+            )
+        if not self.column.clock:
+            return replace(self, rows=sparse.of_present(new, present))
+        if self._differ(old, new):
+            raise SchemaError(
+                f"the signal {name!r} was changed in place, where only the samples that steps read "
+                f"are seen: give a new Signal, made from episode.signal({name!r})"
+            )
+        return self
+
+    def _was_filled(self, loaded: Any, axes: int) -> bool:
+        """Whether the absent steps of `loaded` are no longer zeros or blanks."""
+        kind, is_absent = kind_of(self.column), ~self.rows["present"]
+        rows = kind.store(loaded, axes)[is_absent]
+        if kind.has_files:
+            return any(frame.any() for frame in rows)
+        if rows.dtype != object:
+            return bool(rows.any())
+        return not kind.runs_code and any(cell != kind.blank for cell in rows)
+
+    def _present_values(self, name: str, loaded: Any, axes: int) -> tuple[Array, Array]:
+        """An optional column's present values in their stored form: as read, and as in `loaded`."""
+        plain, old = self.column._required, sparse.values_read(self.column, self.rows)
+        new = store(name, plain, loaded, axes, trusted=self.trusted)[self.rows["present"]]
+        return old, kind_of(plain).with_originals(new, old)
 
     def was_edited(self, name: str, loaded: Any) -> bool:
         """Whether `loaded`, the steps that `load` gave, has since been changed in place."""
+        if self.column.optional:
+            return self._differ(*self._present_values(name, loaded, 1))
+        return self._differ(self.rows, self.with_edits(name, loaded, 1).rows)
+
+    def _differ(self, old: Array, new: Array) -> bool:
         if kind_of(self.column).runs_code:  # Equal objects need not pickle alike.
             return False
-        rows = self.with_edits(name, loaded, 1).rows
-        if rows.dtype != object:
-            return rows.tobytes() != self.rows.tobytes()
-        pairs = zip(rows.flat, self.rows.flat, strict=False)
-        return not all(
-            new is old or (type(new) in (str, bytes) and new == old) for new, old in pairs
-        )
-
-
-@dataclass
-class Validator:
-    """Checks users' data against a store's schema, or infers the schema from the first data."""
-
-    schema: Schema
-    """Empty until data has been seen, if the store has none yet."""
-    encodings: Encodings
-    trusted: bool
-
-    def validate(
-        self,
-        steps: Any,
-        final: Any,
-        axes: tuple[int, int],
-        final_name: str,
-        lead: tuple[int, ...] | None = None,
-    ) -> tuple[Schema, dict[str, Array], dict[str, Array]]:
-        """Return the schema, and the stored forms of `steps` and `final`.
-
-        `self.schema` is not set here, since the caller may still refuse the data.
-
-        Args:
-            steps: The columns, as nested mappings.
-            final: The final values of some columns.
-            axes: The numbers of leading axes in `steps` and in `final`.
-            final_name: The user's name for the argument `final`, for errors.
-            lead: The sizes that the leading axes must have, if they are known.
-        """
-        # In a table column, a mapping is a value and not a group of columns.
-        tables = [name for name, column in self.schema.items() if not column._is_array]
-        leaves = flatten(steps, {*self.encodings.kinds, *tables})
-        finals = flatten(final, leaves)
-        if lead:
-            _check_leading_axes(lead, leaves, "")
-            _check_leading_axes(lead, finals, f"in {final_name}=, ")
-        schema = self.schema or self._infer(leaves, finals, axes[0], final_name)
-        if leaves.keys() != schema.keys():
-            raise SchemaError(
-                f"the columns are not the store's: {_describe_difference(leaves, schema)}"
-            )
-        expected = {name: column for name, column in schema.items() if column.final}
-        if finals.keys() != expected.keys():
-            raise SchemaError(
-                f"{final_name}= must give the columns that have final values in this store: "
-                f"{_describe_difference(finals, expected)}"
-            )
-        stored = {
-            name: store(name, column, leaves[name], axes[0], trusted=self.trusted)
-            for name, column in schema.items()
-        }
-        try:
-            stored_finals = {
-                name: store(name, column, finals[name], axes[1], trusted=self.trusted)
-                for name, column in expected.items()
-            }
-        except SchemaError as error:
-            raise SchemaError(f"in {final_name}=, {error}") from None
-        return schema, stored, stored_finals
-
-    def _infer(
-        self, leaves: dict[str, Any], finals: dict[str, Any], axes: int, final_name: str
-    ) -> Schema:
-        check_names(leaves)
-        if unknown := finals.keys() - leaves.keys():
-            raise SchemaError(
-                f"{final_name}= names {format_names(sorted(unknown))}, which is not a column"
-            )
-        schema = {}
-        for name, leaf in leaves.items():
-            kind = self.encodings.declared_kind(name)
-            column = infer(name, leaf, axes, kind, trusted=self.trusted)
-            if kind_of(column).has_files and kind is None and name in self.encodings.codecs:
-                # Stored images that were given a codec for tensors become tensors.
-                column = Column("tensor", column.dtype, column.shape)
-            schema[name] = replace(column, final=name in finals)
-        self.encodings.resolve(schema)
-        for path in self.encodings.inherited:
-            if not any(is_under(name, path) for name in schema):
-                logger.warning("The store was given an encoding for %r, which is no column.", path)
-        return schema
-
-
-def _check_leading_axes(lead: tuple[int, ...], leaves: Mapping[str, Any], where: str) -> None:
-    for name, leaf in leaves.items():
-        shape = _leading_shape(name, leaf, len(lead))
-        if shape != lead:
-            raise SchemaError(
-                f"{where}column {name!r} must begin with the axes {lead}, as num_envs and done= "
-                f"say; not with {shape}"
-            )
-
-
-def _describe_difference(given: Mapping[str, Any], expected: Mapping[str, Any]) -> str:
-    missing = [name for name in expected if name not in given]
-    unknown = [name for name in given if name not in expected]
-    sides = (("missing", missing), ("unexpected", unknown))
-    return "; ".join(f"{label} {format_names(names)}" for label, names in sides if names)
-
-
-def common_length(columns: Mapping[str, Array]) -> int:
-    """The number of steps in an episode's columns. Raises unless all agree, and it is not 0."""
-    lengths = {name: len(rows) for name, rows in columns.items()}
-    counts = Counter(lengths.values())
-    if len(counts) > 1:
-        usual = min(counts) if max(counts) == min(counts) + 1 else counts.most_common(1)[0][0]
-        odd = next(name for name, length in lengths.items() if length != usual)
-        other = next(name for name, length in lengths.items() if length == usual)
-        message = f"column {odd!r} has {lengths[odd]} rows, but {other!r} has {usual}"
-        if lengths[odd] == usual + 1:
-            message += (
-                f". If its last row follows the last step, pass that as final={{{odd!r}: ...}}"
-            )
-        raise SchemaError(message)
-    if 0 in counts:
-        raise SchemaError("the episode is empty: it needs at least one step")
-    return next(iter(counts))
+        if new.dtype != object:
+            return new.tobytes() != old.tobytes()
+        pairs = zip(new.flat, old.flat, strict=False)
+        return not all(a is b or (type(a) in (str, bytes) and a == b) for a, b in pairs)
 
 
 def infer(name: str, value: Any, axes: int, kind: str | None, *, trusted: bool) -> Column:
@@ -196,6 +138,7 @@ def infer(name: str, value: Any, axes: int, kind: str | None, *, trusted: bool) 
         if kind in (None, value.column.kind):
             return value.column
         value = value.load(name)
+    _refuse_signal(name, value)
     with about_column(name):
         return KINDS[kind].infer(value, axes) if kind else _infer_undeclared(value, axes, trusted)
 
@@ -230,10 +173,17 @@ def _asks_for_cells(value: Any, numbers: Numbers, axes: int, trusted: bool) -> b
 
 def store(name: str, column: Column, value: Any, axes: int, *, trusted: bool) -> Array:
     """The stored form of `value`, which may share its memory."""
+    if column.optional:
+        with about_column(name):
+            return _store_sparse(name, column, value, axes, trusted)
     if isinstance(value, StoredValues):
-        if replace(value.column, final=column.final) == column:
+        if is_alike(value.column, column):
             return value.rows
+        if value.column.optional:
+            value = _without_gaps(name, value)
+            return store(name, column, value, axes, trusted=trusted)
         value = value.load(name)
+    _refuse_signal(name, value)
     kind = kind_of(column)
     kind.check_usable(name, trusted=trusted)
     with about_column(name):
@@ -243,20 +193,95 @@ def store(name: str, column: Column, value: Any, axes: int, *, trusted: bool) ->
             if kind.takes_gaps or column.dtype in _FLOATS or not has_gaps(value):
                 raise
             raise ValueError(
-                f"holds {column}, which cannot have gaps. Fill them, or declare the column of a "
-                "new store with encodings={name: 'json'}"
+                f"holds {column}, which cannot have gaps. Fill them, or declare the column "
+                "with optional=[name]"
             ) from error
 
 
-def _leading_shape(name: str, value: Any, axes: int) -> tuple[int, ...]:
-    """The sizes of the first `axes` axes of `value`, or of as many as it has."""
+def _without_gaps(name: str, given: StoredValues) -> StoredValues:
+    """An optional column's values for a required one. Raises if that would lose anything."""
+    if given.column.clock or not given.rows["present"].all():
+        raise SchemaError(f"column {name!r} needs one value at each step, not a {given.column}")
+    values = sparse.values_read(given.column, given.rows)
+    rows = values.reshape(*given.rows.shape, *values.shape[1:])
+    return StoredValues(given.column._required, rows, given.trusted)
+
+
+def _store_sparse(name: str, column: Column, value: Any, axes: int, trusted: bool) -> Array:
+    def stored(samples: Any) -> Array:
+        rows = store(name, column._required, samples, 1, trusted=trusted)
+        return rows.copy() if rows.dtype == object else rows  # Frames get encoded in place.
+
+    if isinstance(value, StoredValues) and value.column.optional:
+        if is_alike(value.column, column):
+            has_files = kind_of(column).has_files
+            return SparseForm(column).copy_pixels(value.rows) if has_files else value.rows
+        if value.column.clock and not column.clock:
+            raise ValueError(f"holds {column}, and would lose the samples between a signal's steps")
+    if column.clock:
+        if isinstance(value, StoredValues) and value.column.clock:
+            value = value.signal(name, decodes=False)
+        given = _signals_in(value, axes)
+        cells = sparse.absent(given.shape)
+        for position, signal in np.ndenumerate(given):
+            if signal is not None and len(
+                times := signals.stored_times(signal.times, column.clock)
+            ):
+                samples = SampleRun(stored(signal.values), times)
+                if len(samples.values) != len(times):
+                    raise ValueError(f"has {len(times):,} times for {len(samples.values):,} values")
+                cells[position] = signals.unaligned(samples)
+        return cells
+    _refuse_signal(name, value)
     if isinstance(value, StoredValues):
-        return tuple(value.rows.shape[:axes])
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return tuple(value.shape[:axes])
-    with about_column(name):
-        numbers = as_numbers(value) if hasattr(value, "shape") else None
-        return numbers.array.shape[:axes] if numbers else as_cells(value, axes).shape
+        is_sparse = value.column.optional
+        present = value.rows["present"] if is_sparse else np.ones(value.rows.shape[:axes], bool)
+        values = some_samples(name, value, axes, False)
+    else:
+        values, present = sparse.split_present(value, axes)
+    return (
+        sparse.of_present(stored(values), present)
+        if present.any()
+        else sparse.absent(present.shape)
+    )
+
+
+def some_samples(name: str, leaf: Any, axes: int, is_signal: bool) -> Any:
+    """Values `[N]` from which an optional column's type can be told, or None if it has none."""
+    if isinstance(leaf, StoredValues) and leaf.column.optional:
+        values = sparse.values_read(leaf.column, leaf.rows)
+        return StoredValues(leaf.column._required, values, leaf.trusted)
+    if leaf is None:
+        return None
+    if is_signal:
+        given = (signal for signal in _signals_in(leaf, axes).flat if signal is not None)
+        return next((signal.values for signal in given if np.size(signal.times)), None)
+    if isinstance(leaf, StoredValues):
+        return replace(leaf, rows=leaf.rows.reshape(-1, *leaf.rows.shape[axes:]))
+    _refuse_signal(name, leaf)
+    values, present = sparse.split_present(leaf, axes)
+    return values if present.any() else None
+
+
+def _signals_in(value: Any, axes: int) -> Array:
+    """An object array of `Signal` or None: one for each step, or one for a whole episode."""
+    cells = as_cells(value, 0 if isinstance(value, Signal) else axes)
+    if not all(cell is None or isinstance(cell, Signal) for cell in cells.flat):
+        raise ValueError("is a signal, so it takes trajstore.Signal(times, values), or None")
+    return cells
+
+
+def _refuse_signal(name: str, value: Any) -> None:
+    if isinstance(value, Signal):
+        raise SchemaError(
+            f"column {name!r} was given a Signal, but is not one. Declare it before its first "
+            f"value, with signals={{{name!r}: seconds}}"
+        )
+
+
+def is_alike(given: Column, column: Column) -> bool:
+    """Whether the stored form of one column is that of the other."""
+    return replace(given, final=column.final) == column
 
 
 def load(name: str, column: Column, stored: Array, *, trusted: bool) -> Any:

@@ -1,6 +1,6 @@
 """Tables with a row for each step: reads Arrow and pandas, and exports to Parquet and Ray."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from trajstore._convert import convention, export
 from trajstore._convert.export import Notices, new_path
 from trajstore._display import progress_bar
 from trajstore._read import step_table
-from trajstore._read.selection import Selection, StepBlock, read_block, rows_per_block
+from trajstore._read.gaps import Fill, frame_cells
+from trajstore._read.selection import Selection, StepBlock, read_block, read_steps, rows_per_block
 from trajstore._storage.location import PathLike
 from trajstore.errors import UnsupportedError, needs_extra
 
@@ -103,34 +104,40 @@ def _nested_lists(cells: Any) -> Any:
     return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), items)
 
 
-def to_parquet(selection: Selection, dest: PathLike) -> None:
+def to_parquet(
+    selection: Selection, dest: PathLike, fill: Fill, attrs: str | Iterable[str]
+) -> None:
     import pyarrow.parquet
 
+    selection = export.fill_gaps(selection, fill, has_nulls=True)
     schema = step_table.table_schema(selection, list(selection.schema))
     prefix, with_finals = _next_prefix(schema), _with_finals(schema)
     labels = step_table.address_labels(schema) + step_table.arrow_labels(selection, schema)
     labels += [prefix + label for label in step_table.arrow_labels(selection, with_finals)]
+    attributes = step_table.StepAttributes(selection, attrs, labels)
     as_files = {
         name: column._as_stored
         for name, column in schema.items()
         if kind_of(column).has_files and not column.bgr and name not in selection.sizes
     }
 
-    def to_arrow(name: str, rows: Array) -> list[Any]:
-        column = schema[name]
+    def to_arrow(name: str, block: StepBlock) -> list[Any]:
+        column, rows = schema[name], block.where_present(name).columns[name]
         with damage_in(name):
             if name not in as_files:
                 return kind_of(column).to_arrow(rows)
-            return kind_of(column._as_files).to_arrow(_lossless_files(column, rows))
+            cells = frame_cells(column, rows) if column.optional else rows
+            return kind_of(column._as_files).to_arrow(_lossless_files(column._required, cells))
 
     def batch(first: int, size: int) -> Any:
         steps, following = _read_transitions(selection, {**schema, **as_files}, first, size)
         arrays = [steps.episode, steps.step]
-        for name, rows in [*steps.columns.items(), *following.items()]:
-            arrays += to_arrow(name, rows)
-        return pa.record_batch(arrays, labels)
+        for block, names in ((steps, schema), (following, with_finals)):
+            for name in names:
+                arrays += step_table.with_nulls(to_arrow(name, block), block.present(name))
+        return pa.record_batch(arrays + attributes.to_arrow(steps), labels + attributes.labels)
 
-    size = _transitions_per_block(selection)
+    size = min(_transitions_per_block(selection), rows_per_block(attributes.row_bytes))
     options = {"compression": "zstd", "write_page_checksum": True}
     with (
         new_path(dest) as path,
@@ -140,7 +147,7 @@ def to_parquet(selection: Selection, dest: PathLike) -> None:
         for first in range(0, selection.num_steps, size):
             writer.write_batch(written := batch(first, size))
             bar.update(written.num_rows)
-    _parquet_notices(selection).log()
+    _parquet_notices(selection, attributes.keys).log()
 
 
 def _lossless_files(column: Column, cells: Array) -> Array:
@@ -151,10 +158,11 @@ def _lossless_files(column: Column, cells: Array) -> Array:
         raise DamagedValueError(f"has a damaged frame: {error}") from error
 
 
-def _parquet_notices(selection: Selection) -> Notices:
+def _parquet_notices(selection: Selection, held_attrs: list[str]) -> Notices:
     schema = selection.schema
     are_names_labels = all(kind_of(schema[name]).labels(name) != [name] for name in selection.names)
-    notices = _table_notices(selection, "Parquet", ["names"] if are_names_labels else [])
+    held_metadata = ["names"] if are_names_labels else []
+    notices = _table_notices(selection, "Parquet", held_metadata, held_attrs)
     export.note_conversions(schema, notices)
     for dtypes, change in _PARQUET_DTYPES.items():
         changed = [name for name, column in schema.items() if column.dtype in dtypes]
@@ -164,24 +172,26 @@ def _parquet_notices(selection: Selection) -> Notices:
     return notices
 
 
-def to_ray(selection: Selection) -> Any:
+def to_ray(selection: Selection, fill: Fill) -> Any:
     with needs_extra("ray"):
         import ray.data
 
+    selection = export.fill_gaps(selection, fill, has_nulls=True)
     schema = selection.schema
     selection.source.check_readable(selection.state, schema)
     size, prefix = _transitions_per_block(selection), _next_prefix(schema)
+    with_presence = selection.with_presence(schema)
 
     def read(numbers: dict[str, Any]) -> dict[str, Any]:
         steps, following = _read_transitions(selection, schema, int(numbers["id"][0]) * size, size)
         columns = dict(zip(step_table.address_labels(schema), steps[:2], strict=True))
-        for start, stored in (("", steps.columns), (prefix, following)):
+        for start, stored in (("", steps.columns), (prefix, following.columns)):
             for name, rows in stored.items():
                 with damage_in(name):
-                    columns[start + name] = kind_of(schema[name]).to_numpy(rows)
+                    columns[start + name] = kind_of(with_presence[name]).to_numpy(rows)
         return columns
 
-    notices = _table_notices(selection, "A Ray Dataset", [])
+    notices = _table_notices(selection, "A Ray Dataset", [], [])
     export.note_conversions(schema, notices, keeps_json=True)
     notices.log()
     count = -(-selection.num_steps // size)
@@ -204,20 +214,20 @@ def _transitions_per_block(selection: Selection) -> int:
 
 def _read_transitions(
     selection: Selection, schema: Schema, first: int, size: int
-) -> tuple[StepBlock, dict[str, Array]]:
+) -> tuple[StepBlock, StepBlock]:
     """A block of steps, and the values one step later of the columns that have final values."""
+    schema = selection.with_presence(schema)
     steps = read_block(selection, schema, first, size)
-    later = steps.step + 1
-    following = selection.source.read_spans(
-        selection.state, _with_finals(schema), steps.episode, later, later + 1
-    )
-    return steps, following
+    return steps, read_steps(selection, _with_finals(schema), steps.episode, steps.step + 1)
 
 
-def _table_notices(selection: Selection, format: str, held_metadata: list[str]) -> Notices:
+def _table_notices(
+    selection: Selection, format: str, held_metadata: list[str], held_attrs: list[str]
+) -> Notices:
     schema, notices = selection.schema, Notices()
     copies = [_next_prefix(schema) + name for name in _with_finals(schema)]
     notices.add_list(copies, "The final values are in each episode's last row of")
-    export.note_attributes(selection, format, notices)
+    export.note_gaps(selection, notices)
+    export.note_attributes(selection, format, notices, held_attrs)
     export.note_descriptions(selection, format, notices, held_metadata)
     return notices

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Bools
-from trajstore._columns import stills, values
+from trajstore._arrays import Array, Bools
+from trajstore._columns import sparse, stills, values
 from trajstore._columns.cells import MAX_JSON_DEPTH
 from trajstore._columns.schema import Column, is_under
-from trajstore._columns.values import StoredValues, common_length
+from trajstore._columns.validator import common_length
+from trajstore._columns.values import StoredValues
 from trajstore._convert import flat
 from trajstore._convert.reader import Leaf, SourceRecord
 from trajstore._display import format_names, keyword
@@ -114,12 +115,34 @@ def _flag_of_each_step(name: str, leaf: Leaf) -> Bools:
     return rows
 
 
+def with_gaps(name: str, rows: Any, is_present: Bools) -> Any:
+    """An optional column that has the first of `rows` at the steps that are present."""
+    count = int(is_present.sum())
+    if isinstance(rows, np.ndarray):
+        masked = np.ma.masked_array(np.zeros((len(is_present), *rows.shape[1:]), rows.dtype), True)
+        masked[is_present] = rows[:count]
+        return masked
+    if not isinstance(rows, StoredValues):
+        rows = as_column(name, values.infer(name, rows, 1, None, trusted=False), rows)
+    cells = sparse.of_present(rows.rows[:count], is_present)
+    return StoredValues(replace(rows.column, optional=True), cells)
+
+
+def with_presence(rows: Any) -> tuple[Array, Bools]:
+    """The rows as an array, with zeros or blanks for the absent ones, and which are present."""
+    if isinstance(rows, np.ma.MaskedArray):
+        return rows.data, ~flat.any_in_row(np.ma.getmaskarray(rows))
+    if isinstance(rows, StoredValues) and rows.column.optional:
+        read = sparse.values_read(rows.column, rows.rows)
+        return sparse.spread(rows.column, read, rows.present), rows.present
+    array = rows.rows if isinstance(rows, StoredValues) else np.asarray(rows)
+    return array, np.ones(len(array), bool)
+
+
 def find_resets(rows: Any, following: Any) -> Bools:
     """For each step but the last, whether its next value differs from the following row."""
-    rows, following = (
-        x.rows if isinstance(x, StoredValues) else np.asarray(x) for x in (rows, following)
-    )
-    are_texts = rows.dtype.kind == following.dtype.kind and rows.dtype.kind in "SU"
+    (rows, is_present), (following, has_next) = with_presence(rows), with_presence(following)
+    are_texts = {rows.dtype.kind, following.dtype.kind} in ({"S"}, {"U"}, {"U", "O"})
     is_reset = np.ones(max(len(rows) - 1, 0), dtype=bool)
     if rows.shape != following.shape or (rows.dtype != following.dtype and not are_texts):
         return is_reset
@@ -130,6 +153,7 @@ def find_resets(rows: Any, following: Any) -> Bools:
         if rows.dtype.kind in "fc":
             differs &= ~(np.isnan(a) & np.isnan(b))
         is_reset[start : start + size] = differs.any(axis=tuple(range(1, differs.ndim)))
+    is_reset |= is_present[1:] != has_next[:-1]
     return is_reset
 
 

@@ -1,7 +1,9 @@
 """Reads CSV files as programs and spreadsheets save them, for imports and for `set-attrs`.
 
 Arrow splits a file into cells of text. This module finds the header and decides what each column
-holds.
+holds. It accepts `,`, `;`, tab or `|` between cells, decimal commas, a byte-order mark, a title and
+empty rows. A cell such as `[0.1, 0.2]` is a vector, and a code such as `007` or a date stays text.
+A file is refused if `1,234` could be either of two numbers, or if a text lies among numbers.
 """
 
 import json
@@ -409,7 +411,7 @@ def _to_arrow(values: list[Any]) -> Any:
                     [None if _is_missing(x) else json.loads(rewrite(x)) for x in values]
                 )
     is_text = all(isinstance(value, str | None) for value in values)
-    return pa.array([value or "" for value in values] if is_text else values)
+    return pa.array([x or None for x in values], pa.string()) if is_text else pa.array(values)
 
 
 def _is_missing(cell: str | None) -> bool:

@@ -12,6 +12,8 @@ import pyarrow as pa
 
 from trajstore._columns.cells import column_names, is_a
 from trajstore._convert import arrow_tables, dreamer, hdf5
+from trajstore._convert.bags import recordings
+from trajstore._convert.bags.bag_reader import Bags
 from trajstore._convert.demonstrations import Aloha, Robomimic
 from trajstore._convert.lerobot.importer import LeRobot
 from trajstore._convert.minari import Minari
@@ -42,6 +44,7 @@ FORMATS: dict[str, type[Reader]] = {
     "npz-dreamer": dreamer.AlwaysLate,
     "npz-plain": FileAnEpisode,
     "memmap": Memmap,
+    "bag": Bags,
 }
 
 _MARKERS = {
@@ -116,7 +119,7 @@ def format_of(reader: Reader) -> str:
 
 def _check_options(reader_class: type[Reader], choices: Choices, source: str) -> None:
     """Raise if the user gave an option that the format does not use."""
-    for name in ("split", "ends", "episode_by"):
+    for name in ("split", "ends", "episode_by", "clock"):
         if getattr(choices, name) is not None and name not in reader_class.options:
             raise ArgumentError(f"{keyword(name)} means nothing in {source}")
 
@@ -159,6 +162,8 @@ def _locate_openx(source: str, options: Mapping[str, Any] | None) -> Location:
 
 def _find_dataset(start: Location, format: str | None) -> tuple[Location, str]:
     """The location and format of the dataset at `start`, or of the only one under it."""
+    if format == "bag":
+        return start, format
     level, found = [start], list[tuple[Location, str]]()
     for _ in range(_MAX_DESCENT):
         known = {location: _recognise(location, format) for location in level}
@@ -176,8 +181,12 @@ def _find_dataset(start: Location, format: str | None) -> tuple[Location, str]:
         ]
         if len(found) > 1 or not 0 < len(level) <= (_MAX_FOLDERS if start.is_local else 8):
             break
+    if not found and format is None and any(files_in(x, *recordings.SUFFIXES) for x in level[:8]):
+        return start, "bag"  # It has too many folders to be searched, as one for each recording.
     if len(found) > 1:  # A folder of logs or scores often lies beside a dataset.
         found = [pair for pair in found if not _has_only_text(pair[0])] or found
+    if found and all(kind == "bag" for _, kind in found):  # Each recording is an episode.
+        return start, "bag"
     if len(found) > 1:
         raise _several_error(start, [location for location, _ in found])
     if found:
@@ -265,6 +274,8 @@ def _recognise(location: Location, format: str | None) -> tuple[Location, str] |
         return files[0] if len(files) == 1 else location, found
     if files_in(location, ".npz"):
         return location, "npz"
+    if format is None and files_in(location, *recordings.SUFFIXES):
+        return location, "bag"
     # A table or a checkpoint may well lie beside the folder of a dataset.
     files = file_kinds.data_files(location)
     is_alone = files and not any(map(partial(_recognise, format=format), _subfolders(location)[:8]))

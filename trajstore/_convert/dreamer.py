@@ -13,6 +13,7 @@ from trajstore._arrays import Array
 from trajstore._convert import flat
 from trajstore._convert.numpy_files import NpzFile
 from trajstore._convert.reader import Choices, Leaf, OpenFiles, Reader, SourceRecord, files_in
+from trajstore._display import format_count
 from trajstore._storage.location import Location
 from trajstore.errors import MissingFileError
 
@@ -45,7 +46,7 @@ class Dreamer(Reader):
         self._episodes = [x for x in found if len(x) > 1 or x[0].stop != x[0].start + 1]
         self.count = len(self._episodes)
         if lone := len(found) - self.count:
-            self.left_out[f"{lone:,} episodes"] = "they have an observation, but no step"
+            self.left_out[format_count(lone, "episode")] = "they have an observation, but no step"
         moved = "Rewards" if self._are_chunks and not self.shifts_chunks else "Actions and rewards"
         self.decisions.append(
             f"{moved} move back a row, since Dreamer and DrQ log them a row late."

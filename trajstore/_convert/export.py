@@ -19,7 +19,8 @@ from trajstore._columns.schema import Column, Schema
 from trajstore._display import format_names, python_or_shell
 from trajstore._format.attributes import parse_attrs
 from trajstore._format.metadata import without_plan
-from trajstore._read.selection import Selection, read_blocks, rows_per_block
+from trajstore._read.gaps import Fill, Gaps, Spans, rules_by_column
+from trajstore._read.selection import Selection, read_blocks, read_steps, rows_per_block
 from trajstore._storage.location import Location, PathLike
 from trajstore._system import IS_WINDOWS
 from trajstore.errors import ArgumentError, StoreExistsError, UnsupportedError, storage_errors
@@ -107,6 +108,37 @@ def check_exportable(
     return selection
 
 
+def fill_gaps(
+    selection: Selection, fill: Fill, *, has_finals: bool = True, has_nulls: bool = False
+) -> Selection:
+    """The selection with a value at every step. Raises at a gap that `fill` does not cover.
+
+    Args:
+        has_finals: Whether the format takes final values, which then must be there too.
+        has_nulls: Whether the format marks absent values. Columns without a rule then keep theirs.
+    """
+    source, state, episodes = selection.source, selection.state, selection.episodes
+    rules, filled = rules_by_column(fill, selection.schema), {}
+    for name in selection.schema:
+        column = state.schema[name]
+        if column.optional and (name in rules or not has_nulls):
+            stops = episodes.stop + (has_finals and column.final)
+            spans = Spans(episodes.id, episodes.start, stops)
+            filled[name] = Gaps.find(source, state, name, spans, rules.get(name, []))
+    return replace(selection, filled=filled)
+
+
+def note_gaps(selection: Selection, notices: Notices) -> None:
+    """Name the columns that were filled, and the signals."""
+    counts = [f"{name!r} ({x.num_steps:,})" for name, x in selection.filled.items() if x.num_steps]
+    if counts:
+        notices.add(f"Absent values were filled, and nothing marks them: {', '.join(counts)}.")
+    signals = [name for name in selection.schema if selection.state.schema[name].clock]
+    notices.add_list(
+        signals, "These signals give one value a step, without the samples between steps"
+    )
+
+
 def is_plain(column: Column) -> bool:
     """Whether a column holds real numbers of one shape, or can be written as text."""
     if column._is_array:
@@ -141,12 +173,15 @@ def note_descriptions(
     notices.add_list(lost, f"{format} has no place for the metadata")
 
 
-def note_attributes(selection: Selection, format: str, notices: Notices) -> None:
-    """Name the episodes' attributes, for a format that has no place for them."""
+def note_attributes(
+    selection: Selection, format: str, notices: Notices, held: Collection[str] = ()
+) -> None:
+    """Name the episodes' attributes but those `held`, for a format that has no place for them."""
     keys: dict[str, None] = {}
     for position in range(selection.num_episodes):
         keys |= dict.fromkeys(episode_attrs(selection, position))
-    notices.add_list(keys, f"{format} has no place for the attributes, which episodes() gives")
+    lost = [key for key in keys if key not in held]
+    notices.add_list(lost, f"{format} has no place for the attributes, which episodes() gives")
 
 
 class RateConflict(NamedTuple):
@@ -220,4 +255,4 @@ def episode_attrs(selection: Selection, position: int) -> dict[str, Any]:
 def read_finals(selection: Selection, schema: Schema, positions: Any) -> dict[str, Array]:
     """The final values of the episodes at some positions in the selection."""
     ids, stops = selection.episodes.id[positions], selection.episodes.stop[positions]
-    return selection.source.read_spans(selection.state, schema, ids, stops, stops + 1)
+    return read_steps(selection, schema, ids, stops).columns

@@ -10,7 +10,8 @@ from trajstore._columns.cells import raw_bytes
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema
-from trajstore._columns.values import StoredValues, Validator
+from trajstore._columns.validator import Validator
+from trajstore._columns.values import StoredValues
 from trajstore.episode import Episode
 from trajstore.errors import SchemaError
 
@@ -25,8 +26,10 @@ def schema_of(episode: Episode, encodings: Encodings) -> dict[str, Column]:
         if isinstance(rows, StoredValues) and kind_of(rows.column).has_files:
             column = rows.column
         else:
+            rows = rows.data if isinstance(rows, np.ma.MaskedArray) else rows
             column = values.infer(name, rows, 1, encodings.declared_kind(name), trusted=False)
-        schema[name] = replace(column, final=name in episode._finals)
+        is_optional = column.optional or encodings.is_optional(name)
+        schema[name] = replace(column, final=name in episode._finals, optional=is_optional)
     return schema
 
 
@@ -36,9 +39,10 @@ def conform(episode: Episode, schema: Schema, encodings: Encodings) -> Episode:
     A store takes its types from its first episode, which may have integers where most have floats.
     """
     own = schema_of(episode, encodings)
-    if own == schema:
+    expected = {name: x for name, x in schema.items() if name in own or not x.optional}
+    expected |= {name: x for name, x in own.items() if x.optional and name not in schema}
+    if own == expected:
         return episode
-    expected = dict(schema)
     for name in own.keys() & schema.keys():
         if kind_of(own[name]).has_files or kind_of(schema[name]).has_files:
             # Frames are compared by their size, since converting them would decode them.

@@ -1,4 +1,4 @@
-"""Tools for sources whose arrays hold all episodes end to end."""
+"""For arrays that hold all episodes end to end: reading in blocks, and finding the stops."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any
 
-from trajstore._display import format_names, truncate
+from trajstore._display import format_count, format_names, truncate
 
 _SHOWN_ROWS = 24
 _SHOWN_ITEMS = 8
@@ -40,16 +40,23 @@ class ImportPlan:
     """Each array, file or episode that is not taken, and why."""
     decisions: list[str]
     """A sentence on each thing that is done to the rows, with its evidence."""
+    topics: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For bags, by topic: its `type`; how many `messages` and `recordings` have it; its `clock`,
+    "header" or "log"; its `rate` in Hz; its number of `gaps`; and in seconds its `longest_gap`, the
+    `greatest_age` of its latest sample at a step, and the `max_age` past which it is absent.
+    A gap is an interval of over 1.5 periods. A `frame_id` that never changes is here, and is no
+    column."""
 
     def __repr__(self) -> str:
         """The plan in a few lines. Control characters in the source's names are escaped."""
         lengths = [f"{length:,}" for length in self.lengths]
         lengths += ["..."] * (self.episodes > len(lengths))
-        count = "1 episode" if self.episodes == 1 else f"{self.episodes:,} episodes"
+        count = format_count(self.episodes, "episode")
         sentences = [f"Lengths: {', '.join(lengths)}", f"They end {self.ends}."]
         if self.attributes:
             sentences.append(f"Attributes: {format_names(self.attributes, _SHOWN_ITEMS)}")
         lines = [f"{truncate(self.source, 1000)} ({self.format}): {count}", *self._table()]
+        lines += self._topic_table()
         lines += [truncate(text, _SHOWN_SENTENCE) for text in sentences]
         return "\n".join(lines + findings(self.decisions, self.left_out))
 
@@ -66,10 +73,26 @@ class ImportPlan:
                 more = ("...", f"{len(run) - 1:,} more", run[0][2])
                 rows += [run[0], more] if len(run) > _SHOWN_ITEMS else run
         cells = [("in the source", "in the store", "holds"), *rows[:_SHOWN_ROWS]]
-        shown = [[truncate(cell, _SHOWN_NAME) for cell in row] for row in cells]
-        left, middle = (max(len(row[at]) for row in shown) for at in (0, 1))
-        lines = [f"  {a:{left}}  {b:{middle}}  {c}" for a, b, c in shown]
-        return lines + [f"  and more, {len(self.columns):,} in all"] * (len(rows) > _SHOWN_ROWS)
+        more_lines = [f"  and more, {len(self.columns):,} in all"] * (len(rows) > _SHOWN_ROWS)
+        return _aligned(cells) + more_lines
+
+    def _topic_table(self) -> list[str]:
+        if not self.topics:
+            return []
+        cells = [("topic", "messages", "rate", "gaps", "clock", "greatest age", "absent after")]
+        cells += [
+            (
+                name,
+                f"{x['messages']:,}",
+                "" if x["rate"] is None else f"{x['rate']:,.1f} Hz",
+                f"{x['gaps']:,}" + f", up to {x['longest_gap']:,.3f} s" * bool(x["gaps"]),
+                x["clock"],
+                f"{x['greatest_age']:,.3f} s",
+                "never" if x["max_age"] is None else f"{x['max_age']:g} s",
+            )
+            for name, x in self.topics.items()
+        ]
+        return ["", *_aligned(cells), ""]
 
     def _for_metadata(self) -> dict[str, Any]:
         """The plan as a store keeps it: small, and without the folders above the source."""
@@ -90,6 +113,13 @@ class ImportPlan:
 
         kept: dict[str, Any] = shorten(asdict(self))
         return kept
+
+
+def _aligned(cells: Iterable[tuple[str, ...]]) -> list[str]:
+    """The lines of a table."""
+    shown = [[truncate(cell, _SHOWN_NAME) for cell in row] for row in cells]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
 
 
 def findings(decisions: list[str], left_out: Mapping[str, str]) -> list[str]:

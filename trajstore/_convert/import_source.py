@@ -1,10 +1,12 @@
 """Applies an import's options to a reader: which episodes and columns, under which names."""
 
 import logging
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,9 @@ from trajstore._columns import images
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema, check_names, expand, is_under
-from trajstore._columns.values import StoredValues
+from trajstore._columns.signals import CLOCK_COLUMN
+from trajstore._columns.validator import Validator
+from trajstore._columns.values import StoredValues, some_samples
 from trajstore._convert import convention, fitting, task_column
 from trajstore._convert.detect import format_of, reader_for
 from trajstore._convert.next_values import NextValues
@@ -23,7 +27,9 @@ from trajstore._convert.reader import (
     EmptyEpisodeError,
     Leaf,
     OpenFiles,
+    ReadParts,
     SourceRecord,
+    WantedColumn,
     read_errors,
 )
 from trajstore._convert.source_stamp import SourceStamp
@@ -45,6 +51,9 @@ from trajstore.errors import (
 
 _MISSING = ("error", "skip", "fill")
 _NAMED_SKIPS = 3
+_MAX_RATE = 10**9
+PART_BYTES = 32 << 20
+"""An episode that is read in parts passes to the job in parts of about this size."""
 
 logger = logging.getLogger("trajstore")
 
@@ -84,6 +93,8 @@ class ImportSource:
         exclude: str | Iterable[str],
         episode_by: str | int | None,
         rename: Mapping[str, str] | None,
+        clock: str | float | None,
+        optional: str | Iterable[str] | None,
         encodings: Encodings | None = None,
     ) -> None:
         if missing not in _MISSING:
@@ -101,6 +112,9 @@ class ImportSource:
             _parse_ends(ends),
             episode_by,
             _parse_rename(rename),
+            _parse_clock(clock),
+            Encodings.parse(None, optional).optional,
+            most,
             fills=missing == "fill",
             skips=self.skips,
             columns=tuple(self._columns or ()),
@@ -109,11 +123,13 @@ class ImportSource:
         self.reader = reader_for(source, format, choices, storage_options)
         if not self.reader.count:
             raise ArgumentError(f"{self.reader.location} has no episodes")
+        self.encodings = replace(encodings or Encodings.parse(None), optional=choices.optional)
+        """The store's encodings. Frames are encoded as they are decoded, to bound the memory."""
+        if self.reader.has_topics:
+            self._take_topics_as_paths()
         self.count = self._count_episodes(most)
         self.format = format or format_of(self.reader)
         self._is_stored = encodings is not None
-        self.encodings = encodings or Encodings.parse(None)
-        """Those of an import, so that frames are encoded as they are decoded, in bounded memory."""
         for name, is_depth in self.reader.videos.items():
             stored = self.final_name(name)
             if is_depth and self.wants(name) and encodings and not encodings.path_of(stored):
@@ -125,6 +141,16 @@ class ImportSource:
         self._stamp = SourceStamp(self.reader)
         self._has_task_attribute: bool | None = None
 
+    def _take_topics_as_paths(self) -> None:
+        """A topic's name has a leading slash, and a column's has none. Signals are all optional."""
+        chosen = self.reader.choices
+        self._columns = [CLOCK_COLUMN, *chosen.columns] if chosen.columns else None
+        self._excluded = list(chosen.exclude)
+        if CLOCK_COLUMN in (*chosen.exclude, *chosen.rename):
+            raise ArgumentError(f"signals follow the column {CLOCK_COLUMN!r}, so it must stay")
+        codecs = {path.lstrip("/"): config for path, config in self.encodings.codecs.items()}
+        self.encodings = replace(self.encodings, codecs=codecs, optional=())
+
     def identity(self, done: int) -> Any:
         """What must be the same for an import to resume after `done` episodes."""
         reader, choices = self.reader, self.reader.choices
@@ -132,7 +158,7 @@ class ImportSource:
         source += [repr(reader.file(done - 1))] if 0 < done <= reader.count else []
         source += [self._stamp.after(min(done, reader.count))] if reader.has_files else []
         selection = [choices.split, self._columns, self._excluded, choices.rename]
-        return [*source, *selection, choices.ends, choices.episode_by]
+        return [*source, *selection, choices.ends, choices.episode_by, reader.layout()]
 
     def wants(self, name: str) -> bool:
         """Whether the import takes the column that the reader calls `name`."""
@@ -159,6 +185,8 @@ class ImportSource:
     def _count_episodes(self, most: int | None) -> int:
         """How many of the source's episodes to visit. Missing files are reported up front."""
         reader, limit = self.reader, min(most or self.reader.count, self.reader.count)
+        if reader.has_topics:  # It has looked at the files of the episodes that are asked for.
+            return reader.count_read
         if not reader.has_files or not (reader.location.is_local or (self.skips and most)):
             return limit
         exists, whole, gaps = cache(Location.exists), 0, []
@@ -188,8 +216,12 @@ class ImportSource:
         """An error about an episode, with the options that get past it."""
         if not isinstance(error, SchemaError):
             return type(error)(f"episode {number}: {error}. {_skip_advice()}")
+        if self.reader.has_topics:
+            skip = keyword("missing", "skip")
+            return SchemaError(f"{self._label(number)}: {error}. {skip} leaves it out")
         return SchemaError(
-            f"{self._label(number)}: {error}. {keyword('exclude')} can leave a column out, and "
+            f"{self._label(number)}: {error}. {keyword('optional')} names the columns that some "
+            f"episodes lack. {keyword('exclude')} can leave a column out, and "
             f"{keyword('missing', 'skip')} the episodes that do not fit the others"
         )
 
@@ -198,7 +230,7 @@ class ImportSource:
         skipped, empty = list[int](), list[int]()
         with closing(OpenFiles()) as files:
             for number in numbers:
-                episodes = []
+                episodes: Iterable[Episode] = []
                 try:
                     episodes = self._episodes(number, files)
                 except EmptyEpisodeError as error:
@@ -211,14 +243,16 @@ class ImportSource:
                     skipped.append(number)
                     if len(skipped) <= _NAMED_SKIPS:
                         logger.warning("Skipping episode %d: %s", number, error)
-                yield Item(self._label(number), episodes)
+                yield Item(self._label(number), episodes, is_in_parts=self.reader.has_topics)
         if len(skipped) > _NAMED_SKIPS:
             message = "Skipped %d episodes of %s in all: %s."
             logger.warning(message, len(skipped), self.reader.location, format_names(skipped, 1000))
 
-    def _episodes(self, number: int, files: OpenFiles) -> list[Episode]:
+    def _episodes(self, number: int, files: OpenFiles) -> Iterable[Episode]:
         with read_errors(file := self.reader.file(number)):
             record, _ = self._record(number, files)
+            if record.parts:
+                return self._parts(record, record.parts)
             loaded, following = self._load(record, lambda name, x: self._to_store(name, x, file))
             for rows in following.values():
                 self._check_frames(rows[-1:], file)
@@ -226,6 +260,20 @@ class ImportSource:
         if self.schema is None:
             return episodes
         return [fitting.conform(episode, self.schema, self.encodings) for episode in episodes]
+
+    def _parts(self, record: SourceRecord, read: ReadParts) -> Iterator[Episode]:
+        """One episode in consecutive parts. A stream gets it whole."""
+        first_rows = {name: leaf.load()[:1] for name, leaf in record.leaves.items()}
+        validator = Validator({}, self.encodings, trusted=False)
+        schema, _, _ = validator.validate(first_rows, {}, (1, 0), "final")
+        wanted = {}
+        for name, leaf in record.leaves.items():
+            needs_codec = self._is_stored and self.encodings.path_of(name) is None
+            wanted[name] = WantedColumn(leaf.key, schema[name], needs_codec)
+        attrs = convention.to_json(record.attrs)
+        for columns in read(wanted, PART_BYTES if self._is_stored else math.inf):
+            yield Episode(columns, attrs=attrs, complete=record.complete)
+            del columns
 
     def preview(self, number: int, files: OpenFiles) -> Preview:
         """Read an episode for the plan."""
@@ -275,7 +323,7 @@ class ImportSource:
             with _advise_leaving_out(name):
                 loaded[name] = convert(name, leaf.load())
                 if leaf.load_next and is_apart:
-                    loaded[f"next/{name}"] = convert(name, leaf.load_next())
+                    loaded[f"next/{name}"] = convert(name, (leaf.load_apart or leaf.load_next)())
                 elif leaf.load_next and name not in self.next_values.without_final:
                     following[name] = leaf.load_next()
         return loaded, following
@@ -307,7 +355,7 @@ class ImportSource:
     def _check_frames(self, rows: Any, file: Location) -> None:
         if self._checks_frames and type(rows) is StoredValues and kind_of(rows.column).has_files:
             with read_errors(file):
-                check_frames(rows)
+                check_frames(some_samples("", rows, 1, False))
 
     def _frames(self, name: str, clip: Clip) -> Any:
         """A clip in the user's encoding; by default as its own packets, if they can be copied."""
@@ -341,6 +389,7 @@ class ImportSource:
         first = convention.apply_renames(record.leaves, early, None)
         standard = convention.standard_names(first.values())
         late = {path: new for path, new in asked.items() if path not in early}
+        late = {x: new for x, new in late.items() if not self._is_absent(standard.values(), x, new)}
         last = convention.apply_renames(standard.values(), late, self.reader.location)
         names = {name: last[standard[first[name]]] for name in record.leaves}
         known = {name: (name, names[name], record.origins.get(name, name)) for name in names}
@@ -350,6 +399,8 @@ class ImportSource:
             if leaf.load_next
         }
         for path in self._excluded:
+            if self._is_absent(names.values(), path):
+                continue
             others = [*record.left_out, *self.reader.left_out, TASK, "terminated"]
             if not any(_is_among(x, [path]) for x in [*known.values(), *twins.values(), others]):
                 raise ArgumentError(
@@ -366,16 +417,18 @@ class ImportSource:
                 leaves[names[name]] = replace(leaf, load_next=None)
             else:
                 leaves[names[name]] = leaf
-        if self.wants("terminated") and (terminated := convention.terminal_flag(leaves)):
+        has_flags = not record.parts and self.wants("terminated")
+        if has_flags and (terminated := convention.terminal_flag(leaves)):
             leaves["terminated"] = terminated
             origins["terminated"] = f"{origins['done']} and not {origins['truncated']}"
-        if self._lacks_task(names.values()):
+        if not record.parts and self._lacks_task(names.values()):
             if found := task_column.from_columns(leaves):
                 origins[TASK], leaves[TASK] = origins[found[0]], found[1]
             elif task := self._task_attribute(number, record):
                 origins[TASK], leaves[TASK] = "an attribute", task
         if self._columns:
-            chosen = dict.fromkeys(expand([_as_path(x, leaves) for x in self._columns], leaves))
+            paths = [_as_path(x, leaves) for x in self._columns if not self._is_absent(leaves, x)]
+            chosen = dict.fromkeys(expand(paths, leaves))
             left_out |= {origins[name]: "not asked for" for name in leaves if name not in chosen}
             leaves = {name: leaves[name] for name in chosen}
         check_names(leaves)
@@ -383,6 +436,10 @@ class ImportSource:
         if TASK in leaves:
             attrs = task_column.without_task(attrs, leaves[TASK])
         return replace(record, leaves=leaves, attrs=attrs, origins=origins), left_out
+
+    def _is_absent(self, names: Collection[str], path: str, renamed: str | None = None) -> bool:
+        """Whether an episode with those `names` lacks a `path` that it may lack."""
+        return self.encodings.may_gain_under(renamed or path) and not _is_among(names, [path])
 
     def _unpair_renamed(self, leaves: dict[str, Leaf]) -> dict[str, Leaf]:
         """`leaves`, in which next values that the user has renamed are columns of their own."""
@@ -440,6 +497,14 @@ def _parse_ends(ends: Any) -> tuple[str | int, ...] | None:
         return ()
     each = [ends] if isinstance(ends, str | int | np.integer) else list(ends)
     return tuple(end if isinstance(end, str) else integer("ends", end, least=1) for end in each)
+
+
+def _parse_clock(clock: Any) -> str | float | None:
+    if clock is None or (isinstance(clock, str) and clock.strip("/")):
+        return clock
+    if not isinstance(clock, Real) or isinstance(clock, bool) or not 0 < float(clock) <= _MAX_RATE:
+        raise ArgumentError(f"{keyword('clock')} takes a topic, or a rate in Hz; not {clock!r}")
+    return int(float(clock)) if float(clock).is_integer() else float(clock)
 
 
 def _parse_rename(rename: Any) -> dict[str, str]:

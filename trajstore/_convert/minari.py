@@ -34,6 +34,7 @@ from trajstore._convert.reader import (
 from trajstore._display import format_names, progress_bar
 from trajstore._format.metadata import without_plan
 from trajstore._read import step_table
+from trajstore._read.gaps import Fill
 from trajstore._read.selection import Selection, rows_per_block
 from trajstore._storage.location import Location, PathLike
 from trajstore.errors import CorruptionError, MissingFileError, SchemaError, UnsupportedError
@@ -344,10 +345,12 @@ def _fits(space: Space, tree: Any) -> bool:
     return False
 
 
-def to_minari(selection: Selection, dest: PathLike) -> None:
+def to_minari(selection: Selection, dest: PathLike, fill: Fill) -> None:
     selection = export.check_exportable(selection, "Minari", export.is_plain)
+    _check_transitions(selection.schema)
+    selection = export.fill_gaps(selection, fill)
     schema, notices = selection.schema, export.Notices()
-    _check_transitions(schema)
+    export.note_gaps(selection, notices)
     spaces = Spaces(schema, selection.state.settings.metadata)
     size = rows_per_block(step_table.row_bytes(selection, schema))
     with new_path(dest) as path, progress_bar(dest, selection.num_steps, "steps") as bar:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._columns.values import StoredValues
-from trajstore._convert.convention import find_resets
+from trajstore._convert.convention import find_resets, with_presence
 from trajstore._convert.reader import Leaf
 from trajstore._display import format_names, keyword, python_or_shell
 from trajstore.errors import ArgumentError
@@ -108,6 +108,8 @@ class NextValues:
 
 def _is_absent(name: str, row: Any) -> bool:
     """Whether one row is null, or has only NaN, which is how a null among numbers is read."""
+    if not with_presence(row)[1].all():
+        return True
     if isinstance(row, StoredValues):
         return row.column.kind == "json" and row.load(name) == [None]
     if isinstance(row, np.ndarray):

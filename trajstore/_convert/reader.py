@@ -8,10 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
+from trajstore._columns.schema import Column
 from trajstore._display import format_names
 from trajstore._storage.location import Location
 from trajstore._system import Lock
@@ -45,13 +46,17 @@ class Choices:
     ends: tuple[str | int, ...] | None = None
     episode_by: str | int | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
+    clock: str | float | None = None
+    optional: tuple[str, ...] = ()
+    max_episodes: int | None = None
+    """The import applies it. A reader that scans its files up front may stop after so many."""
     fills: bool = False
     """Whether a chunk that was never written may be read as the array's fill value."""
     skips: bool = False
     """Whether episodes that are missing or damaged are left out."""
     columns: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    """The import applies these two. They spare a reader the checks of columns that nobody wants."""
+    """The import applies `columns` and `exclude`. A reader may skip checks of unwanted columns."""
     root: Location | None = None
     """The path that the user gave. It may be above the files of the steps, and hold cameras."""
 
@@ -65,6 +70,8 @@ class Leaf:
     """Whether `load` gives one row more than there are steps."""
     load_next: Callable[[], Any] | None = None
     """Loads the column's next values, such as `next_obs`, if the source stores those too."""
+    load_apart: Callable[[], Any] | None = None
+    """Loads the next values as a column of their own, if `load_next` may give absent ones."""
     load_final: Callable[[], Any] | None = None
     """Loads the column's final value as one row, if the source stores that apart."""
     next_name: str = ""
@@ -73,6 +80,8 @@ class Leaf:
     """Raises if a quick look, such as at a header, shows that the column cannot be taken."""
     row_shape: tuple[int, ...] | None = None
     """The shape of one row, if the source tells it without `load`."""
+    key: str = ""
+    """In a record that has `parts`, the reader's name for the column."""
 
 
 @dataclass
@@ -86,6 +95,23 @@ class SourceRecord:
     """The source's own names for the leaves that the reader has renamed."""
     left_out: Collection[str] = ()
     """The source's columns that the reader has dropped. `exclude` may still name them."""
+    parts: "ReadParts | None" = None
+    """Reads an episode that may be too large for the memory. Its leaves then load no values."""
+
+
+class WantedColumn(NamedTuple):
+    """What an import asks of a column that is read in parts."""
+
+    key: str
+    """The `Leaf.key`."""
+    column: Column
+    """Its type in the store."""
+    needs_codec: bool
+    """Whether it will be stored with no encoding of the user's, so that the reader may choose."""
+
+
+ReadParts = Callable[[Mapping[str, WantedColumn], float], Iterator[dict[str, Any]]]
+"""Gives the columns, by their names in the store, in parts of about so many bytes."""
 
 
 class EmptyEpisodeError(CorruptionError):
@@ -119,13 +145,15 @@ class Reader(ABC):
     """Lists and reads the episodes of a source. It holds nothing open, so it can be pickled."""
 
     options: ClassVar[Collection[str]] = ()
-    """Which of `split`, `ends` and `episode_by` mean something in this format."""
+    """Which of `split`, `ends`, `episode_by` and `clock` mean something in this format."""
     renames_itself: ClassVar[bool] = False
     """Whether the reader applies `rename` itself."""
     has_files: ClassVar[bool] = True
     """False for a source that is in memory."""
     has_checksums: ClassVar[bool] = False
     """Whether checksums always cover the source's pictures, so that they need not be decoded."""
+    has_topics: ClassVar[bool] = False
+    """Whether columns come from topics, which users may name with a leading slash."""
     has_odd_episodes = False
     """Whether each episode has its own columns or files, so that an import checks all first."""
 
@@ -141,10 +169,12 @@ class Reader(ABC):
     """For the plan: a sentence on each thing that is done to the rows, with its evidence."""
     left_out: dict[str, str]
     """For the plan: each array, file or run of episodes that is not taken, and why."""
+    topics: dict[str, dict[str, Any]]
+    """For the plan: see `ImportPlan.topics`."""
 
     def __init__(self, location: Location, choices: Choices) -> None:
         self.location, self.choices = location, choices
-        self.videos, self.decisions, self.left_out = {}, [], {}
+        self.videos, self.decisions, self.left_out, self.topics = {}, [], {}, {}
 
     @abstractmethod
     def record(self, number: int, files: OpenFiles) -> SourceRecord: ...
@@ -164,6 +194,15 @@ class Reader(ABC):
     def shared_files(self) -> list[Location]:
         """The files or folders that bear on every episode, such as the dataset's description."""
         return []
+
+    @property
+    def count_read(self) -> int:
+        """How many of the episodes can be asked for, given `Choices.max_episodes`."""
+        return self.count
+
+    def layout(self) -> Any:
+        """What all the episodes decided together, as JSON. A resumed import must keep it."""
+        return None
 
     def parts(self) -> Sequence[int]:
         """The first episode of each shard. A shard's episodes are much cheaper to read in order."""

@@ -12,6 +12,7 @@ from trajstore._convert.fitting import weight
 from trajstore._convert.import_plan import findings
 from trajstore._convert.import_source import ImportSource
 from trajstore._convert.survey import make_plan
+from trajstore._display import format_count
 from trajstore._storage.location import PathLike
 from trajstore.episode import Episode
 
@@ -34,7 +35,8 @@ class Stream:
         self._epoch = 0
 
     def __repr__(self) -> str:
-        return f"<Stream {str(self._source.reader.location)!r}: {self._source.count:,} episodes>"
+        count = format_count(self._source.count, "episode")
+        return f"<Stream {str(self._source.reader.location)!r}: {count}>"
 
     def __iter__(self) -> Iterator[Episode]:
         epoch, self._epoch = self._epoch, self._epoch + 1
@@ -77,14 +79,21 @@ def stream(
     exclude: str | Iterable[str] = (),
     episode_by: str | int | None = None,
     rename: Mapping[str, str] | None = None,
+    clock: str | float | None = None,
+    optional: str | Iterable[str] | None = None,
 ) -> Stream:
     """The episodes that `import_dataset` would store, one at a time, with nothing saved.
+
+    Each loop over the stream reads the source anew. If the source has next values such as
+    `next_obs`, they are all compared with their columns before the first episode comes. Frames are
+    decoded when they are read; with `missing="skip"` they are also checked beforehand.
 
     Args:
         source, format, split, columns, exclude, rename: As for `import_dataset`.
         max_episodes, missing, ends, episode_by, storage_options: As for `import_dataset`.
-        shuffle: Take them in a random order. Where a format is read shard by shard, the shards
-            are shuffled, and then the episodes within a buffer of 256 MiB.
+        clock, optional: As for `import_dataset`.
+        shuffle: Give each loop another random order. Sharded formats, such as RLDS and LeRobot v3,
+            are shuffled by shard, and then within a buffer of 256 MiB.
         seed: For `shuffle`.
     """
     dataset = ImportSource(
@@ -99,6 +108,8 @@ def stream(
         exclude=exclude,
         episode_by=episode_by,
         rename=rename,
+        clock=clock,
+        optional=optional,
     )
     if dataset.skips:
         make_plan(dataset, is_stream=True)  # It finds the columns that episodes must fit.

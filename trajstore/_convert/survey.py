@@ -8,6 +8,7 @@ from trajstore._convert import fitting
 from trajstore._convert.import_plan import ImportPlan
 from trajstore._convert.import_source import ImportSource, Preview
 from trajstore._convert.reader import EmptyEpisodeError, OpenFiles
+from trajstore._display import format_count
 from trajstore.errors import ArgumentError, CorruptionError, MissingFileError, SchemaError
 
 _FIRST_EPISODES = 5
@@ -23,7 +24,7 @@ class _Variant(NamedTuple):
     schema: dict[str, Column]
     numbers: list[int]
     description: Preview
-    """That of the first of them, without its rows."""
+    """The preview of the first of these episodes, without its rows."""
     attributes: list[str]
 
 
@@ -35,12 +36,14 @@ def make_plan(source: ImportSource, *, is_stream: bool = False) -> ImportPlan:
     """
     survey = _Survey(source)
     reads_all = source.skips and source.reader.location.is_local and not is_stream
+    reads_all |= source.reader.has_topics  # Such a reader has read all its files already.
     with closing(OpenFiles()) as files:
         for number in range(source.count):
             survey.add(number, files)
             if not reads_all and survey.has_seen_enough:
                 break
-        if source.reader.has_odd_episodes and source.reader.location.is_local and not is_stream:
+        may_be_odd = source.reader.has_odd_episodes or source.encodings.optional
+        if may_be_odd and source.reader.location.is_local and not is_stream:
             survey.add_odd_ones(range(number + 1, source.count), files)
         chosen = survey.choose(files)
     if source.skips:
@@ -100,6 +103,7 @@ class _Survey:
             )
         if len(variants) == 1:
             return variants[0]
+        variants = _with_all_optional(variants)
         by_size = sorted(variants, key=lambda variant: -len(variant.numbers))
         candidates = by_size[:_MAX_VARIANTS] if source.skips else variants[:1]
         misfits: list[dict[int, str]] = [{} for _ in candidates]
@@ -133,7 +137,8 @@ class _Survey:
         left_out = reader.left_out | description.left_out
         left_out |= {f"episode {number}": why for number, why in sorted(self._left_out.items())}
         if source.count < reader.count:
-            left_out[f"the last {reader.count - source.count:,} episodes"] = "not asked for"
+            rest = format_count(reader.count - source.count, "episode")
+            left_out[f"the last {rest}"] = "not asked for"
         decisions = [*reader.decisions, *(next_values.decisions if next_values else ())]
         source.told.update(description.notices)
         return ImportPlan(
@@ -146,4 +151,21 @@ class _Survey:
             attributes=chosen.attributes,
             left_out=left_out,
             decisions=[*decisions, *description.notices],
+            topics=reader.topics,
         )
+
+
+def _with_all_optional(variants: list[_Variant]) -> list[_Variant]:
+    """Each variant, with the optional columns of the others too. The most usual type counts."""
+    columns, origins = dict[str, Column](), dict[str, str]()
+    for variant in sorted(variants, key=lambda variant: -len(variant.numbers)):
+        for name, column in variant.schema.items():
+            if column.optional and name not in columns:
+                columns[name], origins[name] = column, variant.description.origins.get(name, name)
+    return [
+        x._replace(
+            schema=x.schema | {name: columns[name] for name in columns if name not in x.schema},
+            description=x.description._replace(origins={**origins, **x.description.origins}),
+        )
+        for x in variants
+    ]

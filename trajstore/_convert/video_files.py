@@ -47,6 +47,7 @@ class VideoFile:
                 self._stream = stream = self._container.streams.video[0]
                 if stream.codec_context is None or not stream.time_base:
                     raise ValueError("its video has no known codec, or no unit of time")
+                # Frames are turned as players and torchcodec turn them, so an export needs no flag.
                 # LeRobot reads depth with PyAV alone, which ignores the rotation flag.
                 self._turns = 0 if is_depth else _quarter_turns(location)
                 self._index = index = PacketIndex(stream, self._packets())
@@ -283,7 +284,7 @@ class PacketIndex:
         if not self._allows_reordering or self.stream.codec != "h264":
             return self._allows_reordering
         units = _unit_heads(self.stream.setup, packet)
-        return any(unit[0] & 31 == _SLICE and _slice_type(unit) in _B_SLICES for unit in units)
+        return any(map(is_b_slice, units))
 
 
 def _unit_heads(setup: bytes, packet: Any) -> Iterator[bytes]:
@@ -296,6 +297,11 @@ def _unit_heads(setup: bytes, packet: Any) -> Iterator[bytes]:
     while at + width < len(data):
         yield data[at + width : at + width + _HEAD_BYTES]
         at += width + int.from_bytes(data[at : at + width])
+
+
+def is_b_slice(unit: bytes) -> bool:
+    """Whether the first two bytes of an H.264 NAL unit are those of a B-frame's first slice."""
+    return bool(unit) and unit[0] & 31 == _SLICE and _slice_type(unit) in _B_SLICES
 
 
 def _slice_type(unit: bytes) -> int | None:

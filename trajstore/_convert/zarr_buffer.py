@@ -34,6 +34,7 @@ from trajstore._convert.reader import (
 )
 from trajstore._convert.video_files import Clip, VideoFile, declared_extent
 from trajstore._display import format_names, keyword, progress_bar
+from trajstore._read.gaps import Fill
 from trajstore._read.selection import Selection, read_block, rows_per_block
 from trajstore._storage.location import Location, PathLike
 from trajstore.errors import (
@@ -290,7 +291,7 @@ class _LazyFiles(dict[str, Any]):
         return cpu.Buffer.from_bytes(data)
 
 
-def to_zarr(selection: Selection, dest: PathLike) -> None:
+def to_zarr(selection: Selection, dest: PathLike, fill: Fill) -> None:
     import numcodecs
     import zarr
 
@@ -305,6 +306,7 @@ def to_zarr(selection: Selection, dest: PathLike) -> None:
         raise SchemaError(
             f"in a flat group, the columns {format_names(twice)} have no name of their own"
         )
+    selection = export.fill_gaps(selection, fill)
     compressor = numcodecs.Zstd(5, checksum=True)
     options: dict[str, Any] = {"compressors": compressor, "config": {"write_empty_chunks": True}}
     # After a failure zarr's other writes go on in the background, and would make the folder
@@ -348,6 +350,7 @@ def to_zarr(selection: Selection, dest: PathLike) -> None:
         _move_files(written, path)
     notices = export.Notices()
     export.note_conversions(schema, notices)
+    export.note_gaps(selection, notices)
     export.note_attributes(selection, "Zarr", notices)
     export.note_descriptions(selection, "Zarr", notices)
     notices.log()

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from trajstore._arrays import Array, Ints
+from trajstore._arrays import Array, Floats, Ints
 
 def use_zstd(*addresses: int) -> None:
     """Give the module the functions of libzstd, in the order of `Zstd` in `native/gather.h`."""
@@ -57,6 +57,26 @@ def take(
 
     They fill it in order, unless `out_rows` says where each goes among its `out_count` rows.
     """
+
+def latest(
+    times: Array,
+    spans: Ints,
+    origins: Array,
+    offsets: Array,
+    max_age: Array,
+    is_float: bool,
+    values: Array | None,
+    out: Array,
+    present: Array,
+    /,
+) -> None:
+    """As `Windows.copy_latest`, with `present` all False. Without `values`, `out` gets the rows."""
+
+def set_leaves(levels: list[Floats], slots: Ints, weights: Floats, /) -> None:
+    """As `SumTree.set`."""
+
+def find_leaves(levels: list[Floats], slots: Ints, fractions: Floats, /) -> None:
+    """As `SumTree.find`, into `slots`. It overwrites `fractions`."""
 
 def read_ring(
     descriptor: int,

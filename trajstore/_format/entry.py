@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from operator import itemgetter
 from typing import Any
 
@@ -13,17 +13,21 @@ import pyarrow as pa
 from trajstore._arrays import run_lengths, run_starts
 from trajstore._checksums import crc32c
 from trajstore._columns.malformed import ARROW_ERRORS, JSON_ERRORS, MalformedError, malformed_on
-from trajstore._columns.schema import TIME_DTYPES, Column, Schema, check_names
+from trajstore._columns.schema import CLOCKS, TIME_DTYPES, Column, Schema, check_names
+from trajstore._columns.signals import clock_of
 from trajstore._format.header import (
     ATTRS_FEATURE,
     COLUMNS_FEATURE,
     MAX_NUMBER,
+    OPTIONAL_FEATURE,
+    SIGNALS_FEATURE,
     TIME_FEATURE,
     TRIM_FEATURE,
     VALUES_FEATURE,
     VERSIONS_FEATURE,
     Header,
     Settings,
+    is_max_age,
 )
 from trajstore._format.manifest import Segment, file_key
 from trajstore._format.pieces import NO_PIECES, PIECE_COLUMNS
@@ -58,10 +62,13 @@ def features_of(entry: Entry) -> frozenset[str]:
     """The named additions to the format that a reader must know to read `entry` correctly."""
     header, pieces = entry.header, entry.pieces
     parts = [part for segment in entry.segments for part in segment.parts]
+    columns = (entry.schema or {}).values()
     uses = {
-        TIME_FEATURE: any(x.dtype in TIME_DTYPES for x in (entry.schema or {}).values()),
+        TIME_FEATURE: any(x.dtype in TIME_DTYPES for x in columns),
         ATTRS_FEATURE: header.attrs,
         COLUMNS_FEATURE: entry.keys or len(parts) > len(entry.segments),
+        OPTIONAL_FEATURE: any(x.optional for x in columns),
+        SIGNALS_FEATURE: any(x.clock for x in columns),
         TRIM_FEATURE: header.replaced or pieces.begins.any() or pieces.slot.min(initial=0) < 0,
         VALUES_FEATURE: any(key != file_key(key) for key in entry.keys.values()),
         VERSIONS_FEATURE: header.reset or header.tagged,
@@ -92,7 +99,12 @@ def encode(entry: Entry) -> bytes:
 
 
 def _column_record(name: str, entry: Entry) -> dict[str, Any]:
-    record = {"name": name, **asdict((entry.schema or {})[name])}
+    column = (entry.schema or {})[name]
+    record = {"name": name, **asdict(column)}
+    if not column.clock:
+        del record["clock"], record["max_age"]
+    if not column.optional:
+        del record["optional"]
     return record | {"key": entry.keys[name]} if name in entry.keys else record
 
 
@@ -160,16 +172,21 @@ def _read_arrays(file: Any) -> dict[str, Any]:
     return dict(zip(fields.names, batch.columns, strict=True))
 
 
+def _parse_column(record: dict[str, Any]) -> Column:
+    column = Column._validated(*itemgetter("kind", "dtype", "shape", "final", "bgr")(record))
+    optional, clock, max_age = record.get("optional", False), *map(record.get, ("clock", "max_age"))
+    types = type(column.kind), type(column.final), type(column.bgr), type(optional)
+    is_sound_signal = optional and clock in CLOCKS and is_max_age(max_age)
+    if types != (str, bool, bool, bool) or not (is_sound_signal or clock is max_age is None):
+        raise MalformedError("a column's description has a value of the wrong type")
+    return replace(column, optional=optional, clock=clock, max_age=max_age)
+
+
 def _parse_schema(records: list[dict[str, Any]]) -> Schema:
-    schema = {
-        record["name"]: Column._validated(
-            *itemgetter("kind", "dtype", "shape", "final", "bgr")(record)
-        )
-        for record in records
-    }
-    for column in schema.values():
-        if (type(column.kind), type(column.final), type(column.bgr)) != (str, bool, bool):
-            raise MalformedError("a column's description has a value of the wrong type")
+    schema = {record["name"]: _parse_column(record) for record in records}
+    clocks = {column.clock for column in schema.values() if column.clock}
+    if clocks and clocks != {clock_of(schema)}:
+        raise MalformedError("a signal is not on the clock of its steps")
     try:
         check_names(schema)
     except SchemaError as error:

@@ -3,6 +3,7 @@
 JSON is parsed and checked here, once. All other code works with these frozen values.
 """
 
+import math
 import os
 import platform
 import re
@@ -30,6 +31,8 @@ TIME_FEATURE = "time"
 ATTRS_FEATURE = "attrs"
 COLUMNS_FEATURE = "columns"
 METADATA_FEATURE = "metadata"
+OPTIONAL_FEATURE = "optional"
+SIGNALS_FEATURE = "signals"
 TRIM_FEATURE = "trim"
 VALUES_FEATURE = "values"
 VERSIONS_FEATURE = "versions"
@@ -41,6 +44,8 @@ KNOWN_FEATURES = frozenset(
         ATTRS_FEATURE,
         COLUMNS_FEATURE,
         METADATA_FEATURE,
+        OPTIONAL_FEATURE,
+        SIGNALS_FEATURE,
         TRIM_FEATURE,
         VALUES_FEATURE,
         VERSIONS_FEATURE,
@@ -81,7 +86,7 @@ class Settings:
     unfinished: JobProgress | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     pending_encodings: Mapping[str, Any] = field(default_factory=dict)
-    """The encodings for the first data, as `Encodings.record` gives them."""
+    """For the columns that are yet to come, as `Encodings.record` gives them."""
     history_start: int = 0
     """The entries before this one may have been pruned, by a vacuum or under a capacity."""
     unknown: Mapping[str, Any] = field(default_factory=dict)
@@ -101,6 +106,8 @@ class Settings:
             raise ValueError("its capacity is not a positive integer")
         if any(config and "id" not in config for config in configs):
             raise ValueError("it has an encoding without an id")
+        if not all(map(is_max_age, pending.get("signals", {}).values())):
+            raise ValueError("it has a signal whose age is not a number of seconds")
         progress = None if job is None else JobProgress(str(job["job"]), _natural(job["done"]))
         return cls(capacity, encodings, progress, metadata, pending, history_start, rest)
 
@@ -108,6 +115,10 @@ class Settings:
     def features(self) -> frozenset[str]:
         """The additions to the format that these settings need."""
         needed = codec_table.features_of(self.encodings)
+        if self.pending_encodings.keys() & {"optional", "signals"}:
+            needed |= {OPTIONAL_FEATURE}
+        if "signals" in self.pending_encodings:
+            needed |= {SIGNALS_FEATURE}
         return needed | {METADATA_FEATURE} if self.metadata else needed
 
     def record(self) -> Record:
@@ -236,6 +247,10 @@ _OPTIONAL = (
     *("writer", "next_episode", "running", "retired", "removed", "trimmed", "released"),
     *("vacuum", "saved", "replaced", "attrs", "reset", "untagged"),
 )
+
+
+def is_max_age(value: Any) -> bool:
+    return value is None or (type(value) is float and 0 <= value < math.inf)
 
 
 def writer_name(token: str) -> str:

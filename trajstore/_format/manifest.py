@@ -26,6 +26,10 @@ FILE_NAME = re.compile(r"([0-9a-f]{32})\.zarr\.zip")
 
 _REVISION_MARK = "/_"  # No part of a column's name begins with "_".
 
+# Before an optional column's key, these name its index, its times, and where it is present.
+INDEX, TIMES, PRESENCE = "_index.", "_times.", "_present."
+MAX_SAMPLES = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -83,7 +87,7 @@ class Segment:
     def part_with(self, key: str) -> "Segment":
         """The record of the file that holds the column with this `key`."""
         for part in self.joined:
-            if file_key(key) in part.columns:
+            if column_key(file_key(key)) in part.columns:
                 return part
         return self
 
@@ -111,6 +115,11 @@ def file_of(name: str) -> str:
 def file_key(key: str) -> str:
     """The key under which files hold a column: its key without the revision."""
     return key.partition(_REVISION_MARK)[0]
+
+
+def column_key(key: str) -> str:
+    """The key of the column to which the array with this `key` belongs."""
+    return key.partition(".")[2] if key.startswith((INDEX, TIMES, PRESENCE)) else key
 
 
 def revised_key(key: str) -> str:
@@ -200,7 +209,9 @@ def _parse_member(segment: Segment, owner: int, is_final: bool, entry: dict[str,
     codecs = list(entry["codecs"]) if chunk_rows else []
     if not all(isinstance(config["id"], str) for config in codecs):
         raise MalformedError("its manifest has a codec without a name")
-    rows = segment.pieces if is_final else segment.rows
+    rows = entry.get("rows", segment.pieces if is_final else segment.rows)
+    if not _are_natural(rows) or not 0 < rows <= MAX_SAMPLES:
+        raise MalformedError(f"it declares an array of {rows} rows")
     blocks = _parse_blocks(entry["blocks"], rows, offset, size) if "blocks" in entry else ()
     array = 2 * owner + is_final
     key = codec_of_chain(codecs).attachment_key

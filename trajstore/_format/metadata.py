@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trajstore._columns.cells import to_json
@@ -74,6 +74,37 @@ def element_names(metadata: Metadata, schema: Schema) -> dict[str, list[str]]:
     names = metadata.get("names")
     listed = names.items() if isinstance(names, Mapping) else ()
     return {name: labels for name, labels in listed if _labels_fit(labels, name, schema)}
+
+
+def check_element_order(
+    sources: Iterable[tuple[str, Mapping[str, list[str]]]], advice: str
+) -> None:
+    """Raise if the sources have the elements of a column, such as joints, in different orders.
+
+    Each source is its name for the message, and its `element_names`.
+    """
+    seen: dict[str, list[list[str]]] = {}
+    for source, named in sources:
+        for name, labels in named.items():
+            if labels in seen.setdefault(name, []):
+                continue
+            for earlier in seen[name]:
+                if (label := _misplaced(labels, earlier)) is not None:
+                    raise SchemaError(
+                        f"{source} has {label!r} at {name}[{labels.index(label)}], and an earlier "
+                        f"source at {name}[{earlier.index(label)}]: {advice}"
+                    )
+            seen[name].append(labels)
+
+
+def _misplaced(labels: list[str], earlier: list[str]) -> str | None:
+    """A label that both have, at different positions. If widths differ, only the order counts."""
+    shared = set(labels) & set(earlier)
+    if len(labels) != len(earlier):
+        labels, earlier = ([x for x in each if x in shared] for each in (labels, earlier))
+    positions = {label: position for position, label in enumerate(earlier)}
+    own = {label: position for position, label in enumerate(labels)}
+    return next((x for x in labels if x in shared and own[x] != positions[x]), None)
 
 
 def fit_to_schema(

@@ -13,7 +13,8 @@ import numpy as np
 
 from trajstore._arrays import Bools, Floats, Ints, find, ranges, run_lengths, run_starts
 from trajstore._columns.kinds import kind_of
-from trajstore._columns.schema import Schema
+from trajstore._columns.schema import SPARSE, Schema
+from trajstore._columns.sparse import SparseForm
 from trajstore._format.segment import Parts
 from trajstore._format.table import Table
 
@@ -210,8 +211,11 @@ def has_reward(schema: Schema) -> bool:
 
 def reward_sums(schema: Schema, steps: Parts, firsts: Ints) -> Floats:
     """The sum of the scalar `reward` column from each of the rows `firsts` to the next."""
-    if not has_reward(schema):
+    if not has_reward(schema) or "reward" not in steps:
         return np.zeros(len(firsts))
-    rewards = kind_of(schema["reward"]).to_numpy(np.concatenate(steps["reward"])).reshape(-1)
+    column, rows = schema["reward"], np.concatenate(steps["reward"])
+    if rows.dtype == SPARSE:
+        rows = SparseForm(column).as_read(rows)
+    rewards = kind_of(column).to_numpy(rows).reshape(-1)
     with np.errstate(all="ignore"):
         return np.add.reduceat(rewards.astype(np.float64), firsts)

@@ -7,7 +7,7 @@ import numpy as np
 
 from trajstore._arrays import Ints, run_lengths, run_starts
 
-_CHUNK_BITS = 23  # More than a segment has rows.
+_CHUNK_BITS = 32  # More than an array has rows.
 
 
 class Addresses:
@@ -44,6 +44,12 @@ class Addresses:
         """The distinct arrays, and which of them each run is in."""
         keys, which = np.unique(self.array[self.runs], return_inverse=True)
         return keys.tolist(), which
+
+
+def end_to_end(addresses: list[tuple[Ints, Ints]]) -> tuple[Ints, Ints]:
+    """The segments `[N]` and rows `[N]` of several (segment, row) `addresses`, in turn."""
+    segment = np.concatenate([np.broadcast_to(x, row.shape).ravel() for x, row in addresses])
+    return segment, np.concatenate([row.ravel() for _, row in addresses])
 
 
 class ReadPlan(NamedTuple):

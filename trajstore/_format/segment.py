@@ -7,12 +7,13 @@ import re
 import threading
 import uuid
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from operator import call
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,12 +23,13 @@ from trajstore._columns.codecs import Codec, TensorCodec
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.malformed import MalformedError
 from trajstore._columns.schema import Column, Schema, ancestors
-from trajstore._format import compiled, image_arrays, table_arrays, tensor_arrays
+from trajstore._format import compiled, image_arrays, sparse_arrays, table_arrays, tensor_arrays
 from trajstore._format.decoding_slots import DecodingSlot
 from trajstore._format.fetching import Cache, Fetcher, ShardCache
-from trajstore._format.manifest import EncodedArray, Member, Segment
-from trajstore._format.plan import Addresses
+from trajstore._format.manifest import PRESENCE, EncodedArray, Member, Segment, column_key
+from trajstore._format.plan import Addresses, end_to_end
 from trajstore._format.shard import Shard
+from trajstore._format.sparse_arrays import Descriptions, PlainArray, Read, SparseReader
 from trajstore._storage import Storage
 from trajstore._system import map_tasks
 from trajstore.errors import CorruptionError, SchemaError
@@ -85,26 +87,18 @@ def build(
     unless the codec is meant to do that and `exact` is false.
     """
     buffer = io.BytesIO()
-    columns: dict[str, dict[str, Any]] = {name: {} for name in schema}
+    columns: dict[str, dict[str, Any]] = defaultdict(dict)
     firsts = {"steps": lengths.cumsum() - lengths, "final": np.arange(len(lengths))}
+    counts = {"steps": int(lengths.sum()), "final": len(lengths)}
     with _SegmentZip(buffer) as archive:
         for role, prefix, arrays in (("steps", "", steps), ("final", "_final/", finals)):
-            for name, parts in arrays.items():
+            for array in _plain_arrays(schema, arrays, firsts[role], role == "final"):
                 path = prefix + _UNSAFE_IN_ZARR_PATHS.sub(
-                    lambda match: f"%{ord(match[0]):02X}", name
+                    lambda match: f"%{ord(match[0]):02X}", array.key
                 )
-                column, codec = schema[name], codecs.get(name)
-                try:
-                    array = layout_of(column).write(column, parts, firsts[role], codec, exact)
-                except MalformedError as error:
-                    raise SchemaError(f"column {name!r} cannot be encoded: {error}") from error
-                except Exception as error:
-                    # A user's codec may refuse the values with any error.
-                    is_ours = not isinstance(codec, TensorCodec)
-                    if is_ours or isinstance(error, MemoryError | ImportError):
-                        raise
-                    raise SchemaError(f"the codec of column {name!r} failed: {error!r}") from error
-                columns[name][role] = archive.add_array(path, array)
+                entry = archive.add_array(path, _encode(array, codecs.get(array.key), exact))
+                rows = sum(map(len, array.parts))
+                columns[array.key][role] = entry if rows == counts[role] else entry | {"rows": rows}
         manifest = _json(_ZARR_GROUP | {"attributes": {"trajstore": {"columns": columns}}})
         manifest_offset = archive.add("zarr.json", manifest)
     data = buffer.getvalue()
@@ -112,7 +106,7 @@ def build(
         name=uuid.uuid4().hex,
         size=len(data),
         crc32c=crc32c(data),
-        rows=sum(map(len, next(iter(steps.values())))),
+        rows=counts["steps"],
         pieces=len(lengths),
         raw_bytes=archive.raw_bytes,
         manifest_offset=manifest_offset,
@@ -121,6 +115,27 @@ def build(
         features=tuple(sorted(archive.features)),
     )
     return segment, data
+
+
+def _plain_arrays(
+    schema: Schema, columns: Parts, firsts: Ints, is_final: bool
+) -> Iterator[PlainArray]:
+    for key, parts in columns.items():
+        array = PlainArray(key, schema[key], parts, firsts)
+        yield from sparse_arrays.arrays_of(array, is_final) if schema[key].optional else [array]
+
+
+def _encode(array: PlainArray, codec: Codec | None, exact: bool) -> EncodedArray:
+    key, column, parts, firsts = array
+    try:
+        return layout_of(column).write(column, parts, firsts, codec, exact)
+    except MalformedError as error:
+        raise SchemaError(f"column {key!r} cannot be encoded: {error}") from error
+    except Exception as error:
+        # A user's codec may refuse the values with any error.
+        if not isinstance(codec, TensorCodec) or isinstance(error, MemoryError | ImportError):
+            raise
+        raise SchemaError(f"the codec of column {key!r} failed: {error!r}") from error
 
 
 class _SegmentZip(zipfile.ZipFile):
@@ -173,6 +188,15 @@ Segments = Mapping[int, Segment]
 Outs = list[dict[str, Array]]
 
 
+class _SharedArguments(NamedTuple):
+    """The arguments of `SegmentReader.read` that all of its columns share."""
+
+    segments: Segments
+    addresses: list[tuple[Ints, Ints]]
+    outs: Outs
+    threads: int
+
+
 class SegmentReader:
     """Reads rows of segments. Thread-safe.
 
@@ -185,6 +209,8 @@ class SegmentReader:
         self._manifests = Cache(_MANIFEST_BYTES)
         self._shards = ShardCache(_SHARD_BYTES)
         self._blocks = Cache(table_bytes)
+        self._descriptions: dict[str, Descriptions] = defaultdict(dict)
+        """By optional column, so that a batch need not go through each segment's manifest."""
 
     def read(
         self,
@@ -199,28 +225,40 @@ class SegmentReader:
         An address has rows `[B, T]`, and segment ids `[B, T]` or `[B, 1]`. Each output array is
         contiguous, with B * T rows. Chunks that outputs share, as a column and its next values do,
         are decoded once. An image column fills an object array with files or cells, and any other
-        array with frames that are scaled to fit.
+        array with frames that are scaled to fit. An optional column gives zeros or blanks where it
+        is absent, and its key after `PRESENCE` gives where that is not.
         """
         if not addresses[0][1].size:
             return
         chunked: dict[str, Column] = {}
         others: dict[str, Column] = {}
+        optional: dict[str, Column] = {}
         for name, column in columns.items():
-            if column._row_bytes:
+            if column.optional or name.startswith(PRESENCE):
+                optional[name] = column
+            elif column._row_bytes:
                 is_chunked = compiled.IN_USE and kind_of(column).is_chunked
                 (chunked if is_chunked else others)[name] = column
-        readers = [(self._read_compiled, chunked), (self._read_in_python, others)]
-        reads = [
-            partial(read, some, segments, addresses, outs, threads)
-            for read, some in readers
-            if some
+        readers = [
+            (self._read_compiled, chunked),
+            (self._read_in_python, others),
+            (self._read_optional, optional),
         ]
+        shared = _SharedArguments(segments, addresses, outs, threads)
+        reads = [partial(read, some, shared) for read, some in readers if some]
         map_tasks(call, reads, at_once=self._storage.is_remote)
 
     def fetcher(self, name: str, column: Column, segments: Segments) -> Fetcher:
         """A fetcher for the column whose key is `name`. It shares this reader's caches."""
         caches = self._manifests, self._shards, self._blocks
         return Fetcher(name, column, segments, self._storage, self._trusts, *caches)
+
+    def sparse_reader(
+        self, key: str, column: Column, segments: Segments, read: Read, segment: Ints, row: Ints
+    ) -> SparseReader:
+        """Looks up the index of an optional column at addresses `[N]`. `read` reads its arrays."""
+        files = self.fetcher(key, column, segments)
+        return SparseReader(files, self._descriptions[key], read, segment, row)
 
     def recent_codecs(self, name: str, column: Column, segments: Segments) -> Iterator[TensorCodec]:
         """The codecs of a column in the last `segments`, newest first, for `Codec.resume`."""
@@ -234,15 +272,32 @@ class SegmentReader:
         """Forget all that is cached of other segments."""
         for cache in (self._manifests, self._shards, self._blocks):
             cache.keep_only(segment_ids)
+        for key, known in self._descriptions.copy().items():
+            kept = {array: x for array, x in known.copy().items() if array // 2 in segment_ids}
+            self._descriptions[key] = kept
 
-    def _read_in_python(
-        self,
-        columns: Schema,
-        segments: Segments,
-        addresses: list[tuple[Ints, Ints]],
-        outs: Outs,
-        threads: int,
-    ) -> None:
+    def _read_optional(self, columns: Schema, shared: _SharedArguments) -> None:
+        """Each column's index is read once, for its values and its presence and for all `outs`."""
+        segments, addresses, outs, threads = shared
+        segment, row = end_to_end(addresses)
+
+        def read_plain(plain: Schema, segment: Ints, row: Ints, out: dict[str, Array]) -> None:
+            self.read(plain, segments, [(segment[None], row[None])], [out], threads)
+
+        def read(key: str) -> None:
+            column = columns.get(key) or columns[PRESENCE + key]
+            reader = self.sparse_reader(key, column, segments, read_plain, segment, row)
+            if PRESENCE + key in columns:
+                for out, present in zip(outs, np.split(reader.present, len(outs)), strict=True):
+                    out[PRESENCE + key].reshape(-1)[:] = present
+            if key in columns:
+                reader.fill([out[key] for out in outs])
+
+        keys = list(dict.fromkeys(map(column_key, columns)))
+        map_tasks(read, keys, at_once=self._storage.is_remote)
+
+    def _read_in_python(self, columns: Schema, shared: _SharedArguments) -> None:
+        segments, addresses, outs, threads = shared
         wanted, rows = Addresses.interleaved(addresses), math.prod(addresses[0][1].shape)
 
         def read(name: str) -> None:
@@ -258,15 +313,9 @@ class SegmentReader:
 
         map_tasks(read, list(columns), at_once=self._storage.is_remote)
 
-    def _read_compiled(
-        self,
-        columns: Schema,
-        segments: Segments,
-        addresses: list[tuple[Ints, Ints]],
-        outs: Outs,
-        threads: int,
-    ) -> None:
+    def _read_compiled(self, columns: Schema, shared: _SharedArguments) -> None:
         """Columns that the compiled gather cannot decode are read in Python, which names damage."""
+        segments, addresses, outs, threads = shared
         names, at_once = list(columns), self._storage.is_remote
         slot = DecodingSlot(self._storage)
 
@@ -298,4 +347,4 @@ class SegmentReader:
             left = gather(map_tasks(load, names, at_once=at_once))
         if left:
             unread = {name: columns[name] for name in left}
-            self._read_in_python(unread, segments, addresses, outs, threads)
+            self._read_in_python(unread, shared)

@@ -9,12 +9,13 @@ import numpy as np
 
 from trajstore._arrays import Ints
 from trajstore._columns.malformed import malformed_on
-from trajstore._columns.schema import Schema
+from trajstore._columns.schema import PRESENT, Schema, presence_columns
 from trajstore._format.attributes import Attributes
 from trajstore._format.entry import Entry
 from trajstore._format.header import (
     COLUMNS_FEATURE,
     MAX_WRITERS,
+    OPTIONAL_FEATURE,
     TRIM_FEATURE,
     VERSIONS_FEATURE,
     CheckpointSummary,
@@ -24,13 +25,13 @@ from trajstore._format.header import (
     WriterRecord,
 )
 from trajstore._format.index import Change, Index
-from trajstore._format.manifest import Segment, file_key
+from trajstore._format.manifest import PRESENCE, Segment, file_key
 from trajstore._format.tags import Tags
 
 CHECKPOINT_EVERY = 64
 """The least `replay_cost` at which a checkpoint is written."""
 
-_EDIT_FEATURES = (COLUMNS_FEATURE, TRIM_FEATURE, VERSIONS_FEATURE)
+_EDIT_FEATURES = (COLUMNS_FEATURE, OPTIONAL_FEATURE, TRIM_FEATURE, VERSIONS_FEATURE)
 
 
 @dataclass(frozen=True)
@@ -81,17 +82,30 @@ class State:
 
     def key_of(self, name: str) -> str:
         """A column's key. A step under one key never changes its value."""
-        return self.keys.get(name, name)
+        return self.read_keys.get(name, name)
+
+    @cached_property
+    def read_keys(self) -> Mapping[str, str]:
+        """`keys`, and the key of each optional column's presence, by its name with `PRESENT`."""
+        optional = (name for name, column in self.schema.items() if column.optional)
+        presence = {PRESENT + name: PRESENCE + self.keys.get(name, name) for name in optional}
+        return {**self.keys, **presence}
 
     @cached_property
     def stored(self) -> Schema:
         """The schema by the columns' keys, as the caches and the segment reader know them."""
-        return {self.key_of(name): column for name, column in self.schema.items()}
+        columns = {**self.schema, **presence_columns(self.schema)}
+        return {self.key_of(name): column for name, column in columns.items()}
+
+    @cached_property
+    def matrices(self) -> Schema:
+        """Of `stored`, the tensors with several axes, which a read may want scaled."""
+        return {key: x for key, x in self.stored.items() if x.kind == "tensor" and x.shape[1:]}
 
     @cached_property
     def in_files(self) -> Schema:
         """The schema by the keys under which files hold the columns."""
-        return {file_key(key): column for key, column in self.stored.items()}
+        return {file_key(self.key_of(name)): column for name, column in self.schema.items()}
 
     @cached_property
     def files(self) -> dict[str, Segment]:
@@ -116,7 +130,7 @@ class State:
         header, pieces = entry.header, entry.pieces
         replaces_all = header.reset or header.checkpoint is not None
         changes_columns = bool(self.schema and entry.schema)
-        may_change_columns = replaces_all or COLUMNS_FEATURE in header.features
+        may_change_columns = replaces_all or header.features & {COLUMNS_FEATURE, OPTIONAL_FEATURE}
         if changes_columns and not may_change_columns:
             raise ValueError("it changes the schema")
         if len(pieces) and not (self.schema or entry.schema):

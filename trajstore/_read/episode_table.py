@@ -1,12 +1,14 @@
 """The table with a row for each episode, and the rule that gives attributes their dtypes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from trajstore._arrays import Array, Floats, Ints, find
+from trajstore._columns.cells import to_json
 from trajstore._format.attributes import Attributes, parse_attrs
 from trajstore._format.pieces import has_reward
 from trajstore._format.state import State
@@ -60,14 +62,14 @@ def narrowest_dtype(traits: int) -> str:
     return "object"
 
 
-class _AttributeValues(NamedTuple):
+class AttributeValues(NamedTuple):
     """One key's parsed value in each episode, and the traits of each value."""
 
     values: Array
     traits: Array
 
     @classmethod
-    def absent(cls, count: int) -> "_AttributeValues":
+    def absent(cls, count: int) -> "AttributeValues":
         return cls(np.full(count, None), np.full(count, _ABSENT, np.uint16))
 
     def to_pandas(self) -> Any:
@@ -82,6 +84,16 @@ class _AttributeValues(NamedTuple):
         nullable = pd.arrays.BooleanArray if dtype == "bool" else pd.arrays.IntegerArray
         return nullable(np.where(is_missing, 0, self.values).astype(dtype), is_missing)
 
+    def to_arrow(self) -> Any:
+        """An Arrow array of numbers or of text. Other values, and mixed ones, become JSON text."""
+        dtype = narrowest_dtype(int(np.bitwise_or.reduce(self.traits)) & ~_MISSING)
+        cells = self.values.tolist()
+        if dtype != "object":
+            return pa.array(cells, pa.type_for_alias(dtype))
+        if not all(isinstance(cell, str | None) for cell in cells):
+            cells = [None if cell is None else to_json(cell) for cell in cells]
+        return pa.array(cells, pa.large_string())
+
 
 class AttributeColumns:
     """Turns episodes' attributes into the columns of a DataFrame.
@@ -91,21 +103,23 @@ class AttributeColumns:
     """
 
     def __init__(self) -> None:
-        self._known: tuple[int, Ints, dict[str, _AttributeValues]] = -1, np.empty(0, np.int64), {}
+        self._known: tuple[int, Ints, dict[str, AttributeValues]] = -1, np.empty(0, np.int64), {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AttributeColumns, ()
 
     def of(self, attrs: Attributes, ids: Ints) -> dict[str, Any]:
+        """The columns of `parse`, typed for pandas."""
+        return {key: column.to_pandas() for key, column in self.parse(attrs, ids).items()}
+
+    def parse(self, attrs: Attributes, ids: Ints) -> dict[str, AttributeValues]:
         """A column for each key that any of the rising `ids` has, in the order of appearance."""
         revision, known_ids, known = self._known
         if revision != attrs.revision:
             known_ids, known = known_ids[:0], {}
         at, is_known = find(known_ids, ids)
         old_rows, kept_rows = _as_slice(at[is_known]), _as_slice(np.flatnonzero(is_known))
-        columns: dict[str, _AttributeValues] = defaultdict(
-            lambda: _AttributeValues.absent(len(ids))
-        )
+        columns: dict[str, AttributeValues] = defaultdict(lambda: AttributeValues.absent(len(ids)))
         for key, old in known.items():
             traits = old.traits[old_rows]
             if (traits != _ABSENT).any():
@@ -117,7 +131,7 @@ class AttributeColumns:
                 values, traits = columns[key]
                 values[row], traits[row] = value, _traits_of(value)
         self._known = attrs.revision, ids, columns
-        return {key: column.to_pandas() for key, column in columns.items()}
+        return dict(columns)
 
 
 def _as_slice(rows: Ints) -> Ints | slice:
@@ -127,9 +141,12 @@ def _as_slice(rows: Ints) -> Ints | slice:
 
 
 def episode_table(
-    source: Source, state: State, episodes: Table, attributes: AttributeColumns
+    source: Source, state: State, episodes: Table, attributes: AttributeColumns, has_sums: bool
 ) -> "pd.DataFrame":
-    """The DataFrame of `episodes`. An attribute whose name is taken gets the prefix "attrs."."""
+    """The DataFrame of `episodes`. An attribute whose name is taken gets the prefix "attrs.".
+
+    `has_sums` says that the log's sums are those of the state's column `reward`.
+    """
     import pandas as pd
 
     columns: dict[str, Any] = {
@@ -138,23 +155,28 @@ def episode_table(
         "start": episodes.start,
     }
     if has_reward(state.schema):
-        columns["total_reward"] = _total_rewards(source, state, episodes)
+        columns["total_reward"] = _total_rewards(source, state, episodes, has_sums)
     by_key = attributes.of(state.attrs, episodes.id)
     for key, values in by_key.items():
-        label = key
-        while label in columns or (label != key and label in by_key):
-            label = f"attrs.{label}"
-        columns[label] = values
+        columns[attribute_label(key, by_key, columns)] = values
     return pd.DataFrame(columns, index=pd.Index(episodes.id, name="episode", copy=True))
 
 
-def _total_rewards(source: Source, state: State, episodes: Table) -> Floats:
+def attribute_label(key: str, keys: Collection[str], taken: Collection[str]) -> str:
+    """The label of `key`, one of the attributes `keys`, in a table whose labels are `taken`."""
+    label = key
+    while label in taken or (label != key and label in keys):
+        label = f"attrs.{label}"
+    return label
+
+
+def _total_rewards(source: Source, state: State, episodes: Table, has_sums: bool) -> Floats:
     """Each episode's sum of rewards.
 
     The log has the sums, except where an episode's first steps were evicted or the column is new.
     """
     totals = episodes.reward.copy()
-    if (is_unknown := episodes.is_cut | np.isnan(totals)).any():
+    if (is_unknown := episodes.is_cut | np.isnan(totals) | (not has_sums)).any():
         unknown = episodes.rows(is_unknown)
         totals[is_unknown] = summed_rewards(source, state, unknown.id, unknown.start, unknown.stop)
     return totals

@@ -2,6 +2,7 @@
 
 Frames go into the disk cache if there is one, and into memory if that has no room. Each is a
 `Ring`. A frame's key names its file, which never changes, so no edit can leave a stale frame.
+An optional column is addressed by its samples, so a frame that several steps show is kept once.
 """
 
 import io
@@ -16,6 +17,7 @@ from trajstore._columns import images
 from trajstore._columns.video import VideoCodec
 from trajstore._format import compiled
 from trajstore._format.manifest import MAX_ROWS, file_key
+from trajstore._format.plan import end_to_end
 from trajstore._format.state import State
 from trajstore._read.arena import take_rows
 from trajstore._read.memory_file import FileAddress, MemoryFile
@@ -111,10 +113,7 @@ class FrameCache:
         """Fill the column `key` of `outs` from the cache, and decode and keep what that lacks."""
         shape = outs[0][key].shape[-len(state.stored[key].shape) :]
         frames = [out[key].reshape(-1, *shape) for out in outs]
-        segment, row = np.empty((2, len(outs), *addresses[0][1].shape), np.int64)
-        for number, address in enumerate(addresses):
-            segment[number], row[number] = address
-        segment, row = segment.ravel(), row.ravel()
+        segment, row = end_to_end(addresses)
         keys = self._keys_of(state, key, shape, segment, row)
 
         pairs = zip(keys.reshape(len(outs), -1, 2), frames, strict=True)

@@ -42,7 +42,8 @@ def _row(state: State, time: float, action: str) -> list[object]:
 def _action(before: State, entry: Entry, after: State) -> str:
     """The name of the call that made a commit."""
     header = entry.header
-    if before.schema and entry.schema and not header.reset:
+    gains_columns = len(entry.pieces) and not header.replaced  # An append brings optional ones.
+    if before.schema and entry.schema and not header.reset and not gains_columns:
         return _column_action(before, after)
     actions = {
         "create": not header.number,
@@ -70,6 +71,9 @@ def _column_action(before: State, after: State) -> str:
         return f"{'set_values' if is_revision else 'add_columns'} {format_names(added)}"
     if dropped := [name for name in before.schema if before.key_of(name) not in after.stored]:
         return f"drop_columns {format_names(dropped)}"
+    if before.schema.keys() == after.schema.keys() and before.keys == after.keys:
+        changed = [name for name, column in after.schema.items() if column != before.schema[name]]
+        return f"set optional {format_names(changed)}"
     moved = [
         name
         for name in after.schema

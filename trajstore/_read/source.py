@@ -15,19 +15,23 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from trajstore._arrays import Array, Bools, Floats, Ints
-from trajstore._columns import values
+from trajstore._columns import tensor_frames, values
 from trajstore._columns.schema import Column, Schema
 from trajstore._display import format_names
 from trajstore._format.fetching import MissingSegmentError
+from trajstore._format.latest import Windows
 from trajstore._format.log import Log
 from trajstore._format.manifest import Segment
 from trajstore._format.pieces import has_reward, reward_sums
+from trajstore._format.plan import end_to_end
 from trajstore._format.segment import SegmentReader
 from trajstore._format.state import State
 from trajstore._format.versions import last_seen
 from trajstore._read.arena import SharedColumns
 from trajstore._read.cache import DecodedCache
 from trajstore._read.frame_cache import FrameCache, MemoryCache
+from trajstore._read.sample_cache import SampleCache
+from trajstore._read.samples import SampleReader, SpanTable
 from trajstore._storage import Storage
 from trajstore._storage.disk_cache import DiskCache
 from trajstore._system import THREADS, at_fork, map_tasks
@@ -41,6 +45,7 @@ _SharedMemory = tuple[SharedColumns | None, MemoryCache | None]
 CACHE_BYTES = 1 << 30
 DISK_CACHE_BYTES = 10 << 30
 
+_SCALED_BYTES = 16 << 20  # Of tensor frames that wait at their full size to be scaled.
 _SPAN_ROWS = 1 << 18  # Rows in one gather. Their addresses take more memory than a narrow column.
 
 
@@ -80,6 +85,10 @@ class _GatherRequest(NamedTuple):
         columns = [state.stored.get(key) for key in self.outs[0]]
         if not all(columns):
             return np.zeros(len(self.ids), bool)
+        # A column that was optional in a snapshot may be required again, after a restore.
+        pairs = zip(columns, self.outs[0].values(), strict=True)
+        if any(out.dtype.names and column and not column.optional for column, out in pairs):
+            return np.zeros(len(self.ids), bool)
         has_finals = all(column and column.final for column in columns)
         return state.index.joined.holds(self.ids, self.steps, has_finals)
 
@@ -96,8 +105,13 @@ class _Caches(NamedTuple):
     reader: SegmentReader
     decoded: DecodedCache
     frames: FrameCache
+    samples: SampleCache
+    spans: dict[str, SpanTable]
+    """By signal, for the state in which it was last read by time."""
     has_tables: bool
     """Whether part of the budget went to the reader, for columns that are stored as tables."""
+    has_signals: bool
+    """Whether part of the budget went to the `samples`."""
 
 
 class Source:
@@ -143,10 +157,15 @@ class Source:
         in the snapshot; without one, `keys` gives the key of each name that differs from its key.
         With `cache`, the caches of decoded columns and frames are used and filled.
         """
-        keys = (keys or {}) if snapshot is None else snapshot.keys
+        keys = (keys or {}) if snapshot is None else snapshot.read_keys
         if keys:
             outs = [{keys.get(name, name): rows for name, rows in out.items()} for out in outs]
         request = _GatherRequest(ids, steps, outs, threads)
+        matrices = (snapshot or self.log.state).matrices
+        if matrices:
+            request = self._gather_scaled(snapshot, matrices, request, cache)
+            if not request.outs[0]:
+                return
         try:
             self._gather_with_retries(snapshot, keys, request, cache)
         except CorruptionError:
@@ -156,6 +175,29 @@ class Source:
                 except CorruptionError as error:
                     raise CorruptionError(f"episode {episode}: {error}", file=error.file) from None
             raise
+
+    def _gather_scaled(
+        self, snapshot: State | None, matrices: Schema, request: _GatherRequest, cache: bool
+    ) -> _GatherRequest:
+        """Fill the tensor frames that `request` wants at another size. Returns the rest of it."""
+        rest = [dict(out) for out in request.outs]
+        for key, column in matrices.items():
+            if key not in rest[0] or not tensor_frames.is_scaled(column, rest[0][key]):
+                continue
+            count = max(1, _SCALED_BYTES // column._row_bytes)
+            for steps, outs in zip(request.steps, rest, strict=True):
+                ids, out = request.ids.repeat(steps.shape[1]), outs.pop(key)
+                frames = out.reshape(-1, *out.shape[-len(column.shape) :])
+                for first in range(0, len(ids), count):
+                    rows = slice(first, first + count)
+                    whole = allocate({key: column}, ids[rows].shape)
+                    part = _GatherRequest(
+                        ids[rows], [steps.reshape(-1, 1)[rows]], [whole], request.threads
+                    )
+                    keys = snapshot.read_keys if snapshot else {}
+                    self._gather_with_retries(snapshot, keys, part, cache)
+                    tensor_frames.scale(column, whole[key], frames[rows])
+        return request._replace(outs=rest)
 
     def _gather_with_retries(
         self, snapshot: State | None, keys: Mapping[str, str], request: _GatherRequest, cache: bool
@@ -195,12 +237,46 @@ class Source:
         cameras = {key for key in uncached if caches.frames.keeps(state, key, outs[0][key])}
         read = partial(self._read_files, state)
         reads = [
-            partial(caches.frames.gather, state, key, addresses, outs, threads, read)
-            for key in cameras
+            partial(self._read_frames, state, key, addresses, outs, threads) for key in cameras
         ]
         if others := uncached - cameras:
             reads.append(partial(read, others, addresses, outs, threads))
         map_tasks(call, reads, at_once=self.storage.is_remote)
+
+    def _read_frames(
+        self,
+        state: State,
+        key: str,
+        addresses: list[tuple[Ints, Ints]],
+        outs: list[dict[str, Array]],
+        threads: int,
+    ) -> None:
+        """Fill an image column of each of `outs`, through the frame cache."""
+        if state.stored[key].optional:
+            read = partial(self._read_samples, state, threads)
+            where = state.stored[key], state.segments, read, *end_to_end(addresses)
+            self.reader(state).sparse_reader(key, *where).fill([out[key] for out in outs])
+        else:
+            read_files = partial(self._read_files, state)
+            self._get_caches(state).frames.gather(state, key, addresses, outs, threads, read_files)
+
+    def _read_samples(
+        self,
+        state: State,
+        threads: int,
+        columns: Schema,
+        segment: Ints,
+        row: Ints,
+        out: dict[str, Array],
+    ) -> None:
+        """Read arrays of an optional column at addresses `[N]`: frames through their cache."""
+        read = partial(self.reader(state).read, columns, state.segments)
+        addresses, frames = [(segment[None], row[None])], self._get_caches(state).frames
+        key = next(iter(columns))
+        if key in state.stored and frames.keeps(state, key, out[key]):
+            frames.gather(state, key, addresses, [out], threads, lambda _, *rest: read(*rest))
+        else:
+            read(addresses, [out], threads)
 
     def _read_files(
         self,
@@ -244,6 +320,42 @@ class Source:
         return MissingEpisodeError(
             f"{loss} {self.storage.url}: call refresh(), or sample with follow=True"
         )
+
+    def gather_at(
+        self,
+        snapshot: State | None,
+        ids: Ints,
+        steps: Ints,
+        key: str,
+        windows: Windows,
+        out: Array,
+        threads: int,
+    ) -> Bools:
+        """Fill `out`, `[B, K, ...]`, with a signal's samples at the times of `windows`.
+
+        Returns where there was one. `steps`, `[B, 2]`, are the first and last step of each of the
+        episodes `ids`. Once the `snapshot` has lost files, a newer state must still have those.
+        """
+        request = _GatherRequest(ids, [steps], [{key: out}], threads)
+
+        def gather_from(state: State) -> Bools:
+            if state is not snapshot and not request.found_in(state).all():
+                raise self._missing_error(snapshot.read_keys if snapshot else {}, request)
+            caches, column = self._get_caches(state), state.stored[key]
+            table = caches.spans.get(key)
+            if table is None or table.pieces is not state.index.joined:
+                table = caches.spans[key] = SpanTable(state, column)
+            read = partial(self._read_samples, state, threads)
+            index = partial(self.reader(state).sparse_reader, key, column, state.segments, read)
+            reader = SampleReader(state, key, table, caches.samples, index, read, threads)
+            if not tensor_frames.is_scaled(column, out):
+                return reader.gather(ids, windows, out)
+            whole = allocate({key: column}, out.shape[:2])[key]
+            present = reader.gather(ids, windows, whole)
+            tensor_frames.scale(column, whole, out)
+            return present
+
+        return self.retrying(gather_from, snapshot or self.log.state)
 
     # Other reads.
 
@@ -333,10 +445,8 @@ class Source:
     def _get_caches(self, state: State) -> _Caches:
         """The caches. They are made at the first read, since the schema divides their budget."""
         caches = self._caches
-        if caches is None or (
-            state.last_edit >= 0 and not caches.has_tables and _has_tables(state)
-        ):
-            caches = self._caches = _make_caches(self.storage, self.options, _has_tables(state))
+        if caches is None or (state.last_edit >= 0 and _needs_other_shares(caches, state)):
+            caches = self._caches = _make_caches(self.storage, self.options, state)
         return caches
 
 
@@ -378,17 +488,32 @@ def summed_rewards(source: Source, state: State, ids: Ints, starts: Ints, stops:
     return reward_sums(schema, {"reward": [rewards]}, lengths.cumsum() - lengths)
 
 
-def _make_caches(storage: Storage, options: Options, has_tables: bool) -> _Caches:
+def _make_caches(storage: Storage, options: Options, state: State) -> _Caches:
+    has_tables, has_signals = _has_tables(state), _has_signals(state)
     table_bytes = options.cache_bytes // 4 if has_tables else 0
+    sample_bytes = options.cache_bytes // 3 if has_signals else 0
     reader = SegmentReader(storage, options.trusts, table_bytes)
 
     def fill(key: str, column: Column, segment: Segment, rows: Ints, out: Array) -> None:
         addresses = [(np.array([[segment.id]]), rows[None])]
         reader.read({key: column}, {segment.id: segment}, addresses, [{key: out}], THREADS)
 
-    decoded = DecodedCache(options.cache_bytes - table_bytes, fill, storage.is_remote)
+    decoded = DecodedCache(
+        options.cache_bytes - table_bytes - sample_bytes, fill, storage.is_remote
+    )
     disk = DiskCache(options.disk_cache, options.disk_cache_bytes) if options.disk_cache else None
-    return _Caches(reader, decoded, FrameCache(storage, disk, decoded.spare_bytes), has_tables)
+    frames = FrameCache(storage, disk, decoded.spare_bytes)
+    return _Caches(reader, decoded, frames, SampleCache(sample_bytes), {}, has_tables, has_signals)
+
+
+def _needs_other_shares(caches: _Caches, state: State) -> bool:
+    """Whether the store has gained a sort of column for which the budget has no part."""
+    gained_tables = not caches.has_tables and _has_tables(state)
+    return gained_tables or (not caches.has_signals and _has_signals(state))
+
+
+def _has_signals(state: State) -> bool:
+    return any(column.clock for column in state.schema.values())
 
 
 def _has_tables(state: State) -> bool:

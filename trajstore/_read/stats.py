@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Array, Floats, Ints, as_array
+from trajstore._arrays import Array, Bools, Floats, Ints, as_array
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema
 from trajstore._display import progress_bar
@@ -20,7 +20,7 @@ MAX_ELEMENTS = 1 << 14
 _MAX_CHANNELS = 16
 _LEVEL_VALUES = 1 << 22  # What one level of a sketch holds, over all its series.
 _MIN_ROWS, _MAX_ROWS = 512, 1 << 16  # Bounds on what it holds of each series.
-_EPS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 2**-52}
+EPS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 2**-52}
 
 # The words that name a reward, a flag, a counter or a time. The second set has other meanings too,
 # as in "index_finger", so it counts only for a column of single numbers.
@@ -38,39 +38,53 @@ def stats(
     selection: Selection, paths: str | Iterable[str] | None, quantiles: Iterable[float]
 ) -> dict[str, dict[str, Any]]:
     """For each numeric column: its mean, deviation, extremes, quantiles and count of NaNs."""
-    fractions = np.atleast_1d(as_array(quantiles))
-    if fractions.dtype.kind not in "iuf" or not ((fractions >= 0) & (fractions <= 1)).all():
-        raise ArgumentError(f"quantiles must be numbers from 0 to 1, not {quantiles!r}")
+    fractions = check_quantiles(quantiles)
     if not selection.num_steps:
         raise ArgumentError("there are no steps to take statistics of")
     paths = None if paths is None else [paths] if isinstance(paths, str) else list(paths)
-    schema = _numeric_columns(selection, paths)
-    summaries = {name: Summary(_summary_shape(name, column)) for name, column in schema.items()}
+    schema = numeric_columns(selection, paths)
+    summaries = {name: Summary(summary_shape(name, column)) for name, column in schema.items()}
+    absent = dict.fromkeys(schema, 0)
     # Each value is widened to float64, so a block is sized by its elements.
     size = rows_per_block(sum(8 * math.prod(column.shape) for column in schema.values()))
     with (
         progress_bar(selection.source.storage.url, selection.num_steps, "steps") as bar,
         np.errstate(all="ignore"),
     ):
-        for block in read_blocks(selection, schema, size):
-            for name, rows in block.columns.items():
-                summaries[name].add(_summary_rows(schema[name], rows))
+        for block in read_blocks(selection, selection.with_presence(schema), size):
+            for name, column in schema.items():
+                rows = block.where_present(name).columns[name]
+                summaries[name].add(summary_rows(column, rows))
+                absent[name] += len(block.step) - len(rows)
             bar.update(len(block.step))
-        found = {name: summary.result(fractions.tolist()) for name, summary in summaries.items()}
+        found = {name: summary.result(fractions) for name, summary in summaries.items()}
     for name, column in schema.items():
-        # An image's statistics are by channel, so the names of its elements do not apply.
-        if name in selection.names and not kind_of(column).is_image:
-            found[name]["names"] = list(selection.names[name])
-        found[name]["eps"] = _EPS.get(column.dtype or "", 0.0)
-        found[name]["normalize"] = _should_normalize(name, column, is_named=name in (paths or ()))
+        if column.optional:
+            found[name]["absent"] = absent[name]
+        found[name] |= about(name, column, selection.names.get(name), name in (paths or ()))
     return found
+
+
+def check_quantiles(quantiles: Iterable[float]) -> list[float]:
+    fractions = np.atleast_1d(as_array(quantiles))
+    if fractions.dtype.kind not in "iuf" or not ((fractions >= 0) & (fractions <= 1)).all():
+        raise ArgumentError(f"quantiles must be numbers from 0 to 1, not {quantiles!r}")
+    return list(fractions.tolist())
+
+
+def about(name: str, column: Column, labels: list[str] | None, is_named: bool) -> dict[str, Any]:
+    """The keys of a column's statistics that do not depend on its values."""
+    # An image's statistics are by channel, so the names of its elements do not apply.
+    names = {"names": list(labels)} if labels and not kind_of(column).is_image else {}
+    eps = EPS.get(column.dtype or "", 0.0)
+    return {**names, "eps": eps, "normalize": _should_normalize(name, column, is_named)}
 
 
 def _should_normalize(name: str, column: Column, is_named: bool) -> bool:
     """Whether `Normalize` takes a column. Rewards, flags, counters and times must be named."""
     if kind_of(column).is_image:
-        return column.dtype in (*_EPS, "uint8", "uint16")
-    if column.dtype not in _EPS:
+        return column.dtype in (*EPS, "uint8", "uint16")
+    if column.dtype not in EPS:
         return False
     if is_named:
         return True
@@ -88,7 +102,7 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     return len(shape) - 3 if len(shape) > 2 and shape[-3] <= _MAX_CHANNELS else None
 
 
-def _numeric_columns(selection: Selection, paths: list[str] | None) -> Schema:
+def numeric_columns(selection: Selection, paths: list[str] | None) -> Schema:
     """The columns of real numbers under `paths`. Raises if a path names any other column."""
     columns = {}
     for name, column in selection.columns_for(paths).items():
@@ -99,20 +113,24 @@ def _numeric_columns(selection: Selection, paths: list[str] | None) -> Schema:
     return columns
 
 
-def _summary_shape(name: str, column: Column) -> tuple[int, ...]:
+def summary_shape(name: str, column: Column) -> tuple[int, ...]:
     """The shape of a column's statistics. An image's are by channel, and broadcast to a frame."""
     shape, axis = column.shape, channel_axis(column.shape)
     if kind_of(column).is_image:
         shape = () if axis is None else (shape[axis], *[1] * (len(shape) - axis - 1))
+    check_elements(name, shape)
+    return shape
+
+
+def check_elements(name: str, shape: tuple[int, ...]) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
         raise TooLargeError(
             f"column {name!r} has {math.prod(shape):,} elements, and statistics take up to "
             f"{MAX_ELEMENTS:,}: leave it out"
         )
-    return shape
 
 
-def _summary_rows(column: Column, rows: Array) -> Array:
+def summary_rows(column: Column, rows: Array) -> Array:
     """A column's rows as NumPy's numbers, with an image's channels last."""
     numbers, axis = kind_of(column).to_numpy(rows), channel_axis(column.shape)
     if kind_of(column).is_image and axis is not None:
@@ -128,13 +146,19 @@ class Summary:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape, series = shape, math.prod(shape)
-        self._sketch, self._total = Sketch(series), 0
+        self._sketch, self._total = Sketch(series), np.zeros(series, np.int64)
         self._count = np.zeros(series, np.int64)
         self._mean, self._squares = np.zeros(series), np.zeros(series)
         self._min, self._max = np.full(series, np.nan), np.full(series, np.nan)
 
-    def add(self, rows: Array) -> None:
-        """Add the values in `rows`, whose last axes hold the elements."""
+    def add(self, rows: Array, where: Bools | None = None) -> None:
+        """Add the values in `rows`, whose last axes hold the elements: all, or those `where`."""
+        if not rows.size:
+            return
+        if where is not None:
+            rows = np.where(where, rows, np.nan)
+            left_out = np.broadcast_to(~where, rows.shape).reshape(-1, len(self._count))
+            self._total -= left_out.sum(axis=0)
         series = np.ascontiguousarray(rows.reshape(-1, len(self._count)).T)
         self._sketch.add(series)
         self._min = np.fmin(self._min, np.fmin.reduce(series, axis=1))
@@ -167,8 +191,8 @@ class Summary:
             found[f"q{100 * fraction:02g}"] = values if exact is None else exact
         found["nans"] = self._total - self._count
         shaped: dict[str, Any] = {key: x.reshape(self._shape)[()] for key, x in found.items()}
-        fewest = int(self._count.min(where=self._count > 0, initial=self._total))
-        return shaped | {"rank_error": min(1.0, self._sketch.error / fewest)}
+        fewest = int(self._count.min(where=self._count > 0, initial=self._total.max()))
+        return shaped | {"rank_error": min(1.0, self._sketch.error / max(fewest, 1))}
 
 
 class Sketch:
@@ -205,6 +229,8 @@ class Sketch:
 
     def quantiles(self, fractions: Sequence[float], counts: Ints) -> Floats:
         """The quantiles, `[len(fractions), series]`. `counts` are the sizes without NaNs."""
+        if not self._levels:
+            return np.full((len(fractions), len(counts)), np.nan)
         parts = [(part, 1 << level) for level, some in enumerate(self._levels) for part in some]
         weights = np.concatenate([np.full(part.shape[1], weight) for part, weight in parts])
         ranks = np.multiply.outer(fractions, counts - 1)

@@ -1,16 +1,21 @@
 """An episode in a store, which reads its columns when they are asked for."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, cast
 
 import numpy as np
 
-from trajstore._arrays import Array
-from trajstore._columns import values
+from trajstore._arrays import Array, Bools
+from trajstore._columns import absence, images, sparse, tensor_frames, values
+from trajstore._columns.encodings import Encodings
 from trajstore._columns.kinds import kind_of
-from trajstore._columns.schema import Schema
+from trajstore._columns.schema import PRESENT, Column, Schema, flatten, is_under, presence_columns
+from trajstore._columns.signals import CLOCK_COLUMN, Signal
 from trajstore._columns.values import StoredValues
 from trajstore._format.attributes import parse_attrs
 from trajstore._format.metadata import with_stride
@@ -19,7 +24,7 @@ from trajstore._read.frames import FrameOrigin, TracedFrames, trace
 from trajstore._read.lead_in import without_lead_in
 from trajstore._read.selection import Selection
 from trajstore.episode import ColumnGroup, Episode, read_only
-from trajstore.errors import Error
+from trajstore.errors import Error, SchemaError
 
 BLOCK_BYTES = 4 << 20
 """The most that a loop over episodes reads ahead."""
@@ -44,6 +49,9 @@ class StoredEpisode(Episode):
         self._frame_owner = object() if traces_frames else None
         """Identifies the frames of this episode. Using `self` would make a reference cycle."""
         self._loaded: dict[str, Any] = {}
+        self._reads: Counter[str] = Counter()
+        """How often each column was asked for."""
+        self._presence_seen: set[str] = set()
 
     @classmethod
     def at(cls, selection: Selection, position: int, *, traces_frames: bool = False) -> Self:
@@ -75,6 +83,19 @@ class StoredEpisode(Episode):
     def length(self) -> int:
         return self._stop - self._start
 
+    def present(self, column: str) -> Bools:
+        declared = Encodings({}, {}).over(self._state.settings.pending_encodings)
+        is_awaited = isinstance(column, str) and declared.may_gain_under(column)
+        if is_awaited and not any(is_under(name, column) for name in self._state.schema):
+            return np.zeros(self.length, bool)  # It was declared, and has had no value yet.
+        return super().present(column)
+
+    def _present(self, column: str) -> Bools:
+        self._presence_seen.add(column)
+        schema = presence_columns({column: self._schema[column]})
+        rows = self._read_rows(schema, self._start, self._stop)
+        return rows.get(PRESENT + column, np.ones(self.length, bool))
+
     @cached_property
     def _finals(self) -> dict[str, Any]:
         names = [name for name, column in self._schema.items() if column.final]
@@ -97,6 +118,8 @@ class StoredEpisode(Episode):
     def _column(self, name: str) -> Any:
         if name not in self._loaded:
             self._loaded |= self._read([name], self._start, self._stop)
+        else:
+            self._reads[name] += 1
         return self._loaded[name]
 
     def _read(self, names: list[str], start: int, stop: int) -> dict[str, Any]:
@@ -109,7 +132,17 @@ class StoredEpisode(Episode):
             if self._is_traced(name):
                 origin = FrameOrigin(self._frame_owner, name, np.arange(start, stop))
                 columns[name] = trace(columns[name], origin)
+            elif schema[name].optional and start < stop:
+                columns[name] = absence.with_origin(columns[name], self._origin(name, start, stop))
+        self._reads.update(names)
         return columns
+
+    def _origin(self, name: str, start: int, stop: int) -> absence.Origin:
+        reader = copy(self)  # Without the columns that it has loaded, which would make a cycle.
+        reader._loaded = {}
+        return absence.Origin(
+            name, range(start, stop), lambda *steps: reader._read_stored([name], *steps)[name]
+        )
 
     def _final_value(self, name: str) -> Any:
         value = super()._final_value(name)
@@ -118,7 +151,8 @@ class StoredEpisode(Episode):
         return value
 
     def _is_traced(self, name: str) -> bool:
-        return self._frame_owner is not None and kind_of(self._schema[name]).has_files
+        column = self._schema[name]
+        return self._frame_owner is not None and kind_of(column).has_files and not column.optional
 
     def _result_to_store(self, result: Mapping[str, Any]) -> Episode:
         """The `result` of a user's function on this episode, as an episode to store.
@@ -133,6 +167,7 @@ class StoredEpisode(Episode):
         else:
             episode, finals = Episode(result, None, self.attrs, complete=self.complete), None
         columns = dict(episode._items_to_store())
+        self._check_absence_was_seen(episode, columns)
         stride = self._stride_of(episode, columns)
         steps = {name: self._steps_as_stored(value) for name, value in columns.items()}
         if finals is None:
@@ -147,6 +182,35 @@ class StoredEpisode(Episode):
             episode is result and result is not self and episode._has_own_finals
         )
         return stored
+
+    def _check_absence_was_seen(self, result: Episode, columns: Mapping[str, Any]) -> None:
+        """Refuse new columns from a function that has read absent steps, and not asked which.
+
+        Arrays forget their origin in other libraries, so the new columns may be made of zeros.
+        """
+        unseen = [x for x in self._reads.keys() - self._presence_seen if self._schema[x].optional]
+        new = [name for name, value in columns.items() if unseen and self._is_new(value)]
+        if not new or result is self:
+            return
+        origins = map(absence.origin_of, flatten(result._columns).values())
+        passed_through = Counter(origin.name for origin in origins if origin)
+        for name in sorted(unseen):
+            if self._reads[name] > passed_through[name] and not self._present(name).all():
+                raise SchemaError(
+                    f"column {new[0]!r} may be computed from {name!r}, which the function read, "
+                    f"and whose absent steps read as zeros. {absence.how_to_keep_absence(name)}"
+                )
+
+    def _is_new(self, value: Any) -> bool:
+        """Whether a result's column is not one of this episode's, and marks no step as absent."""
+        if value is None or isinstance(value, StoredValues | Signal | np.ma.MaskedArray):
+            return False
+        if any(value is loaded for loaded in self._loaded.values()):
+            return False
+        if isinstance(value, np.ndarray):
+            arrays = (x for x in self._loaded.values() if type(x) in (np.ndarray, TracedFrames))
+            return not any(np.may_share_memory(value, array) for array in arrays)
+        return not isinstance(value, list) or all(cell is not None for cell in value)
 
     def _finals_passed_on(self, result: Mapping[str, Any]) -> dict[str, Any]:
         """By their new names, the final values of the columns that `result` has unchanged."""
@@ -226,29 +290,60 @@ class StoredEpisode(Episode):
     def _read_stored(self, names: list[str], start: int, stop: int) -> dict[str, StoredValues]:
         """Steps of some columns in the stored form, in which frames are still their files."""
         schema = {name: self._schema[name] for name in names}
-        resized = [name for name in names if name in self._sizes]
+        resized = [name for name in names if name in self._sizes and not schema[name].optional]
         read_as = {n: column if n in resized else column._as_stored for n, column in schema.items()}
         rows = self._read_rows(read_as, start, stop)
         for name, column in schema.items():
             if name in resized:
                 rows[name] = kind_of(column).store(rows[name], 1)
+            elif column.optional and column != self._state.schema[name]:
+                rows[name] = _frames_as(column, self._state.schema[name], rows[name])
             elif kind_of(column).has_files:
                 steps = np.full(stop - start, self._id), np.arange(start, stop)
                 rows[name] = without_lead_in(self._source, self._state, name, rows[name], *steps)
         trusted = self._source.options.trusted
-        return {name: StoredValues(schema[name], rows[name], trusted) for name in names}
+        stored = {name: StoredValues(schema[name], rows[name], trusted) for name in names}
+        if signals := [name for name in names if schema[name].clock]:
+            clock = {CLOCK_COLUMN: self._state.schema[CLOCK_COLUMN]}
+            times = self._read_rows(clock, start, stop)[CLOCK_COLUMN]
+            stored |= {name: replace(stored[name], step_times=times) for name in signals}
+        return stored
 
     def _read_rows(self, schema: Schema, start: int, stop: int) -> dict[str, Array]:
         """Steps of some columns, from the block that was read ahead or else from the store."""
         is_whole = (start, stop) == (self._start, self._stop)
         rows = {
-            name: self._read_ahead.rows(name, self._id) if is_whole else None for name in schema
+            name: self._read_ahead.rows(name, self._id) if is_whole and x._is_array else None
+            for name, x in schema.items()
         }
         unread = {name: schema[name] for name, found in rows.items() if found is None}
         if unread:
             span = np.array([[self._id], [start], [stop]])
             rows |= self._source.read_spans(self._state, unread, *span)
         return cast(dict[str, Array], rows)
+
+
+def _frames_as(wanted: Column, stored: Column, cells: Array) -> Array:
+    """An optional image column's `cells`, with the frames of a view that is resized or encoded."""
+    samples, index = sparse.pack(cells)
+    if samples is None:
+        return cells
+    frames = samples.values
+    if not kind_of(stored).has_files:
+        scaled = np.empty((len(frames), *wanted.shape), frames.dtype)
+        tensor_frames.scale(stored, frames, scaled)
+        return sparse.unpack(sparse.SampleRun(scaled, samples.times), index)
+    for task in images.decode_tasks(stored, frames, range(len(frames))):
+        some = list(frames[task])
+        if kind_of(wanted).has_files:
+            pixels = np.empty((len(task), *wanted.shape), wanted._array_dtype)
+            images.decode(stored, some, list(pixels))
+            frames[task] = images.pixel_cells(wanted, pixels)
+        elif stored.bgr or not isinstance(some[0], bytes):
+            frames[task] = np.fromiter(images.as_plain_files(stored, some), object)
+        else:
+            frames[task] = np.fromiter(map(bytes, some), object)
+    return sparse.unpack(samples, index)
 
 
 class ReadAhead:

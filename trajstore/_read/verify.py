@@ -11,6 +11,7 @@ from trajstore._arrays import Ints, ranges
 from trajstore._checksums import crc32c
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Column, Schema
+from trajstore._columns.values import form_of
 from trajstore._display import format_names, truncate
 from trajstore._format import entry, versions
 from trajstore._format.attributes import parse_attrs
@@ -22,7 +23,7 @@ from trajstore._format.table import Table
 from trajstore._read.selection import rows_per_block
 from trajstore._read.source import Source, allocate
 from trajstore._system import THREADS
-from trajstore.errors import CorruptionError
+from trajstore.errors import CorruptionError, storage_errors
 
 _MAX_CHARACTERS = 10_000
 
@@ -42,7 +43,11 @@ class Problem:
         message = truncate(self.message, _MAX_CHARACTERS)
         if not self.episodes:
             return message
-        return f"{message}; it affects episodes {format_names(self.episodes)}"
+        return f"{message}; it affects {_named(self.episodes)}"
+
+
+def _named(episodes: tuple[int, ...]) -> str:
+    return f"episode{'s' * (len(episodes) > 1)} {format_names(episodes)}"
 
 
 def verify(source: Source, keys: Container[str] | None = None) -> list[Problem]:
@@ -51,6 +56,11 @@ def verify(source: Source, keys: Container[str] | None = None) -> list[Problem]:
     Only the columns with these `keys` are decoded, by default all. If one cannot be decoded here,
     for lack of a package or of trust, this raises what a read would.
     """
+    with storage_errors(f"verify {source.storage.url}"):
+        return _find_problems(source, keys)
+
+
+def _find_problems(source: Source, keys: Container[str] | None) -> list[Problem]:
     problems = list(_log_problems(source.log))
     state = source.log.state if problems else source.log.refresh()
     is_log_damaged = bool(problems)
@@ -89,7 +99,7 @@ def _problem_in(tag: str | None, problem: Problem) -> Problem:
     """`problem`, as found in a tag's version. It then affects no episode of the newest state."""
     if tag is None:
         return problem
-    episodes = f", for its episodes {format_names(problem.episodes)}" if problem.episodes else ""
+    episodes = f", for its {_named(problem.episodes)}" if problem.episodes else ""
     return Problem(problem.file, f"{problem.message}; only the tag {tag!r} needs it{episodes}")
 
 
@@ -205,8 +215,8 @@ def _decode_rows(
     reader: SegmentReader, key: str, column: Column, segment: Segment, rows: Ints
 ) -> None:
     """Raise what a read of these rows would, without keeping their values."""
-    kind, segments = kind_of(column), {segment.id: segment}
-    kind.check_usable(key, trusted=True)  # No pickle is loaded.
+    segments = {segment.id: segment}
+    kind_of(column).check_usable(key, trusted=True)  # No pickle is loaded.
     files = reader.fetcher(key, column, segments)
     size = rows_per_block(column._as_stored._row_bytes)
     for block in np.split(rows, range(size, len(rows), size)):
@@ -214,4 +224,4 @@ def _decode_rows(
         addresses = [(np.array([[segment.id]]), block[None])]
         reader.read({key: column}, segments, addresses, [out], THREADS)
         with files.damage_in(segment.part_with(key).file):
-            kind.check_decodes(out[key])
+            form_of(column).check_decodes(out[key])

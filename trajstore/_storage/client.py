@@ -11,7 +11,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import unquote
 
-from trajstore._system import REQUESTS, Lock
+from trajstore._system import REQUESTS, Lock, at_fork
 from trajstore.errors import UnsupportedError, needs_extra
 
 EXTRAS = {
@@ -37,8 +37,7 @@ def _forget_event_loop() -> None:
         asyn.reset_lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_event_loop)
+at_fork(after_in_child=_forget_event_loop)
 
 
 @dataclass(eq=False, repr=False)

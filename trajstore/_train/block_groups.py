@@ -34,7 +34,8 @@ Read = Callable[[Ints, list[Ints], list[dict[str, Array]]], None]
 
 _TASK_BYTES = 8 << 20
 _ROW_ADDRESS_BYTES = 64  # What a gather needs for each row, beside the values.
-_TASKS_PER_THREAD = 4  # From a server, the others wait for replies while one decodes.
+_PLAN_INTERVALS = 1 << 18  # The intervals of steps that are joined into spans at a time.
+_TASKS_PER_THREAD = 4  # For a server: while one task decodes, the others wait for replies.
 
 
 class Reach(NamedTuple):
@@ -95,17 +96,18 @@ class StepSpans:
         widths = (runs.stops - runs.firsts + 2)[first_run]
         shifts = widths.cumsum() - widths - runs.firsts[first_run]
 
-        first, last = runs.firsts[:, None], runs.stops[:, None] - (not reach.has_final)
-        lows = (runs.starts[:, None] + reach.intervals[:, 0]).clip(first, last)
-        highs = ((runs.starts + runs.counts - 1)[:, None] + reach.intervals[:, 1]).clip(first, last)
-        lows, highs = ((steps + shifts[position, None]).ravel() for steps in (lows, highs))
-        order = lows.argsort()
-        lows, covered = lows[order], np.maximum.accumulate(highs[order])
-        begins = np.append(0, 1 + np.flatnonzero(lows[1:] > covered[:-1] + 1))
-        lengths = covered[np.append(begins[1:], len(lows)) - 1] + 1 - lows[begins]
-        span_episodes = position[order[begins] // len(reach.intervals)]
-        bounds = np.append(0, lengths.cumsum())
-        return cls(reach, episodes, shifts, lows[begins], span_episodes, bounds)
+        last_starts, lasts = runs.starts + runs.counts - 1, runs.stops - (not reach.has_final)
+        coordinates = np.stack([runs.starts, last_starts, runs.firsts, lasts]) + shifts[position]
+        parts, size = [], max(1, _PLAN_INTERVALS // len(reach.intervals))
+        for begin in range(0, len(position), size):
+            start, last_start, first, last = coordinates[:, begin : begin + size, None]
+            lows = (start + reach.intervals[:, 0]).clip(first, last)
+            highs = (last_start + reach.intervals[:, 1]).clip(first, last)
+            parts.append(_union(lows.ravel(), highs.ravel()))
+        lows, highs = _union(*map(np.concatenate, zip(*parts, strict=True)))
+        span_episodes = widths.cumsum().searchsorted(lows, "right")
+        bounds = np.append(0, (highs + 1 - lows).cumsum())
+        return cls(reach, episodes, shifts, lows, span_episodes, bounds)
 
     @property
     def num_rows(self) -> int:
@@ -134,6 +136,14 @@ class StepSpans:
         span_first = self.bounds[self.bounds.searchsorted(even, "right") - 1]
         cuts = np.where(even - span_first < 2 * size, span_first, even)
         return [*cuts[run_starts(cuts)].tolist(), self.num_rows]
+
+
+def _union(lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
+    """The fewest intervals that cover those from `lows` to `highs`, both ends included."""
+    order = lows.argsort()
+    lows, covered = lows[order], np.maximum.accumulate(highs[order])
+    begins = np.append(0, 1 + np.flatnonzero(lows[1:] > covered[:-1] + 1))
+    return lows[begins], covered[np.append(begins[1:], len(lows)) - 1]
 
 
 class _DecodeTask(NamedTuple):
@@ -293,7 +303,7 @@ class BlockGatherer:
         group_of_slice: Ints,
         threads: int,
     ) -> None:
-        self._source, self._groups = source, groups
+        self.source, self._groups = source, groups
         self._threads = threads * (_TASKS_PER_THREAD if source.storage.is_remote else 1)
         self._places = {
             number: np.flatnonzero(group_of_slice == number)
@@ -302,7 +312,7 @@ class BlockGatherer:
 
     @property
     def options(self) -> Options:
-        return self._source.options
+        return self.source.options
 
     def gather(
         self,
@@ -315,7 +325,7 @@ class BlockGatherer:
         **options: Any,
     ) -> None:
         """As `Source.gather`."""
-        read = partial(self._source.gather, state, **options, threads=1)
+        read = partial(self.source.gather, state, **options, threads=1)
         loaded = {
             number: group
             for number in self._places
@@ -324,7 +334,7 @@ class BlockGatherer:
         if entering := self._groups[-1]:
             entering.load_in_background(read, self._threads)
         if len(loaded) < len(self._places):
-            self._source.gather(state, ids, steps, outs, **options, threads=threads)
+            self.source.gather(state, ids, steps, outs, **options, threads=threads)
             return
         for number, group in loaded.items():
             places = self._places[number] if len(loaded) > 1 else None
@@ -333,4 +343,4 @@ class BlockGatherer:
                 group.take(ids[rows], wanted[rows], out, places, threads)
         if unheld := [name for name, out in outs[0].items() if out.dtype == object]:
             cells = [{name: out[name] for name in unheld} for out in outs]
-            self._source.gather(state, ids, steps, cells, **options, threads=threads)
+            self.source.gather(state, ids, steps, cells, **options, threads=threads)

@@ -40,7 +40,18 @@ class SliceLoader:
     """Iterates over batches, gathering the next ones on threads while the current one is used.
 
     It needs no worker process and no shared memory, and no thread outlives a loop over it. The
-    dataset's transform runs on the caller's thread, in order, and so does every call to a GPU.
+    dataset's transform runs on the caller's thread, in order, and so does every call to a GPU. So
+    you can capture a CUDA graph between two batches. If a batch cannot be read, the error is raised
+    when the loop reaches that batch.
+
+    Up to 32 batches, or 30 MiB, are read together, and their memory is freed together. With
+    `follow`, each batch is read alone, though a loop may draw a few batches ahead. From a server,
+    up to 16 batches or 256 MiB are read ahead, and a loop that ends early waits for the requests
+    that have begun.
+
+    After a transform or in a mixture, pinning costs one more copy. A transform may return tensors
+    in dicts, lists, tuples, dataclasses, namespaces, TensorDicts and tensorclasses. Tensors inside
+    any other object stay on the CPU.
 
     Args:
         dataset: A `SliceDataset`, an `EpisodeDataset` or a `Mixture`.
@@ -48,9 +59,12 @@ class SliceLoader:
         rank, world_size, batch_steps, group_by_length, window_bytes: As for `SliceSampler`.
         sampler: In their place, a `SliceSampler` or `PrioritizedSampler` of the same dataset.
         device: Where the tensors should be, by default the CPU. They keep their dtype, so frames
-            travel as uint8, and "mps" refuses float64. In `trajstore.torch` only.
+            travel as uint8, and "mps" refuses float64. `torch.set_default_device` has no effect on
+            batches. In `trajstore.torch` only.
         pin_memory: Whether to gather into pinned memory. By default, yes if the device is a CUDA
-            one. Without CUDA it does nothing. In `trajstore.torch` only.
+            one. Without CUDA it does nothing. You may drop a pinned batch while a non-blocking copy
+            of it runs. With neither this nor `device`, the loader never calls CUDA. In
+            `trajstore.torch` only.
     """
 
     _framework = NUMPY
@@ -120,6 +134,8 @@ class SliceLoader:
     def sample(self, batch_size: int | None = None) -> Any:
         """Draw and read one random batch of any size. The epoch does not advance.
 
+        The batch is drawn during the call, so with `follow` it sees the newest steps.
+
         Args:
             batch_size: By default, the loader's.
         """
@@ -142,7 +158,7 @@ class SliceLoader:
         return self._sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`."""
+        """Make the next pass go on from `state`, as `SliceSampler.load_state_dict` does."""
         self._sampler.load_state_dict(state)
 
     def _batches(self, requests: Iterator[Request]) -> Generator[Any]:

@@ -10,8 +10,9 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from trajstore._arrays import Floats
-from trajstore._columns.schema import as_mapping
+from trajstore._columns.schema import PRESENT, as_mapping, flatten
 from trajstore._display import format_names
+from trajstore._read.selection import Selection
 from trajstore._train.framework import NUMPY, dtype_name
 from trajstore.episode import Episode
 from trajstore.errors import ArgumentError, ArgumentTypeError, MissingColumnError, storage_errors
@@ -39,17 +40,29 @@ class _Scaling(NamedTuple):
 class Normalize:
     """Normalises the columns that `stats` has, under `next` too, to float32 or float64.
 
-    A step, an episode and a batch all get the same values, under the keys that they came with.
-    Flags and integers stay as they are, except frames. So do rewards, counters and times, unless
-    `stats` was asked for them by name. An element that varies by no more than rounding is not
-    scaled up. The result has the type of the input: NumPy arrays, JAX arrays (under `jit` too) or,
-    with the class from `trajstore.torch`, tensors.
+    It takes a step, an episode or a batch, with nested or flat keys, and returns the same keys. The
+    result has the type of the input: NumPy arrays, JAX arrays (under `jit` too) or, with the class
+    from `trajstore.torch`, tensors. Absent values stay zero, in an episode and wherever there is
+    `_present`.
+
+    Columns are found by name, and any other key is left unscaled. A mapping with none of the
+    columns is refused. A dataset also refuses a `Normalize` that knows a column only by its name
+    from before `View.renamed`.
+
+    `stats[column]["normalize"]` decides whether a column is normalised, and you may set it. It is
+    true for floats, and for frames of uint8 or uint16. It is false for floats with names such as
+    `reward`, `done`, `timestamp` or `frame_index`, unless `stats` was asked for them by name.
+    Statistics without that key apply to floats and uint8.
+
+    An element that varies only by rounding, up to about five times its dtype's `eps`, is centred
+    but not scaled up. "quantile" also guards against a joint that is nearly always at rest. If
+    `q01` and `q99` are under 0.02 apart, and an extreme would land beyond ±100, the farther extreme
+    is put at -1 or 1. For a resting joint with more noise than that, use "range".
 
     Args:
-        stats: What `view.stats(columns)` returned, with arrays or lists as values.
+        stats: What `view.stats` or `dataset.stats` returned, with arrays or lists as values.
         method: "standard" gives mean 0 and deviation 1. "range" maps the minimum and maximum to
-            -1 and 1, and "quantile" does that to `q01` and `q99`, without clipping. An element that
-            is nearly always at rest, but is far away at times, is scaled by its extremes.
+            -1 and 1. "quantile" maps `q01` and `q99` to -1 and 1, without clipping.
     """
 
     _framework = NUMPY
@@ -73,11 +86,17 @@ class Normalize:
                 self._unchanged.add(name)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        batch = batch.read() if isinstance(batch, Episode) else as_mapping(batch)
+        episode = batch if isinstance(batch, Episode) else None
+        batch = as_mapping(batch) if episode is None else episode.read()
         if not isinstance(batch, Mapping):
             raise ArgumentTypeError(f"expected a mapping of columns, not {type(batch).__name__}")
         names: set[str] = set()
-        result = self._normalize_group(batch, "", names)
+        if episode is None:
+            presence = flatten({k: v for k, v in batch.items() if f"{k}/".startswith(PRESENT)})
+        else:
+            columns = flatten(batch).keys() & self._columns.keys()
+            presence = {PRESENT + name: episode.present(name) for name in columns}
+        result = self._normalize_group(batch, "", presence, names)
         expected = self._columns or self._unchanged
         if names.isdisjoint(expected) and not (names and names <= self._unchanged):
             raise MissingColumnError(
@@ -87,29 +106,62 @@ class Normalize:
         return result
 
     def _normalize_group(
-        self, group: Mapping[Any, Any], prefix: str, names: set[str]
+        self, group: Mapping[Any, Any], prefix: str, presence: Mapping[str, Any], names: set[str]
     ) -> dict[Any, Any]:
-        """A copy of `group` with its columns normalised. Adds each leaf's name to `names`."""
+        """A copy of `group` with its columns normalised. Adds each leaf's name to `names`.
+
+        `presence` has the leaves under `_present`, by their paths.
+        """
         result = {}
         for key, values in group.items():
             if isinstance(values, Mapping):
-                result[key] = self._normalize_group(values, f"{prefix}{key}/", names)
+                result[key] = self._normalize_group(values, f"{prefix}{key}/", presence, names)
                 continue
             name = self._column_at(f"{prefix}{key}")
             names.add(name)
             if factors := self._factors(name, values):
                 centre, scale = factors
+                if (present := presence.get(f"{PRESENT}{prefix}{key}")) is not None:
+                    centre = centre * self._aligned(name, present, values)
                 values = (self._framework.cast(values, centre.dtype) - centre) / scale
             result[key] = values
         return result
+
+    def _aligned(self, name: str, present: Any, values: Any) -> Any:
+        """`present` as a factor that broadcasts to `values`."""
+        shape = tuple(present.shape)
+        if tuple(values.shape[: len(shape)]) != shape:
+            raise ArgumentError(
+                f"{name!r} has the shape {tuple(values.shape)}, but its '_present' has {shape}: "
+                "reshape both alike, or normalise first"
+            )
+        if isinstance(present, np.ndarray):
+            present = self._framework.operand_for(values, present)
+        return present.reshape(shape + (1,) * (len(values.shape) - len(shape)))
 
     def _column_at(self, path: str) -> str:
         """The name of the column whose values lie at a path of a batch."""
         is_column = path in self._columns or path in self._unchanged
         return path if is_column else path.removeprefix("next/")
 
+    def _check_renamed(self, selection: Selection) -> None:
+        """Raise if a view's column would stay unscaled, since its statistics have an older name."""
+        known, schema = {*self._columns, *self._unchanged}, selection.schema
+        in_batch = {name: name for name in schema if name not in known}  # By each earlier name.
+        while renaming := selection.renaming:
+            in_batch = {old: in_batch[x] for old, x in renaming.names.items() if x in in_batch}
+            for old, new in in_batch.items():
+                if old in self._columns and old not in schema:
+                    raise MissingColumnError(
+                        f"Normalize has statistics of {old!r}, but the view has renamed that "
+                        f"column to {new!r}: take the statistics from the renamed view"
+                    )
+            selection = renaming.before
+
     def inverse(self, column: str, values: Any) -> Any:
         """Normalised values, such as a policy's actions, in the column's own units.
+
+        The values of a column that is not normalised come back as they are.
 
         Args:
             column: The name under which the statistics have it.
@@ -126,6 +178,8 @@ class Normalize:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write each column's `centre` and `scale` as JSON. A value becomes `(x - centre) / scale`.
+
+        The file is `{"normalize": {column: {"centre": ..., "scale": ...}}, "unchanged": [...]}`.
 
         Args:
             path: The file to write, such as one beside a checkpoint.

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trajstore._arrays import Floats, Ints, as_array, find, integers, ranges, run_starts
+from trajstore._arrays import Bools, Floats, Ints, as_array, find, integers, ranges, run_starts
+from trajstore._format import compiled
 from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._system import Lock
@@ -16,6 +17,7 @@ from trajstore._train.datasets import BatchDataset
 from trajstore._train.mixture import check_sources
 from trajstore._train.sampler import SliceSampler
 from trajstore._train.slices import DatasetSnapshot, Picks, Slices, pick_members, rows_by_source
+from trajstore._train.where import ChosenSlices
 from trajstore.errors import ArgumentError
 
 _Groups = Sequence[tuple[int, Ints | slice]]
@@ -53,6 +55,11 @@ class SumTree:
         return float(self._levels[-1].sum())
 
     def set(self, slots: Ints, weights: Floats | float) -> None:
+        if compiled.IN_USE:
+            each = np.empty(len(slots))
+            each[:] = weights
+            compiled._native.set_leaves(self._levels, np.ascontiguousarray(slots, np.int64), each)
+            return
         self.leaves[slots] = weights
         for children, parents in pairwise(self._levels):
             slots = slots >> _FAN_BITS
@@ -66,6 +73,10 @@ class SumTree:
         At each level we take the first child whose running sum exceeds what is left of the target.
         Rounding may leave more than the children hold, so the target is kept just under their sum.
         """
+        if compiled.IN_USE:
+            found = np.empty(len(fractions), np.int64)
+            compiled._native.find_leaves(self._levels, found, np.array(fractions, np.float64))
+            return found
         sums = np.zeros(len(self._levels[-1]) + 1)
         self._levels[-1].cumsum(out=sums[1:])
         left = np.minimum(fractions, _JUST_UNDER) * sums[-1]
@@ -87,13 +98,15 @@ def _sums(rows: Floats) -> Floats:
     return sums
 
 
-class Priorities:
+class SliceMasses:
     """The *mass* of each slice of a dataset that may grow and shrink: its priority ** alpha.
 
-    Slice k of an episode starts at `k * stride - before`, or up to a stride later if a trim has
+    Slice k of an episode starts at `k * stride - lead`, or up to a stride later if a trim has
     moved the beginning. Its mass is the leaf `origin + k` of a sum tree. An episode that outgrows
     its range of leaves moves to a range of twice the size, after the last one in use. When the tree
     has no room left, all ranges are packed into a new tree.
+
+    A slice that `where` leaves out has a leaf too, of mass 0, so k does not depend on that column.
     """
 
     def __init__(self, slices: Slices) -> None:
@@ -103,7 +116,7 @@ class Priorities:
         """No episode that the dataset has had went on beyond this step."""
         self._shrunk_ids = range(0)
         """Covers the ids of all episodes that have lost a slice."""
-        self.load(_extents(slices, 0), np.ones(slices.count))
+        self.load(_extents(slices, 0), np.ones(slices.unfiltered.count))
 
     def save(self) -> tuple[Table, Floats]:
         """A table of each episode's `id` and its slices `low` to `high`, and all their masses.
@@ -111,6 +124,7 @@ class Priorities:
         Saving packs the leaves as `load` does, so that a saved and a loaded copy draw the same
         slices.
         """
+        self._set_left_out(self.highest)  # `where` may choose them by the time they are loaded.
         episodes = self._episodes
         extents = Table(id=episodes.id, low=episodes.low, high=episodes.high)
         masses = self.tree.leaves[_leaf_indices(episodes.origin, episodes.low, episodes.high)]
@@ -121,22 +135,44 @@ class Priorities:
         """Restore what `save` returned, perhaps for an earlier state of the dataset."""
         self._pack(extents, masses, 0)
         self._replace_all()
+        self._set_left_out(0.0)
 
     def catch_up(self, slices: Slices) -> None:
         """Forget the slices that are gone, and give the new ones the highest priority so far."""
         if slices is not self.slices:
-            start, stop = slices.episodes.overlap(self.slices.episodes)
+            start, stop = self.slices.unchanged_in(slices.episodes)
             episodes = self._episodes
             others = np.r_[:start, stop : len(episodes)]
-            self._note_changes(others, slices, stop - start)
+            self._note_changes(others, slices.unfiltered, stop - start)
+            older = self.slices
+            self._set_left_out(self.highest, skip_same_in=slices)
             self.slices = slices
             added = _extents(slices, stop - start)
             self._replace_episodes(episodes.window(start, stop), episodes.rows(others), added)
+            self._set_left_out(0.0, skip_same_in=older)
+
+    def _set_left_out(self, mass: float, skip_same_in: Slices | None = None) -> None:
+        """Set the mass of the slices that `where` leaves out.
+
+        An episode is skipped if `where` chose the same slices of it in `skip_same_in`.
+        """
+        slices, episodes = self.slices, self._episodes
+        if not isinstance(slices, ChosenSlices):
+            return
+        is_touched = np.ones(len(episodes), bool)
+        if isinstance(skip_same_in, ChosenSlices) and skip_same_in.key == slices.key:
+            is_touched = ~_are_in(slices.unfiltered, skip_same_in.unfiltered)
+        runs = slices.runs.rows(is_touched[slices.runs.episode])
+        nth = (runs.first - slices.spans.first[runs.episode]) // slices.window.stride
+        chosen = ranges((episodes.origin + episodes.low)[runs.episode] + nth, runs.end - runs.begin)
+        masses, touched = self.tree.leaves[chosen], episodes.rows(is_touched)
+        self.tree.set(_leaf_indices(touched.origin, touched.low, touched.high), mass)
+        self.tree.set(chosen, masses)
 
     def _note_changes(self, rows: Ints, newer: Slices, skip: int) -> None:
         """Compare some `rows` of the episodes with those of `newer` after its first `skip`."""
         self._last_stop = int(newer.episodes.stop[skip:].max(initial=self._last_stop))
-        ids, old = self.slices.episodes.id[rows], self.slices.spans.rows(rows)
+        ids, old = self.slices.episodes.id[rows], self.slices.unfiltered.spans.rows(rows)
         at, is_whole = find(newer.episodes.id, ids)
         old, new = old.rows(is_whole), newer.spans.rows(at[is_whole])
         is_whole[is_whole] = (new.first == old.first) & (new.end - new.begin >= old.end - old.begin)
@@ -167,16 +203,17 @@ class Priorities:
         k = episodes.low[at] + nth
         is_live = (episodes.id[at] == ids) & (nth >= 0) & (k < episodes.high[at]) & (remainder == 0)
         leaves = episodes.origin[at] + k
-        if is_live.all():
-            return leaves, masses
-        self._check_were_slices(ids[~is_live], starts[~is_live], state)
+        if not is_live.all():
+            self._check_were_slices(ids[~is_live], starts[~is_live], state)
+        if isinstance(self.slices, ChosenSlices):  # The column may have changed since the draw.
+            is_live &= self.slices.has(at, starts)
         return leaves[is_live], masses[is_live]
 
     def _check_were_slices(self, ids: Ints, starts: Ints, state: State) -> None:
         """A record of each lost slice would grow without end, so this checks only their bounds."""
         is_deleted = (ids >= 0) & (ids < state.next_episode) & ~state.index.contains(ids)
         has_shrunk = (ids >= self._shrunk_ids.start) & (ids < self._shrunk_ids.stop)
-        is_start = (starts >= -self.slices.window.before) & (starts < self._last_stop)
+        is_start = (starts >= -self.slices.window.lead) & (starts < self._last_stop)
         was_slice = (is_deleted | has_shrunk) & is_start
         if not was_slice.all():
             row = was_slice.argmin()
@@ -248,10 +285,21 @@ class Priorities:
         return None
 
 
+def _are_in(slices: Slices, other: Slices) -> Bools:
+    """Which episodes of `slices` are in `other` too, with the same steps and slices."""
+    episodes, others = (
+        x.episodes.replace(slices=x.spans.end - x.spans.begin) for x in (slices, other)
+    )
+    at, is_same = find(others.id, episodes.id)
+    for name in ("start", "stop", "complete", "is_cut", "slices"):
+        is_same[is_same] = episodes.columns[name][is_same] == others.columns[name][at[is_same]]
+    return is_same
+
+
 def _extents(slices: Slices, skip: int) -> Table:
     """The `id` of each episode but the first `skip`, and the range of its slices' k."""
-    spans, window = slices.spans.window(skip), slices.window
-    low = (spans.first + window.before) // window.stride
+    spans, window = slices.unfiltered.spans.window(skip), slices.window
+    low = (spans.first + window.lead) // window.stride
     return Table(id=slices.episodes.id[skip:], low=low, high=low + spans.end - spans.begin)
 
 
@@ -264,7 +312,11 @@ class PrioritizedSampler(SliceSampler):
 
     Batches get `_weight`, float32 `[B]`: `chance ** -beta`, scaled so that the batch's largest is
     1. A new slice has the highest priority so far, at first 1. Each rank keeps priorities of its
-    own. The sampler is thread-safe.
+    own, which take 8 to 40 bytes a slice, also for the slices that `where` leaves out. The sampler
+    is thread-safe. A `SliceLoader` does not draw ahead with it, so each draw sees the last update.
+
+    In a `Mixture` with weights, priorities act within each member's share, and `_weight` does not
+    correct for the shares. In a `Mixture` without weights, priorities set the shares too.
 
     Args:
         dataset, batch_size, seed, num_batches, follow, rank, world_size: As for `SliceSampler`.
@@ -275,6 +327,7 @@ class PrioritizedSampler(SliceSampler):
 
     _can_prefetch = False  # The next draw must see this batch's update.
     _name = "PrioritizedSampler"
+    _has_global_batches = False  # Each rank has priorities of its own.
 
     def __init__(
         self,
@@ -298,11 +351,11 @@ class PrioritizedSampler(SliceSampler):
             rank=rank,
             world_size=world_size,
         )
-        self._alpha, self.beta = _check_exponent("alpha", alpha), beta
+        self._alpha, self.beta = check_exponent("alpha", alpha), beta
         members = dataset._snapshot.population.members
-        count = sum(slices.count for slices in members)
+        count = sum(slices.unfiltered.count for slices in members)
         check_fits(count, _PRIORITY_BYTES, "For priorities, lower pad or raise stride")
-        self._members = [Priorities(slices) for slices in members]
+        self._members = [SliceMasses(slices) for slices in members]
         self._lock = Lock()
 
     @property
@@ -312,7 +365,7 @@ class PrioritizedSampler(SliceSampler):
 
     @beta.setter
     def beta(self, beta: float) -> None:
-        self._beta = _check_exponent("beta", beta)
+        self._beta = check_exponent("beta", beta)
 
     def update(self, episode_ids: Any, starts: Any, priorities: Any, sources: Any = None) -> None:
         """Set the priorities of slices, each `[B]`. Those deleted since their draw are ignored.
@@ -324,18 +377,11 @@ class PrioritizedSampler(SliceSampler):
             priorities: Finite numbers of at least 0, such as the sizes of the TD errors.
         """
         ids, starts = integers("episode_ids", episode_ids), integers("starts", starts)
-        given = as_array(priorities).astype(np.float64)
-        if len(starts) != len(ids) or given.shape not in ((), ids.shape, (len(ids), 1)):
+        if len(starts) != len(ids):
             raise ArgumentError(
-                f"got {len(ids)} episode ids, {len(starts)} starts and priorities of shape "
-                f"{given.shape}: give one of each a slice"
+                f"got {len(ids)} episode ids and {len(starts)} starts: each slice needs both"
             )
-        given = given.reshape(-1) if given.ndim else given.repeat(len(ids))
-        limit = _MAX_MASS ** (1 / max(self._alpha, 1))
-        if len(given) and not 0 <= given.min() <= given.max() < limit:
-            bad = given[~((given >= 0) & (given < limit))][0]
-            raise ArgumentError(f"a priority must be finite and not negative, but one is {bad}")
-        masses = given**self._alpha if self._alpha else np.sign(given)
+        masses = masses_of(priorities, len(ids), self._alpha)
         if sources is None and len(self._members) > 1:
             raise ArgumentError("the slices of a Mixture need sources=batch['_source']")
         groups: _Groups = [(0, slice(None))]
@@ -413,7 +459,22 @@ class PrioritizedSampler(SliceSampler):
         return Picks(source, positions, starts, (masses.min() / masses) ** self._beta)
 
 
-def _check_exponent(name: str, value: Any) -> float:
+def masses_of(priorities: Any, count: int, alpha: float) -> Floats:
+    """Check a user's priorities for `count` slices, and raise them to the power `alpha`."""
+    given = as_array(priorities).astype(np.float64)
+    if given.shape not in ((), (count,), (count, 1)):
+        raise ArgumentError(
+            f"got {count} slices and priorities of shape {given.shape}: give one for each slice"
+        )
+    given = given.reshape(-1) if given.ndim else given.repeat(count)
+    limit = _MAX_MASS ** (1 / max(alpha, 1))
+    if count and not 0 <= given.min() <= given.max() < limit:
+        bad = given[~((given >= 0) & (given < limit))][0]
+        raise ArgumentError(f"a priority must be finite and not negative, but one is {bad}")
+    return given**alpha if alpha else np.sign(given)
+
+
+def check_exponent(name: str, value: Any) -> float:
     if not isinstance(value, int | float | np.number) or not 0 <= value < math.inf:
         raise ArgumentError(f"{name} must be a number of at least 0, not {value!r}")
     return float(value)

@@ -1,242 +1,70 @@
-"""`ReplayBuffer`: a writer and a sampler in one, for a learner that steps its own environments.
-
-Committed steps are read from the store, and the others from the `Tail` in memory.
-
-Batches are gathered several at a time, into a pool. When one is handed out, each of its slices is
-replaced by a slice that is newer than the pool, with the chance that the newer slices have among
-all. So every batch is uniform over all slices, and few batches need a read of their own.
-"""
+"""`ReplayBuffer`: a writer and a sampler in one, for a learner that steps its own environments."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
 from typing import Any, NoReturn, Self
+from uuid import uuid4
 
 import numpy as np
 
-from trajstore._arrays import Array, Bools, Ints, find, integer, ranges
-from trajstore._columns.cells import raw_bytes
-from trajstore._columns.kinds import kind_of
-from trajstore._columns.schema import Schema
+from trajstore._arrays import Floats, Ints, integer, integers
+from trajstore._columns.signals import Seconds
 from trajstore._format.fetching import MissingSegmentError
-from trajstore._format.state import State
-from trajstore._format.table import Table
-from trajstore._read.source import Options, Source, allocate, retry
-from trajstore._system import THREADS, Lock
+from trajstore._system import THREADS
 from trajstore._train.batch import BatchLayout, Leaves, check_fits
 from trajstore._train.datasets import SliceDataset, apply_transform
+from trajstore._train.mixture import BufferMember
+from trajstore._train.n_step import NStep
+from trajstore._train.plain_data import from_plain, to_plain
+from trajstore._train.priorities import check_exponent
+from trajstore._train.replay_contents import ReplayContents
+from trajstore._train.replay_index import NONE, ReplayIndex
+from trajstore._train.replay_priorities import KeyMasses, Priorities
+from trajstore._train.scratch import Scratch
 from trajstore._train.shuffling import generator_for
-from trajstore._train.slices import Draw, StoreColumns, Window
-from trajstore._write.flusher import WriterSnapshot
+from trajstore._train.slices import StoreColumns
 from trajstore._write.reset_rows import Autoreset
-from trajstore.errors import ArgumentError, ArgumentTypeError, MissingEpisodeError, SchemaError
+from trajstore._write.writer import Writer, env_shape
+from trajstore.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    MissingEpisodeError,
+    OutOfRangeError,
+    SchemaError,
+)
 from trajstore.store import Store
 
-_Arrays = dict[str, Array]
+_COMMITS_AT_CAPACITY = 16  # This bounds the steps that wait in memory, and that a kill loses.
 
-_NONE = np.empty(0, np.int64)
-_MIN_LANE_BYTES = 1 << 20  # For all lanes together, so that they are seldom reallocated.
-_MAX_OVERLAP = 256  # The most committed steps that a lane keeps.
-_COMMITS_AT_CAPACITY = 16  # Only a commit evicts, so this bounds how far the capacity is exceeded.
-_GATHER_COST = 8  # The fixed cost of a gather, in units of half the cost of replacing one slice.
+_ChooseKeys = Callable[[ReplayIndex], tuple[Ints, Floats | None]]
+"""Gives the keys of a batch, and their weights if it has any."""
 
 
-@dataclass(frozen=True, eq=False)
-class Tail:
-    """The steps that a replay buffer has not yet committed, and the slices that end among them.
-
-    Each environment has a *lane*: an array in which its steps follow one another, with one more
-    place after each episode for the final values. A *position* counts places since the lane began.
-    Lanes keep some committed steps too, so a slice that spans a commit is read from here alone,
-    unless it reaches back very far. Then its older steps are read from the store.
-
-    A tail never changes. Each method that adds to it returns a new one, which shares the lanes and
-    writes only beyond the old one's steps.
-    """
-
-    window: Window
-    reach: int
-    """How many steps before its last step a slice may read."""
-    capacity: float
-    """The store's capacity, or infinity."""
-    lanes: _Arrays = field(default_factory=dict)
-    """Each column's lanes, `[envs, width, ...]`."""
-    base: Ints = field(default_factory=lambda: _NONE)
-    """For each lane, the position of the oldest place that it still holds."""
-    cursor: Ints = field(default_factory=lambda: _NONE)
-    """For each lane, the position of its next step."""
-    origin: Ints = field(default_factory=lambda: _NONE)
-    """For each lane, the position of step 0 of its running episode."""
-    committed: Ints = field(default_factory=lambda: _NONE)
-    """For each lane, the position of its first step that is not committed."""
-    slices: Table = field(
-        default_factory=lambda: Table(lane=_NONE, origin=_NONE, start=_NONE, episode=_NONE)
-    )
-    """The uncommitted slices, oldest first. `episode` is the writer's number, not an id."""
-    ended: Table = field(default_factory=lambda: Table(episode=_NONE, stop=_NONE))
-    """The episodes whose end is not yet committed, and the step at which each stops."""
-    committed_slices: int = 0
-    """How many rows commits have removed from the front of `slices`."""
-    committed_ends: int = 0
-    """How many rows commits have removed from the front of `ended`."""
-
-    @property
-    def count(self) -> int:
-        """The number of slices that were ever added, committed or not."""
-        return self.committed_slices + len(self.slices)
-
-    @property
-    def overlap(self) -> int:
-        """How many committed steps a lane keeps."""
-        return self.reach if self.reach <= _MAX_OVERLAP else min(self.window.length, _MAX_OVERLAP)
-
-    def with_steps(
-        self, steps: _Arrays, following: _Arrays, done: Bools, episode: Ints, cut: Ints | None
-    ) -> Self:
-        """The tail with a block of steps, `[envs, T, ...]`, as `Follower.with_steps` describes."""
-        tail, is_step = self._with_room(steps, 2 * done.shape[1] + 1), episode >= 0
-        widths = is_step.astype(np.int64) + done
-        if cut is not None:
-            widths += cut >= 0  # The final values of the cut episode come before the step.
-        ends = tail.cursor[:, None] + widths.cumsum(axis=1)
-        places = ends - is_step - done
-        origins = np.concatenate([tail.origin[:, None], ends * done], axis=1)
-        if cut is not None:
-            origins[:, :-1][cut >= 0] = places[cut >= 0]
-        origins = np.maximum.accumulate(origins, axis=1)
-
-        # A step's `following` values go in the next place, unless the next step fills that.
-        is_last = done | (is_step & (ends == ends[:, -1:])) if cut is None else is_step
-        for mask, columns, later in ((is_last, following, 1), (is_step, steps, 0)):
-            lane = mask.nonzero()[0]
-            at = places[mask] - tail.base[lane] + later
-            for name, rows in columns.items():
-                tail.lanes[name][lane, at] = rows[mask]
-
-        origin = origins[:, :-1][is_step]
-        added = Table(lane=lane, origin=origin, episode=episode[is_step])
-        stops, is_done = places[is_step] - origin + 1, done[is_step]
-        ended = tail.ended.extended(Table(episode=added.episode[is_done], stop=stops[is_done]))
-        if cut is not None:
-            older = np.concatenate([tail.origin[:, None], origins[:, :-2]], axis=1)
-            ended = ended.extended(Table(episode=cut, stop=places - 1 - older).rows(cut >= 0))
-        return replace(
-            tail,
-            cursor=ends[:, -1],
-            origin=origins[:, -1],
-            slices=tail.slices.extended(tail._new_slices(added, stops, is_done)),
-            ended=ended,
-        )
-
-    def _new_slices(self, steps: Table, stops: Ints, is_done: Bools) -> Table:
-        """The slices that end at each of `steps`, and those that stick out of an episode."""
-        window, starts = self.window, stops - self.window.length
-        if window.after and is_done.any():
-            first = np.maximum(starts[is_done] + 1, -window.before)
-            counts = np.maximum(starts[is_done] + window.after + 1 - first, 0)
-            rows = np.flatnonzero(is_done).repeat(counts)
-            steps, stops = steps.extended(steps.rows(rows)), np.append(stops, stops[rows])
-            starts = np.append(starts, ranges(first, counts))
-        from_first_start = starts + window.before
-        is_slice = (from_first_start >= 0) & (from_first_start % window.stride == 0)
-        if window.length > self.overlap:  # The store may have evicted such a slice's first steps.
-            longest = max(self.overlap, self.capacity / len(self.cursor))
-            is_slice &= stops - np.maximum(starts, 0) <= longest
-        return steps.replace(start=starts).where(is_slice)
-
-    def with_reset(self, envs: Ints, episode: Ints) -> Self:
-        """The tail after the environments `envs` have left their episodes, numbered `episode`."""
-        if not self.lanes:
-            return self
-        stops = (self.cursor - self.origin)[envs]
-        cursor, origin = self.cursor.copy(), self.origin.copy()
-        origin[envs] = cursor[envs] = cursor[envs] + (stops > 0)
-        ended = self.ended.extended(Table(episode=episode, stop=stops))
-        return replace(self, cursor=cursor, origin=origin, ended=ended)
-
-    def without(self, committed: Self) -> Self:
-        """The tail without the slices and ends of the older tail `committed`."""
-        ends = committed.committed_ends + len(committed.ended)
-        return replace(
-            self,
-            slices=self.slices.window(committed.count - self.committed_slices),
-            ended=self.ended.window(ends - self.committed_ends),
-            committed=committed.cursor if committed.lanes else self.committed,
-            committed_slices=committed.count,
-            committed_ends=ends,
-        )
-
-    def _with_room(self, steps: _Arrays, places: int) -> Self:
-        """The tail with room for `places` more in each lane. New lanes drop what no slice needs."""
-        tail, envs = self, len(next(iter(steps.values())))
-        if not self.lanes:
-            zeros = np.zeros(envs, np.int64)
-            tail = replace(self, base=zeros, cursor=zeros, origin=zeros, committed=zeros)
-        elif (self.cursor - self.base).max() + places <= next(iter(self.lanes.values())).shape[1]:
-            return self
-        slices, needed = tail.slices, np.maximum(tail.cursor - self.reach, tail.origin)
-        first_read = np.maximum(slices.start + self.window.length - 1 - self.reach, 0)
-        np.minimum.at(needed, slices.lane, slices.origin + first_read)
-        base = np.maximum.reduce([needed, tail.committed - self.overlap, tail.base])
-        kept = int((tail.cursor - base).max()) + 1
-        step_bytes = sum(raw_bytes(rows[:, 0]) for rows in steps.values())
-        width = max((kept + places) * 3 // 2, _MIN_LANE_BYTES // max(step_bytes, 1))
-        lanes = {n: np.empty((envs, width, *x.shape[2:]), x.dtype) for n, x in steps.items()}
-        for name, old in self.lanes.items():
-            for shift in np.unique(base - tail.base).tolist():
-                moved, which = old[:, shift : shift + kept], base - tail.base == shift
-                lanes[name][which, : moved.shape[1]] = moved if which.all() else moved[which]
-        return replace(tail, lanes=lanes, base=base)
-
-    def locate(self, slices: Table) -> tuple[Ints, Ints]:
-        """For some of the slices: the index in `rows` of the episode's step 0, and its stop."""
-        width = next(iter(self.lanes.values())).shape[1]
-        stops = (self.cursor - self.origin)[slices.lane]
-        if len(self.ended):
-            at, has_ended = find(self._ended_in_order.episode, slices.episode)
-            stops[has_ended] = self._ended_in_order.stop[at[has_ended]]
-        return slices.lane * width + slices.origin - self.base[slices.lane], stops
-
-    @cached_property
-    def _ended_in_order(self) -> Table:
-        return self.ended.rows(self.ended.episode.argsort())
-
-    def rows(self, name: str, places: Ints) -> Array:
-        """The values of a column at indices that count the places of all lanes end to end."""
-        lanes = self.lanes[name]
-        return lanes.reshape(lanes.shape[0] * lanes.shape[1], *lanes.shape[2:]).take(places, axis=0)
-
-
-@dataclass(slots=True)
-class _BatchPool:
-    """Batches that were gathered ahead."""
-
-    state: State
-    layout: BatchLayout
-    leaves: Leaves
-    batch_size: int
-    size: int
-    """The number of slices in all its batches together."""
-    population: int
-    """The number of slices that the pool was drawn from."""
-    tail_count: int
-    """`Tail.count` when the pool was drawn."""
-    used: int = 0
-    """How many of its slices have been handed out."""
-
-
-class ReplayBuffer:
+class ReplayBuffer(BufferMember):
     """Takes steps as a `Writer` does, and gives batches as a `SliceDataset` does.
 
-    A step can be drawn as soon as it is added, uniformly with all that the store has. Commits go on
-    in the background. `_episode` is -1 for an episode that no commit has given an id yet.
+    The buffer holds the newest steps, up to the store's capacity, and starts with those that the
+    store has. A step can be drawn as soon as it is added. Commits run in the background, and change
+    no draw. In a batch, `_key`, int64 `[B]`, names each slice for `update`, `read` and `write`.
+
+    The buffer's index takes memory for every step. If all columns are tensors of at most 4 kB a
+    step in total, and the capacity fits the store's `cache_bytes`, the values stay in memory too.
 
     Args:
         store: Open to append. Its capacity is the buffer's.
-        length, next, offsets, pad, stride, transform: As for `SliceDataset`.
+        length, next, offsets, pad, stride, n_step, transform: As for `SliceDataset`. A running
+            episode ends at its newest step, so the newest n-step returns cover fewer steps.
+        across_episodes: Let slices continue into the same environment's next episodes. `_is_first`,
+            `[B, length]`, marks where each episode begins. Steps that the buffer found in its store
+            continue into the store's next episode.
+        priorities: A `Priorities`, to draw by the priorities that `update` sets.
+        scratch: Names and initial values of extra arrays for each step, such as a recurrent state.
+            Batches include them, and `write` sets them. They are kept in a temporary file that may
+            exceed RAM, so set `TMPDIR` if your temporary folder is small or in RAM. They go back to
+            their initial values after `load_state_dict`, or a Ctrl-C that interrupts the buffer.
         num_envs, flush_seconds, autoreset: As for `Store.writer`.
-        seed: Seeds the draws. They also depend on when commits happen.
+        seed: With the same seed and the same calls, the batches are the same.
         device, pin_memory: As for `SliceLoader`. In `trajstore.torch` only.
     """
 
@@ -248,9 +76,13 @@ class ReplayBuffer:
         length: int = 1,
         *,
         next: str | Iterable[str] = (),
-        offsets: Mapping[str, Iterable[int]] | None = None,
+        offsets: Mapping[str, Iterable[int] | Seconds] | None = None,
         pad: tuple[int, int] = (0, 0),
         stride: int = 1,
+        n_step: NStep | None = None,
+        across_episodes: bool = False,
+        priorities: Priorities | None = None,
+        scratch: Mapping[str, Any] | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         num_envs: int | Sequence[int] | None = None,
         flush_seconds: float | None = 5,
@@ -264,24 +96,47 @@ class ReplayBuffer:
             raise ArgumentTypeError(
                 f"expected a store from trajstore.open(path, 'a'), not {store!r}"
             )
-        # Begin with an empty view: a dataset refuses a store whose episodes are all too short.
+        if not isinstance(priorities, Priorities | None):
+            raise ArgumentTypeError(f"priorities must be like Priorities(0.6, 0.4): {priorities!r}")
+        # The dataset only checks the arguments, and makes the layouts.
         options: dict[str, Any] = {"next": next, "offsets": offsets, "pad": pad, "stride": stride}
-        no_episodes = store.refresh().filter(ids=[])
-        self._dataset = dataset = self._dataset_type(
-            no_episodes, length, transform=transform, **options
-        )
-        dataset._set_selection(store._selection, None)
-        earliest = min([0, *(min(steps) for steps in dataset._offsets.values())])
-        capacity = store.capacity or math.inf
-        tail = Tail(dataset._window, dataset._window.length - earliest, capacity)
-        most_rows = max(1, capacity / _COMMITS_AT_CAPACITY)
-        self._writer = store._writer(num_envs, flush_seconds, autoreset, tail, most_rows)
-        self._max_slices_per_add = self._writer._envs * (1 + dataset._window.after)
-        """The most slices that one call of `add` can create."""
+        options |= {"n_step": n_step, "across_episodes": across_episodes, "transform": transform}
+        self._dataset = self._dataset_type(store.refresh().filter(ids=[]), length, **options)
+        self._is_plain = not (offsets or any(pad) or n_step or across_episodes)
+        self._store, self._priorities = store, priorities
+        self._scratch = None if scratch is None else Scratch(scratch)
+        self._shape = env_shape(num_envs)
+        self._new_writer = partial(store._writer, num_envs, flush_seconds, autoreset)
         # A buffer that is opened again does not repeat the draws of its first run.
         self._generator = generator_for(integer("seed", seed) % 2**128, store.num_steps)
-        self._pool: _BatchPool | None = None
-        self._sample_lock = Lock()
+        self._masses = None if priorities is None else KeyMasses(priorities)
+        self._tag_prefix = f"replay-{uuid4().hex[:8]}-"
+        self._layout: tuple[Any, Any, BatchLayout] | None = None
+        """With the state and the writer's columns that it is for."""
+        self._contents, self._writer = self._open(first_key=0)
+        len(self)  # The store's steps get their keys now.
+
+    def _open(self, first_key: int) -> tuple[ReplayContents, Writer]:
+        source, window = self._dataset._source, self._dataset._window
+        if self._scratch:
+            self._scratch.check_apart_from(source.log.state.schema)
+            self._scratch.clear()  # New contents number their steps anew.
+        contents = ReplayContents(source, window, math.prod(self._shape), first_key)
+        most_rows = max(1, (source.log.state.capacity or math.inf) / _COMMITS_AT_CAPACITY)
+        return contents, self._new_writer(contents.plan_commit, most_rows)
+
+    def _intact_contents(self) -> ReplayContents:
+        """The contents. If Ctrl-C struck while they changed, they are made again from the store."""
+        torn = self._contents
+        with torn.lock:
+            if not torn.is_torn:
+                return torn
+        was_closed = self._writer._flusher.is_closed
+        self._writer.close()
+        self._contents, self._writer = self._open(torn.index.next_key)
+        if was_closed:
+            self._writer.close()
+        return self._contents
 
     def add(
         self,
@@ -292,6 +147,8 @@ class ReplayBuffer:
         valid: Any = None,
     ) -> None:
         """Add one step of each environment.
+
+        Adding is fastest when each value is a NumPy array or scalar of its column's dtype.
 
         Args:
             step, done, next, valid: As for `Writer.add`.
@@ -338,209 +195,265 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """The number of slices."""
-        # Loops ask at every step. If each row is one slice, the rows that have not reached the
-        # tail yet can simply be counted.
-        window, skips_rows = self._dataset._window, self._writer._autoreset == "next_step"
-        is_one_each = window.length == window.stride == 1 and not skips_rows
-        with self._sample_lock:
-            progress = self._writer._flusher.progress(whole=not is_one_each)
-            latest = progress.waiting * self._max_slices_per_add
-            return self._count_committed(progress.state) + len(progress.follower.slices) + latest
+        contents = self._intact_contents()
+        with contents.lock:
+            contents.catch_up(self._writer._flusher)
+            return contents.index.num_slices
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer: {len(self):,} slices of length {self._dataset._window.length}>"
 
     def __reduce__(self) -> NoReturn:
-        raise ArgumentTypeError(
-            "a ReplayBuffer cannot be pickled: flush() it, and make another on the same store"
-        )
+        raise ArgumentTypeError("a ReplayBuffer cannot be pickled: save its state_dict()")
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if buffer:` would be false for an empty buffer.
 
     def sample(self, batch_size: int) -> Any:
-        """A batch of slices, each drawn uniformly from all the buffer's slices.
+        """A batch of random slices: all equally likely, or by their priorities.
 
         Args:
             batch_size: The number of slices. They may repeat.
         """
         is_valid = type(batch_size) is int and batch_size > 0  # Much faster than `integer`.
         size = batch_size if is_valid else integer("batch_size", batch_size, least=1)
-        with self._sample_lock:
-            pool = self._pool
-            if pool is None or not self._prepare_next_batch(pool, size):
-                pool = self._pool = self._new_pool(size)
-            rows = slice(pool.used, pool.used + size)
-            pool.used += size
-        batch = apply_transform(self._dataset._transform, pool.layout.to_batch(pool.leaves, rows))
-        return self._transfer.receive(self._transfer.send(batch))
+        return self._batch(partial(self._random_keys, size))
 
-    def _prepare_next_batch(self, pool: _BatchPool, size: int) -> bool:
-        """Mix newer slices into the pool's next batch. Returns False if a new pool is needed."""
-        flusher, generator = self._writer._flusher, self._generator
-        progress = flusher.progress(whole=False)
-        if pool.batch_size != size or pool.used == pool.size or progress.state is not pool.state:
-            return False
-        # Counting the slices of the steps that have not reached the tail costs more than a batch.
-        # So draw with an upper bound on their number, and count them only if a draw falls among
-        # them. A draw that falls beyond their true number is made again.
-        newer = progress.follower.count - pool.tail_count
-        bound = newer + progress.waiting * self._max_slices_per_add
-        if not (hits := generator.binomial(size, bound / (pool.population + bound))):
-            return True
-        numbers = generator.integers(bound, size=hits)
-        if numbers.max() >= newer:
-            progress = flusher.progress(whole=True)
-            if progress.state is not pool.state:
-                return False
-            newer = min(progress.follower.count - pool.tail_count, bound)
-            if (is_beyond := numbers >= newer).any():
-                numbers[is_beyond] = generator.integers(-pool.population, newer, is_beyond.sum())
-                numbers = numbers[numbers >= 0]
-        if len(numbers):
-            rows = pool.used + generator.permutation(size)[: len(numbers)]
-            try:
-                others = self._read_tail(progress, pool.layout, pool.tail_count + numbers)
-            except (MissingSegmentError, MissingEpisodeError):  # Another handle has deleted steps.
-                return False
-            _replace_rows(pool.leaves, rows, others)
-        return True
-
-    def _new_pool(self, batch_size: int) -> _BatchPool:
-        """Gather a pool. Try again if another handle has meanwhile deleted steps and files."""
-        flusher = self._writer._flusher
-
-        def newer(failed: WriterSnapshot) -> WriterSnapshot | None:
-            progress = flusher.progress(whole=True)
-            return None if progress.state is failed.state else progress
-
-        first = flusher.progress(whole=True)
-        return retry(lambda progress: self._gather_pool(progress, batch_size), first, newer)
-
-    def _gather_pool(self, progress: WriterSnapshot, batch_size: int) -> _BatchPool:
-        dataset = self._dataset
-        committed = self._count_committed(progress.state)
-        population = committed + len(progress.follower.slices)
-        if not population:
+    def _random_keys(self, size: int, index: ReplayIndex) -> tuple[Ints, Floats | None]:
+        if not index.num_slices:
             raise ArgumentError(
-                f"there is no slice of length {dataset._window.length} yet: add more steps, until "
+                f"there is no slice of length {index.window.length} yet: add more steps, until "
                 "len(buffer) is above 0"
             )
-        columns = StoreColumns.of(progress.state)
-        layout = dataset._layout_for(columns._replace(schema=columns.schema or self._schema))
-        check_fits(batch_size, layout.peak_bytes)
+        scratch_bytes = self._scratch.step_bytes * index.window.length if self._scratch else 0
+        check_fits(size, self._current_layout().peak_bytes + scratch_bytes)
+        if self._masses:
+            return self._masses.draw(index, self._generator, size)
+        return index.random_keys(self._generator, size), None
 
-        size = self._next_pool_size(layout, batch_size, population)
-        empty = self._transfer.empty if dataset._needs_no_finish else np.empty
-        numbers = self._generator.integers(population, size=size)
-        rows = np.flatnonzero(numbers >= committed)
-        in_tail = numbers[rows] - committed + progress.follower.committed_slices
-        if len(rows) == size:
-            leaves = self._read_tail(progress, layout, in_tail, empty)
-        else:
-            # Fill the tail's rows with one committed slice for now, which is read only once.
-            numbers[rows] = numbers[numbers.argmin()]
-            snapshot = dataset._snapshot
-            draw = snapshot.request(snapshot.population.pick(numbers)).draws[0]
-            leaves = layout.read(dataset._source, draw, empty, THREADS)
-            if len(rows):
-                _replace_rows(leaves, rows, self._read_tail(progress, layout, in_tail))
-        tail_count = progress.follower.count
-        return _BatchPool(progress.state, layout, leaves, batch_size, size, population, tail_count)
+    def read(self, keys: Any, *, ahead: Any = 0) -> Any:
+        """The batch of some slices, without `_weight`.
 
-    def _next_pool_size(self, layout: BatchLayout, batch_size: int, population: int) -> int:
-        """A commit discards the pool, so pools grow only while each is used up."""
-        last = self._pool
-        is_used_up = last and last.batch_size == batch_size and last.used == last.size
-        if not last or not is_used_up or self._transfer.pins_memory:
-            return batch_size
-        # The longer a pool lasts, the more of its slices are replaced, which is costly.
-        worthwhile = 1 + math.isqrt(_GATHER_COST * population // batch_size)
-        batches = min(worthwhile, self._dataset._batches_per_gather_of(layout, batch_size))
-        return min(2 * last.size, batches * batch_size)
+        Args:
+            keys: A batch's `_key`, `[B]`. An evicted slice raises `OutOfRangeError`.
+            ahead: A number of steps, or `[B]`. Read the slices that start that many steps later in
+                the same episodes, as for hindsight goals. A missing one raises `OutOfRangeError`.
+        """
+        wanted = integers("keys", keys).copy()
+        steps = integers("ahead", ahead if np.ndim(ahead) else [ahead])
+        if len(steps) not in (1, len(wanted)):
+            raise ArgumentError(f"got {len(wanted)} keys, but {len(steps)} numbers in ahead")
 
-    @property
-    def _schema(self) -> Schema:
-        return self._writer._validator.schema
+        def checked_keys(index: ReplayIndex) -> tuple[Ints, None]:
+            _check_were_keys(index, wanted)
+            for key in wanted[~index.has(wanted)][:1]:
+                raise OutOfRangeError(f"the slice with the key {key} was evicted or deleted")
+            found = index.keys_ahead(wanted, steps) if steps.any() else wanted
+            for row in np.flatnonzero(found == NONE)[:1]:
+                raise OutOfRangeError(
+                    f"no slice starts {steps[row % len(steps)]} steps after that of the key "
+                    f"{wanted[row]}, in its episode"
+                )
+            return found, None
 
-    def _count_committed(self, state: State) -> int:
-        """Bring the dataset up to `state`, and count its slices."""
-        snapshot = self._dataset._snapshot
-        [selection], [slices] = snapshot.selections, snapshot.population.members
-        if selection.state is not state:
-            self._dataset._set_selection(selection.at(state), slices)
-        return len(self._dataset)
+        return self._batch(checked_keys)
 
-    def _read_tail(
-        self, progress: WriterSnapshot, layout: BatchLayout, numbers: Ints, empty: Any = np.empty
-    ) -> Leaves:
-        """Read the uncommitted slices `numbers`, which count as `Tail.count` does."""
-        if layout.store_columns.schema != self._schema:
+    def _batch(self, choose_keys: _ChooseKeys) -> Any:
+        layout, leaves = self._read_leaves(choose_keys)
+        batch = apply_transform(self._dataset._transform, layout.to_batch(leaves))
+        return self._transfer.receive(self._transfer.send(batch))
+
+    def _mixture_part(self, size: int, is_probe: bool) -> dict[str, Any]:
+        def oldest_key(index: ReplayIndex) -> tuple[Ints, None]:
+            return index.live_keys()[:1], None
+
+        layout, leaves = self._read_leaves(
+            oldest_key if is_probe else partial(self._random_keys, size)
+        )
+        return layout.to_batch(leaves)
+
+    def _read_leaves(self, choose_keys: _ChooseKeys) -> tuple[BatchLayout, Leaves]:
+        """Read a batch. If another handle has meanwhile deleted its steps, choose again."""
+        contents, flusher = self._intact_contents(), self._writer._flusher
+        index, values = contents.index, contents.values
+        empty = self._transfer.empty if self._dataset._needs_no_finish else np.empty
+        with contents.lock:
+            contents.catch_up(flusher)
+            while True:
+                keys, weights = choose_keys(index)
+                layout, draw, state = self._current_layout(), index.draw(keys), values.state
+                try:
+                    if self._is_plain and values.keeps_all:
+                        leaves = values.read_plain(draw, layout.schema, layout._next, empty)
+                    else:
+                        leaves = layout.read(values, draw, empty, THREADS)
+                    break
+                except (MissingSegmentError, MissingEpisodeError):
+                    contents.catch_up(flusher)
+                    if values.state is state:
+                        raise
+            leaves["_episode"], leaves["_key"] = index.episodes.public_id.take(draw.episodes), keys
+            if weights is not None:
+                leaves["_weight"] = weights.astype(np.float32)
+            if self._scratch:
+                leaves |= self._scratch.read(index.step_numbers(keys))
+            return layout, leaves
+
+    def _current_layout(self) -> BatchLayout:
+        state, ours = self._contents.values.state, self._contents.own_schema
+        if self._layout and self._layout[0] is state and self._layout[1] is ours:
+            return self._layout[2]
+        stored = state.schema or ours
+        is_changed = any(
+            x != ours[name] if name in ours and name in stored else not x.optional
+            for name, x in {**ours, **stored}.items()  # Either may have gained optional columns.
+        )
+        if ours and is_changed and not self._writer._flusher.is_closed:
             raise SchemaError(
-                "the store's columns were changed while the buffer had steps to commit: close a "
-                "buffer before such an edit, and make a new one after it"
+                "the store's columns were changed while the buffer was open: close a buffer "
+                "before such an edit, and make a new one after it"
             )
-        tail: Tail = progress.follower
-        slices = tail.slices.rows(numbers - tail.committed_slices)
-        origins, stops = tail.locate(slices)
-        ids = np.array([progress.ids.get(x, -1) for x in slices.episode.tolist()], np.int64)
-        firsts, held = np.zeros_like(stops), None
-        if tail.reach > tail.overlap:
-            held = np.maximum(tail.base[slices.lane] - slices.origin, 0)
-            firsts = _first_steps(progress.state, ids, held)
-        draw = Draw(ids, slices.start, firsts, stops, state=progress.state)
-        source = _TailSource(tail, self._schema, self._dataset._source, origins, held)
-        return layout.read(source, draw, empty, THREADS)
+        schema = stored if is_changed else {**stored, **ours}
+        if self._scratch:
+            self._scratch.check_apart_from(schema)
+        layout = self._dataset._layout_for(StoreColumns(schema, state.read_keys))
+        self._layout = state, ours, layout
+        return layout
 
+    def write(self, keys: Any, values: Mapping[str, Any]) -> None:
+        """Set `scratch` at the steps of some slices. Padding and evicted slices are ignored.
 
-def _first_steps(state: State, ids: Ints, held: Ints) -> Ints:
-    """The oldest step of each episode that can be read, given that the lanes begin at `held`."""
-    firsts = held.copy()
-    if held.any():
-        episodes = state.index.episodes_of(np.unique(ids[held > 0]))
-        at, is_stored = find(episodes.id, ids)
-        is_stored[is_stored] = episodes.stop[at[is_stored]] >= held[is_stored]
-        firsts[is_stored] = np.minimum(episodes.start[at[is_stored]], held[is_stored])
-    return firsts
+        A value belongs to its step, so every slice that contains the step shows it. If one call has
+        a step twice, the value that is later in its slice wins.
 
+        Args:
+            keys: A batch's `_key`, `[B]`.
+            values: For some of the names in `scratch`, an array or a tensor on any device, of shape
+                `[B, length, ...]`. Floats are rounded to the initial value's dtype, or to float32
+                if that is bfloat16. A value that does not fit the dtype is refused.
+        """
+        if self._scratch is None:
+            raise ArgumentError("write needs a buffer with scratch={name: initial_value}")
+        wanted, contents = integers("keys", keys), self._intact_contents()
+        with contents.lock:
+            contents.catch_up(self._writer._flusher)
+            index = contents.index
+            _check_were_keys(index, wanted)
+            numbers, is_live = np.full((len(wanted), index.window.length), -1), index.has(wanted)
+            numbers[is_live] = index.step_numbers(wanted[is_live])
+            self._scratch.write(numbers, values, index.capacity)
 
-@dataclass(frozen=True)
-class _TailSource:
-    """Lets a layout gather one draw from a tail, and from the store what the tail has dropped."""
+    # Priorities.
 
-    tail: Tail
-    schema: Schema
-    store: Source
-    origins: Ints
-    """For each slice, the index in `Tail.rows` of its episode's step 0."""
-    held: Ints | None
-    """For each slice, its episode's oldest step in the lanes. None if no slice reads an older."""
+    def update(self, keys: Any, priorities: Any) -> None:
+        """Set the priorities of slices. Those that were evicted since their draw are ignored.
+
+        Args:
+            keys: A batch's `_key`, `[B]`.
+            priorities: `[B]` finite numbers of at least 0, such as the sizes of the TD errors. A
+                slice of priority 0 is never drawn.
+        """
+        masses, wanted = self._key_masses("update"), integers("keys", keys)
+        contents = self._intact_contents()
+        with contents.lock:
+            contents.catch_up(self._writer._flusher)
+            _check_were_keys(contents.index, wanted)
+            masses.update(contents.index, wanted, priorities)
 
     @property
-    def options(self) -> Options:
-        return self.store.options
+    def beta(self) -> float:
+        """With priorities, the exponent of `_weight`. Set it to anneal."""
+        return self._key_masses("beta").beta
 
-    def gather(
-        self, state: State, ids: Ints, steps: Sequence[Ints], outs: list[_Arrays], **options: Any
-    ) -> None:
-        for wanted, out in zip(steps, outs, strict=True):
-            in_lanes = wanted if self.held is None else np.maximum(wanted, self.held[:, None])
-            places = self.origins[:, None] + in_lanes
-            for name, slices in out.items():
-                rows, kind = self.tail.rows(name, places), kind_of(self.schema[name])
-                slices[...] = kind.load_stored(rows) if kind.has_files else rows
-            if self.held is not None and (is_older := wanted < in_lanes).any():
-                older_ids, older_steps = ids[is_older.nonzero()[0]], wanted[is_older][:, None]
-                older = allocate({name: self.schema[name] for name in out}, older_steps.shape)
-                self.store.gather(state, older_ids, [older_steps], [older], **options)
-                for name, slices in out.items():
-                    slices[is_older] = older[name][:, 0]
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._key_masses("beta").beta = check_exponent("beta", beta)
+
+    def _key_masses(self, user: str) -> KeyMasses:
+        if self._masses is None:
+            raise ArgumentError(f"{user} needs a buffer with priorities=trajstore.Priorities()")
+        return self._masses
+
+    # Checkpoints.
+
+    def state_dict(self, keep: int | None = None) -> dict[str, Any]:
+        """A checkpoint of the keys, the priorities, the random generator and the running episodes.
+
+        The steps stay in the store. This call flushes and tags the store, so they stay on disk even
+        after they are evicted. `torch.load(weights_only=True)` can load the checkpoint.
+
+        Args:
+            keep: Keep only this many of the buffer's newest tags. Older checkpoints then cannot be
+                loaded. By default all tags stay.
+        """
+        kept = math.inf if keep is None else integer("keep", keep, least=1)
+        contents, store = self._intact_contents(), self._store
+        flusher = self._writer._flusher
+        if not flusher.is_closed:
+            self.flush()
+        tag = f"{self._tag_prefix}{store.refresh()._selection.state.number}"
+        store.tag(tag)
+        with contents.lock:
+            contents.catch_up(flusher)
+            saved: dict[str, Any] = {"tag": tag, "tag_prefix": self._tag_prefix}
+            saved["identity"] = self._identity()
+            saved |= {"contents": contents.save(), "writer": flusher.save()}
+            saved["generator"] = self._generator.bit_generator.state
+            saved["masses"] = self._masses and self._masses.save()
+            state: dict[str, Any] = to_plain(saved)
+        tags = [name for name in store.tags if name.startswith(self._tag_prefix)]
+        for name in sorted(tags, key=store.tags.__getitem__)[: int(max(len(tags) - kept, 0))]:
+            store.untag(name)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Put the store and the buffer back as they were at `state_dict`. Later steps are dropped.
+
+        The buffer then draws, evicts and continues its episodes as the unbroken run did. If your
+        environments start new episodes, call `reset`.
+
+        Args:
+            state: Of a buffer on the same store, with the same arguments.
+        """
+        if not isinstance(state, Mapping) or not {"identity", "contents"} <= state.keys():
+            raise ArgumentError("this is not the state_dict() of a ReplayBuffer")
+        saved, store = from_plain(state), self._store
+        for name, ours in self._identity().items():
+            if (theirs := saved["identity"][name]) != ours:
+                raise ArgumentError(f"the state is for {name} {theirs}, but this buffer has {ours}")
+        if saved["tag"] not in store.refresh().tags:
+            raise ArgumentError(
+                f"the steps of this state are gone: the store has lost the tag {saved['tag']!r}, "
+                "as by state_dict(keep=...) or untag"
+            )
+        if not self._writer._flusher.is_closed:
+            self.reset()  # No version can be restored under running episodes.
+            self.flush()
+        store.restore(saved["tag"])
+        self._writer.close()
+        contents, writer = self._open(first_key=0)
+        contents.load(saved["contents"], store._selection.state)
+        writer._flusher.load(saved["writer"])
+        self._contents, self._writer, self._tag_prefix = contents, writer, saved["tag_prefix"]
+        self._generator.bit_generator.state = saved["generator"]
+        if self._masses:
+            self._masses.load(saved["masses"])
+
+    def _identity(self) -> dict[str, Any]:
+        """What a buffer must have in common with the one whose state it loads."""
+        dataset = self._dataset
+        return {
+            "the store": dataset._source.log.state.store,
+            "slices": str(dataset._window),
+            "next": str(sorted(set(dataset._next))),
+            "offsets": str(dict(sorted(dataset._offsets.items()))),
+            "n_step": str(dataset._n_step),
+            "num_envs": str(self._shape),
+            "alpha": self._priorities and self._priorities.alpha,
+        }
 
 
-def _replace_rows(leaves: Leaves, rows: Ints, others: Leaves) -> None:
-    for name, leaf in leaves.items():
-        if isinstance(leaf, list):
-            for row, other in zip(rows.tolist(), others[name], strict=True):
-                leaf[row] = other
-        else:
-            leaf[rows] = others[name]
+def _check_were_keys(index: ReplayIndex, keys: Ints) -> None:
+    if len(keys) and keys.view(np.uint64).max() >= index.next_key:  # So negative ones are huge.
+        key = keys[(keys < 0) | (keys >= index.next_key)][0]
+        raise OutOfRangeError(f"no slice has ever had the key {key}: give a batch's '_key'")

@@ -1,32 +1,34 @@
 """`SliceSampler`, which picks the slices of each batch, and the arithmetic of its orders.
 
 A batch follows from its position alone, so resuming replays nothing, and an epoch of slices needs
-no table. Only batches of whole episodes that are grouped by length are planned an epoch at a time.
+no table. Only a `Grouping` of whole episodes is planned an epoch at a time.
+The ranks' batches are parts of a *global batch*, which does not depend on how many ranks there are.
 """
 
-import heapq
 import itertools
 import re
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.random import PCG64
 
 from trajstore._arrays import Floats, Ints, integer, whole_number
+from trajstore._checksums import crc32c
 from trajstore._display import format_names
-from trajstore._read.selection import Selection, digest_of
+from trajstore._read.selection import Selection
 from trajstore._train.batch import check_fits
 from trajstore._train.block_order import WINDOW_BYTES, BlockOrder
-from trajstore._train.datasets import BatchDataset
+from trajstore._train.datasets import BatchDataset, ViewDataset
 from trajstore._train.fingerprint import has_fingerprint
 from trajstore._train.framework import Framework
+from trajstore._train.global_batch import EpochShares, mixture_uniforms
+from trajstore._train.grouping import EpochPlan, Grouping, grouping_for
 from trajstore._train.shuffling import generator_for, permute
 from trajstore._train.slices import (
     UNIFORMS_PER_SLICE,
@@ -34,7 +36,7 @@ from trajstore._train.slices import (
     Picks,
     Request,
     StoreColumns,
-    Whole,
+    rows_by_source,
 )
 from trajstore.errors import ArgumentError, ArgumentTypeError
 
@@ -49,12 +51,9 @@ _BATCH, _SHUFFLE, _SAMPLE, _BLOCK_ORDER = range(4)
 
 _STORE_ID = re.compile(r"store (\w+) in ")  # As `_identity` writes it.
 
+_ORDERS_VERSION = 2  # A state has it, so that it never resumes with other batches.
+
 _MAX_WORLD_SIZE = 1 << 31
-_PLAN_BYTES = 200  # The peak memory of planning an epoch, for each episode.
-_SIMILAR_LENGTHS = 1.04
-"""Lengths within this ratio count as equal, so that grouped batches differ from epoch to epoch."""
-_MAX_PADDING = 0.05
-"""The share of `batch_steps` that a grouped batch may spend on padding before it ends early."""
 
 
 def _batches_in_epoch(count: int, batch_size: int, world_size: int) -> int:
@@ -71,109 +70,44 @@ def epoch_numbers(count: int, batches: range, batch_size: int, rank: int, world_
     return np.arange(first, stop, world_size) if first < count else np.array([first % count])
 
 
-class EpochPlan(NamedTuple):
-    """One rank's batches of whole episodes, for one epoch."""
-
-    numbers: Ints
-    """The numbers of all episodes, in the epoch's order."""
-    bounds: Ints
-    """`[batches, 2]`: where each batch begins and ends in `numbers`."""
-
-
-@dataclass(frozen=True)
-class Grouping:
-    """How to cut an epoch of whole episodes into batches. Every rank computes the same cuts.
-
-    The repr is part of a sampler's saved state.
-    """
-
-    most_episodes: int | None
-    most_steps: int | None
-    by_length: bool
-    is_packed: bool
-    """Whether batches are packed. If they are not, padding counts towards `most_steps`."""
-
-    def plan(
-        self, lengths: Ints, shuffler: np.random.Generator | None, rank: int, world_size: int
-    ) -> EpochPlan:
-        """Plan an epoch of episodes that have these `lengths`, none above `most_steps`."""
-        count = len(lengths)
-        numbers = np.arange(count) if shuffler is None else shuffler.permutation(count)
-        if self.by_length:
-            lengths = lengths if shuffler is None else _round_up_lengths(lengths)
-            numbers = numbers[lengths[numbers].argsort(kind="stable")]
-        bounds = _split_for_ranks(self._cuts(lengths[numbers]), world_size)
-        # Ranks take batches in turn, so at each step their lengths are similar and none waits long.
-        turns = np.arange(-(-len(bounds) // world_size))
-        if shuffler is not None and self.by_length:
-            shuffler.shuffle(turns)
-        return EpochPlan(numbers, bounds[(turns * world_size + rank) % len(bounds)])
-
-    def _cuts(self, lengths: Ints) -> list[int]:
-        """Where each batch begins, and the last one ends. A batch takes episodes while they fit."""
-        most_episodes = self.most_episodes or len(lengths)
-        if self.most_steps is None:
-            return [*range(0, len(lengths), most_episodes), len(lengths)]
-        most_padding = self.most_steps * (_MAX_PADDING if self.by_length else 1)
-        cuts, total, longest = [0], 0, 0
-        for at, length in enumerate(lengths.tolist()):
-            size = at + 1 - cuts[-1]
-            total += length
-            longest = max(longest, length)
-            steps = total if self.is_packed else size * longest
-            if size > most_episodes or steps > self.most_steps or steps - total > most_padding:
-                cuts.append(at)
-                total = longest = length
-        return [*cuts, len(lengths)]
-
-
-def _round_up_lengths(lengths: Ints) -> Ints:
-    """Each length, rounded up to the longest of the lengths that are similar to it.
-
-    Once sorted, the results are the same in every epoch, and so is the number of batches.
-    """
-    classes = (np.log(lengths) / np.log(_SIMILAR_LENGTHS)).astype(np.int64)
-    longest = np.zeros(classes.max() + 1, np.int64)
-    np.maximum.at(longest, classes, lengths)
-    rounded: Ints = longest[classes]
-    return rounded
-
-
-def _split_for_ranks(cuts: list[int], world_size: int) -> Ints:
-    """The bounds of the batches, after halving the largest until all ranks get equally many.
-
-    The halving stops early if every batch has only one episode.
-    """
-    largest_first = [(begin - end, begin, end) for begin, end in pairwise(cuts)]
-    heapq.heapify(largest_first)
-    while len(largest_first) % world_size and len(largest_first) < cuts[-1]:
-        _, begin, end = heapq.heappop(largest_first)
-        middle = (begin + end) // 2
-        heapq.heappush(largest_first, (begin - middle, begin, middle))
-        heapq.heappush(largest_first, (middle - end, middle, end))
-    return np.array(sorted((begin, end) for _, begin, end in largest_first))
-
-
 class SliceSampler:
     """Draws whole batches: `DataLoader(dataset, sampler=sampler, batch_size=None)`.
 
     A batch depends on the seed, the epoch, its position and the rank, and on nothing else. Each
     pass is a new epoch, unless `set_epoch` or `load_state_dict` has just said where to begin.
 
+    In a finite order, each slice goes to one rank, and all ranks get equally many batches. A rank
+    with nothing left for its last batch repeats one slice. In a random order, ranks draw
+    independently.
+
+    "blocks" decodes runs of up to 1,024 neighbouring slices, and shorter runs if the window is
+    small. The rows of a batch seldom share a block. The window holds tensors and frames for at
+    least two batches; other columns are read for each batch. If a rank's data all fits, the first
+    batch waits until all is decoded. An epoch's first and last batches draw on a quarter of the
+    window. A `DataLoader`'s workers share the window on Linux, and elsewhere read each batch from
+    the files. For whole episodes, "blocks" means "shuffled".
+
+    `batch_steps` and `group_by_length` need whole episodes and a finite order. The largest batches
+    are split until all ranks get equally many. With `follow`, an episode that is deleted before it
+    is read is replaced, if possible by one of at most its length.
+
     Args:
         dataset: A `SliceDataset`, an `EpisodeDataset` or a `Mixture`.
         batch_size: The slices or episodes in a batch of one rank.
         order: "random" is uniform over slices, and "random_episode" draws an episode first; both
-            have no end. "shuffled", "blocks" and "sequential" give each slice once an epoch.
-            "blocks" is random within a window, and fetches and decodes each step about once.
+            have no end. "shuffled", "blocks" and "sequential" are finite: they give each slice once
+            an epoch. "blocks" is random within a window, and decodes each step about once.
         seed: The same on every rank.
-        num_batches: The batches in an epoch, in place of what the order would give.
+        num_batches: The batches in an epoch. A finite order repeats if it must.
         follow: Refresh the dataset before each draw or, if the order is finite, each epoch.
         rank: By default, that of `torch.distributed`, or 0.
         world_size: By default, that of `torch.distributed`, or 1.
         batch_steps: Fill each batch with whole episodes up to this many steps, padding included.
-            `batch_size` is then a second limit, and may be left out. The order must be finite.
-        group_by_length: Put whole episodes of similar length in a batch. The order must be finite.
+            `batch_size` is then a second limit, and may be left out. A longer episode is an error.
+            If shuffled without `group_by_length`, epochs differ in their number of batches.
+        group_by_length: Put whole episodes of similar length in a batch. "shuffled" mixes lengths
+            within 4% of each other, and "sequential" gives the shortest first. A batch ends before
+            its padding exceeds a twentieth of `batch_steps`. Packed batches need no grouping.
         window_bytes: For "blocks", the memory for decoded steps, by default 1 GiB for each rank.
             A larger window mixes better.
     """
@@ -182,6 +116,8 @@ class SliceSampler:
     """Whether a loader may draw batches before the earlier ones have been used."""
     _name = "SliceSampler"
     """Names the sampler in its saved state, also in a user's subclass."""
+    _has_global_batches = True
+    """Whether the ranks' batches are parts of a global batch. If not, each rank draws its own."""
 
     def __init__(
         self,
@@ -205,6 +141,14 @@ class SliceSampler:
             )
         if order not in _ORDERS:
             raise ArgumentError(f"the order must be one of {format_names(_ORDERS)}, not {order!r}")
+        if dataset._snapshot.population.buffers:
+            if order != "random" or not self._has_global_batches:
+                unfit = f"order={order!r}" if order != "random" else f"a {self._name}"
+                raise ArgumentError(
+                    f"a ReplayBuffer picks its own slices, at random or by its own priorities=, so "
+                    f"a Mixture with one cannot have {unfit}"
+                )
+            self._can_prefetch = False  # A batch that is drawn early would lack the newest steps.
         if window_bytes is not None and order != "blocks":
             raise ArgumentError(f"window_bytes is for order='blocks', not {order!r}")
         window_bytes = WINDOW_BYTES if window_bytes is None else window_bytes
@@ -217,11 +161,17 @@ class SliceSampler:
         size = None if batch_size is None else integer("batch_size", batch_size, least=1)
         self._batch_size = size or 0
         """It is 0 if only `batch_steps` limits a batch."""
-        self._grouping = _grouping_for(dataset, order, size, batch_steps, bool(group_by_length))
+        self._grouping = grouping_for(
+            dataset._snapshot, order in _FINITE_ORDERS, size, batch_steps, bool(group_by_length)
+        )
+        if self._grouping is not None:
+            self._has_global_batches = False
         self._last_plan: tuple[tuple[DatasetSnapshot, int, int, int], EpochPlan] | None = None
         self._seed = integer("seed", seed) % 2**128
         self._num_batches = None if num_batches is None else integer("num_batches", num_batches, 0)
         self._rank, self._world_size = rank_and_world_size(rank, world_size, dataset._framework)
+        self._first_world_size = self._world_size
+        """The ranks on which the run began. All ranks share that many times `window_bytes`."""
         self._epoch = self._position = self._samples = 0
         self._is_resumed = False
         self._check_fits(dataset._snapshot)
@@ -252,20 +202,76 @@ class SliceSampler:
         """The sampler's progress, for `load_state_dict`. It is the same on every rank."""
         progress = {"epoch": self._epoch, "position": self._position, "samples": self._samples}
         data = {"contents": self._digests(), "fingerprints": self._dataset._snapshot.fingerprints}
-        return {**progress, "seed": self._seed, **self._identity(), **deepcopy(data)}
+        sizes = {"batch_size": self._batch_size, "world_size": self._world_size}
+        sizes["first_world_size"] = self._first_world_size
+        draws = {"seed": self._seed, "version": _ORDERS_VERSION}
+        options = {"slice_options": [_slice_options(member) for member in self._dataset._members]}
+        return {**progress, **draws, **sizes, **options, **self._identity(), **deepcopy(data)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`. The store may be a copy of the one that it had."""
+        """Make the next pass go on from `state`.
+
+        The keywords that choose and shape the slices must be the same, as must the order, the
+        grouping and `window_bytes`. The store may be a copy, with the same columns selected. Its
+        episodes may have changed only if the order is random, or `follow` is on, or the state was
+        saved between epochs.
+
+        The number of ranks may differ if `batch_size * world_size` is the same, except with
+        priorities, `batch_steps` or `group_by_length`. With "blocks", the ranks keep the window
+        that they had together, so half as many ranks each take twice `window_bytes`.
+        """
         for key, mine in self._identity().items():
             if not isinstance(state, Mapping) or key not in state:
                 raise ArgumentError("that is not the state of a trajstore sampler or loader")
             if _STORE_ID.sub("", str(state[key])) != _STORE_ID.sub("", str(mine)):
                 raise ArgumentError(f"the state is from another {key}: {state[key]}, not {mine}")
+        self._check_same_slice_options(state)
+        self._check_same_batches(state)
         stores = _STORE_ID.findall(state["dataset"])
         for index, selection in enumerate(self._dataset._snapshot.selections):
             self._check_same_data(state, index, stores[index], selection)
         self._seed, self._samples = state["seed"], state["samples"]
+        self._first_world_size = state.get("first_world_size", state["world_size"])
         self._epoch, self._position, self._is_resumed = state["epoch"], state["position"], True
+
+    def _check_same_slice_options(self, state: Mapping[str, Any]) -> None:
+        """Raise unless each member reads its slices as it did. A state of 0.2 does not tell."""
+        saved_options = state.get("slice_options", ())
+        for saved, member in zip(saved_options, self._dataset._members, strict=False):
+            for keyword, checksum in _slice_options(member).items():
+                if saved.get(keyword, checksum) != checksum:
+                    raise ArgumentError(
+                        f"the state is from another dataset: its {keyword}= was not this one's"
+                    )
+
+    def _check_same_batches(self, state: Mapping[str, Any]) -> None:
+        """Raise unless this sampler's global batches are those of the one that saved `state`."""
+        size, ranks = state["batch_size"], state["world_size"]
+        if ranks != self._world_size and not self._has_global_batches:
+            raise ArgumentError(
+                f"the state is from another world_size: {ranks}, not {self._world_size}. That "
+                "cannot change, since with priorities, batch_steps or group_by_length, the batches "
+                "depend on the number of ranks"
+            )
+        if size * ranks != self._batch_size * self._world_size:
+            key = "batch_size" if ranks == self._world_size else "world_size"
+            raise ArgumentError(
+                f"the state is from another {key}: it had {ranks} x {size} slices in a global "
+                f"batch, not {self._world_size} x {self._batch_size}. Keep world_size * batch_size"
+            )
+        version = state.get("version", 1)
+        if version > _ORDERS_VERSION:
+            raise ArgumentError("the state is from a newer trajstore, which draws other batches")
+        is_random = self._order in _ENDLESS_ORDERS or state["samples"] > 0
+        has_changed = is_random and ranks > 1 and self._has_global_batches
+        if len(self._dataset._snapshot.selections) > 1:
+            has_changed = is_random or self._grouping is None
+        if version < _ORDERS_VERSION and (has_changed or self._order == "blocks"):
+            raise ArgumentError(
+                "the state is from trajstore 0.2, which drew other batches from a mixture, and at "
+                "random on several ranks. To go on with today's batches, from the beginning of its "
+                f"epoch, load state | {{'version': {_ORDERS_VERSION}, 'position': 0}}"
+            )
 
     def _check_same_data(
         self, state: Mapping[str, Any], member: int, store: str, selection: Selection
@@ -282,9 +288,11 @@ class SliceSampler:
         may_have_changed = not is_same_store or commit != selection.state.number
         # Random draws can go on from a store that has changed. A half-done epoch cannot.
         may_differ = self._order in _ENDLESS_ORDERS or self._follow or not state["position"]
-        if digest != digest_of(selection.episodes) and not (may_differ and may_have_changed):
+        slices = self._dataset._snapshot.population.members[member]
+        if digest != slices.digest and not (may_differ and may_have_changed):
+            where = f", or other values of {slices.window.where!r}," if slices.window.where else ""
             raise ArgumentError(
-                "the state is from another dataset: it had other episodes than this one has"
+                f"the state is from another dataset: it had other episodes{where} than this one has"
             )
 
     def _identity(self) -> dict[str, Any]:
@@ -300,14 +308,13 @@ class SliceSampler:
             "sampler": type(self)._name,
             "dataset": f"{', '.join(dataset)}, weights {snapshot.population.weights}",
             "order": order,
-            "batch_size": self._batch_size,
-            "world_size": self._world_size,
         }
 
     def _digests(self) -> list[list[int]]:
-        """For each member, the number of its commit and a digest of its episodes."""
-        selections = self._dataset._snapshot.selections
-        return [[selection.state.number, digest_of(selection.episodes)] for selection in selections]
+        """For each member, the number of its commit and a digest of its slices."""
+        snapshot = self._dataset._snapshot
+        members = zip(snapshot.selections, snapshot.population.members, strict=True)
+        return [[selection.state.number, slices.digest] for selection, slices in members]
 
     def _run_epoch(
         self, load: Callable[[Generator[Request]], Generator[Batch]], per_request: int = 1
@@ -346,20 +353,23 @@ class SliceSampler:
         self._check_fits(snapshot)
         generator = generator_for(self._seed, _BATCH, self._rank, epoch, skipped=position * size)
         bits = cast(PCG64, generator.bit_generator)
+        shares = None if is_endless else EpochShares(snapshot.population, size * self._world_size)
         blocks: dict[int, BlockOrder] = {}
         try:
             while length is None or position < length:
                 count = count if length is None else min(count, length - position)
-                if is_endless:
-                    uniforms = generator.random((count * size, UNIFORMS_PER_SLICE))
-                    request = self._request(
-                        snapshot, self._pick_random(snapshot, uniforms), uniforms
+                if shares is None:
+                    uniforms = self._uniforms(
+                        _BATCH, epoch, range(position, position + count), size
                     )
+                    picks = self._pick_random(snapshot, uniforms)
+                    request = self._request(snapshot, picks, uniforms)
                 else:
                     # Only one slice's uniforms are used. Skip the rest, since `size` may be huge.
                     seed = self._redraw_seed(generator.random((1, UNIFORMS_PER_SLICE)))
                     bits.advance((count * size - 1) * UNIFORMS_PER_SLICE)
-                    request = self._next_in_order(snapshot, epoch, position, count, seed, blocks)
+                    batches = range(position, position + count)
+                    request = self._next_in_order(snapshot, shares, epoch, batches, seed, blocks)
                 yield request._replace(batch_size=size) if count > 1 else request
                 position += -(-len(request.source) // size)
                 count = min(2 * count, per_request)
@@ -398,22 +408,46 @@ class SliceSampler:
 
     def _sample(self, size: int) -> Request:
         """A request for one random batch, outside the epochs, whatever the sampler's order."""
-        generator = generator_for(self._seed, _SAMPLE, self._rank, self._samples)
         snapshot = self._fresh_snapshot()
         check_fits(size, self._dataset._peak_bytes)
-        uniforms = generator.random((size, UNIFORMS_PER_SLICE))
+        uniforms = self._uniforms(_SAMPLE, self._samples, range(1), size)
         request = self._request(snapshot, self._pick_random(snapshot, uniforms), uniforms)
         self._samples += 1
         return request
+
+    def _uniforms(self, purpose: int, number: int, batches: range, size: int) -> Floats:
+        """The random numbers for this rank's part of some `batches` of an epoch, or of a sample."""
+        stream, rank, ranks = 0, self._rank, self._world_size
+        if not self._has_global_batches:
+            stream, rank, ranks = self._rank, 0, 1
+        if len(self._dataset._snapshot.selections) > 1:
+            if purpose == _SAMPLE:  # Samples are one run of batches, which spreads the remainders.
+                number, batches = 0, range(number, number + 1)
+            key = int(generator_for(self._seed, purpose, stream, number).integers(2**62))
+            return np.concatenate([mixture_uniforms(key, x, size, rank, ranks) for x in batches])
+        skipped = (batches.start * ranks + rank) * size
+        generator = generator_for(self._seed, purpose, stream, number, skipped=skipped)
+        uniforms = np.empty((len(batches), size, UNIFORMS_PER_SLICE))
+        for rows in uniforms:
+            generator.random(out=rows)
+            cast(PCG64, generator.bit_generator).advance((ranks - 1) * rows.size)
+        return uniforms.reshape(-1, UNIFORMS_PER_SLICE)
 
     def _check_fits(self, snapshot: DatasetSnapshot) -> None:
         size = self._batch_size
         if self._order in _FINITE_ORDERS:  # A batch holds at most the rank's share of an epoch.
             size = min(size, -(-snapshot.population.count // self._world_size))
         check_fits(size, self._dataset._peak_bytes)
+        if self._order == "blocks" and self._first_world_size > self._world_size:
+            slices = max(snapshot.population.count // self._world_size, 1)
+            rank_bytes = self._window_bytes * self._first_world_size // self._world_size
+            advice = (
+                f"The run keeps the window_bytes of the {self._first_world_size} ranks that it "
+                "began on: resume on more ranks"
+            )
+            check_fits(slices, min(self._dataset._peak_bytes, rank_bytes // slices), advice)
         if self._grouping is not None:
-            check_fits(snapshot.population.count, _PLAN_BYTES, "Make the weights less unequal")
-            _check_episodes_fit(snapshot, self._grouping.most_steps)
+            self._grouping.check_fits(snapshot)
 
     def _fresh_snapshot(self) -> DatasetSnapshot:
         """The dataset's snapshot, which must have slices. With `follow`, it is refreshed first."""
@@ -434,44 +468,61 @@ class SliceSampler:
     def _next_in_order(
         self,
         snapshot: DatasetSnapshot,
+        shares: EpochShares,
         epoch: int,
-        position: int,
-        most: int,
+        positions: range,
         redraw_seed: int | None,
         blocks: dict[int, BlockOrder],
     ) -> Request:
-        """Up to `most` batches of a finite order, from batch `position` on.
+        """The first of the batches at `positions` of a finite order, and perhaps more of them.
 
         The last batch of a lap over the slices may be smaller, so it is requested alone. `blocks`
         keeps the current lap's order of blocks from one call to the next.
         """
-        total, size = snapshot.population.count, self._batch_size
-        batches = _batches_in_epoch(total, size, self._world_size)
-        lap, batch = divmod(position, batches)
-        wanted = range(batch, max(batch + 1, min(batch + most, batches - 1)))
+        population, size = snapshot.population, self._batch_size
+        batches = _batches_in_epoch(population.count, size, self._world_size)
+        lap, batch = divmod(positions.start, batches)
+        wanted = range(batch, max(batch + 1, min(batch + len(positions), batches - 1)))
         if self._order == "blocks":
             if lap not in blocks:
                 if blocks:
                     blocks.popitem()[1].close()
-                blocks[lap] = self._block_order(snapshot, epoch, lap)
-            first, stop = wanted.start * size, min(wanted.stop * size, blocks[lap].count)
-            if first < stop:
-                return blocks[lap].request(first, stop, redraw_seed)
-        numbers = epoch_numbers(total, wanted, size, self._rank, self._world_size)
-        if self._order != "sequential":
-            generator = generator_for(self._seed, _SHUFFLE, epoch, lap)
-            numbers = permute(numbers, total, generator)
-        return snapshot.request(snapshot.population.pick(numbers), redraw_seed)
+                blocks[lap] = self._block_order(snapshot, shares, epoch, lap)
+            if batch < shares.full_batches:
+                return blocks[lap].request(wanted, redraw_seed)
+        elif len(population.members) == 1:
+            numbers = epoch_numbers(population.count, wanted, size, self._rank, self._world_size)
+            numbers = self._shuffled(numbers, population.count, epoch, lap)
+            return snapshot.request(population.pick(numbers), redraw_seed)
+        source, numbers = shares.places(batch, self._rank, self._world_size)
+        if not len(source):  # The last batch has nothing for this rank, which repeats a slice.
+            repeated = np.array([self._rank % population.count])
+            repeated = self._shuffled(repeated, population.count, epoch, lap)
+            return snapshot.request(population.pick(repeated), redraw_seed)
+        for member, rows in rows_by_source(source):
+            if self._order == "blocks":
+                numbers[rows] = blocks[lap].numbers_at(member, numbers[rows])
+            else:
+                count = population.sizes[member]
+                numbers[rows] = self._shuffled(numbers[rows], count, epoch, lap, member)
+        return snapshot.request(population.pick_in(source, numbers), redraw_seed)
 
-    def _block_order(self, snapshot: DatasetSnapshot, epoch: int, lap: int) -> BlockOrder:
+    def _shuffled(self, numbers: Ints, count: int, *counters: int) -> Ints:
+        if self._order == "sequential":
+            return numbers
+        return permute(numbers, count, generator_for(self._seed, _SHUFFLE, *counters))
+
+    def _block_order(
+        self, snapshot: DatasetSnapshot, shares: EpochShares, epoch: int, lap: int
+    ) -> BlockOrder:
         members = zip(self._dataset._members, snapshot.selections, strict=True)
         layouts = [member._layout_for(StoreColumns.of(view.state)) for member, view in members]
         return BlockOrder(
             snapshot,
             lambda member, sticks_out: layouts[member].reaches(sticks_out),
             partial(generator_for, self._seed, _BLOCK_ORDER, epoch, lap),
-            self._batch_size,
-            self._window_bytes,
+            shares,
+            self._window_bytes * self._first_world_size,
             self._rank,
             self._world_size,
         )
@@ -485,34 +536,13 @@ class SliceSampler:
         return _batches_in_epoch(snapshot.population.count, self._batch_size or 1, self._world_size)
 
 
-def _grouping_for(
-    dataset: BatchDataset, order: str, size: int | None, steps: int | None, by_length: bool
-) -> Grouping | None:
-    """The grouping that `batch_steps` and `group_by_length` ask for, if any."""
-    if steps is None and not by_length:
-        return None
-    keyword = "group_by_length" if steps is None else "batch_steps"
-    window = dataset._snapshot.population.episode_window
-    if window is None:
-        raise ArgumentError(f"{keyword} is for an EpisodeDataset: slices all have one length")
-    if order not in _FINITE_ORDERS:
-        raise ArgumentError(
-            f"{keyword} arranges the episodes of an epoch, so it needs order='shuffled' or "
-            "'sequential'. With num_batches, those go round as often as you like"
-        )
-    steps = None if steps is None else integer("batch_steps", steps, least=1)
-    return Grouping(size, steps, by_length, window.is_packed)
-
-
-def _check_episodes_fit(snapshot: DatasetSnapshot, most_steps: int | None) -> None:
-    for slices in snapshot.population.members:
-        episodes = slices.episodes
-        lengths = cast(Whole, slices.window).lengths(episodes.start, episodes.stop)
-        if most_steps is not None and lengths.max(initial=0) > most_steps:
-            raise ArgumentError(
-                f"episode {episodes.id[lengths.argmax()]} gives {lengths.max():,} steps, more than "
-                f"batch_steps={most_steps}. Raise that, or give the dataset a lower max_length"
-            )
+def _slice_options(dataset: ViewDataset) -> dict[str, int]:
+    """A checksum of each keyword that shapes a slice, except those that its `Window` holds."""
+    options: dict[str, Any] = {"offsets": sorted(dataset._offsets.items())}
+    options |= {"next": sorted(set(dataset._next)), "n_step": dataset._n_step}
+    if dataset._layout_for().schema:  # Until a store has columns, a `Relative` is not paired.
+        options["relative"] = sorted(dataset._relative.items())
+    return {keyword: int(crc32c(repr(value).encode())) for keyword, value in options.items()}
 
 
 def rank_and_world_size(

@@ -8,7 +8,9 @@ import numpy as np
 
 from trajstore._arrays import Ints, integer
 from trajstore._columns.encodings import Encodings
+from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import flatten
+from trajstore._columns.signals import Seconds
 from trajstore._convert.fitting import weight
 from trajstore._convert.stream import Stream
 from trajstore._read.source import Options
@@ -40,7 +42,7 @@ class _ShuffleBuffer(NamedTuple):
     order: Ints
     """The indices of the dataset's slices, in the order in which to give them."""
     positions: Ints
-    """Each episode's position in the source."""
+    """By id, each episode's position in the source."""
 
 
 class SliceStream:
@@ -52,7 +54,7 @@ class SliceStream:
 
     Args:
         episodes: From `trajstore.stream`. If the episodes are shuffled, so are the slices.
-        length, next, offsets, pad, stride, transform: As for `SliceDataset`.
+        length, next, offsets, pad, stride, every, where, transform: As for `SliceDataset`.
         attrs: As for `SliceDataset`. The first episode is checked at once, and the others as they
             are read.
         batch_size: The slices in a batch. Each worker's last batch may be smaller.
@@ -73,9 +75,11 @@ class SliceStream:
         batch_size: int,
         *,
         next: str | Iterable[str] = (),
-        offsets: Mapping[str, Iterable[int]] | None = None,
+        offsets: Mapping[str, Iterable[int] | Seconds] | None = None,
         pad: tuple[int, int] = (0, 0),
         stride: int = 1,
+        every: int = 1,
+        where: str | None = None,
         attrs: str | Iterable[str] = (),
         transform: Callable[[Batch], Any] | None = None,
         buffer_bytes: int = 1 << 30,
@@ -94,6 +98,8 @@ class SliceStream:
             offsets=offsets,
             pad=pad,
             stride=stride,
+            every=every,
+            where=where,
             attrs=attrs,
             transform=transform,
         )
@@ -103,6 +109,8 @@ class SliceStream:
             "offsets": probe._offsets,
             "pad": (probe._window.before, probe._window.after),
             "stride": stride,
+            "every": every,
+            "where": where,
         }
         self._attrs = probe._attrs
         if self._attrs:
@@ -182,8 +190,14 @@ class SliceStream:
     ) -> Generator[_ShuffleBuffer, None, bool]:
         """Yield the buffers of the episodes `share`. Returns whether they had any slice."""
         numbered, longest, is_empty = self._episodes._numbered(share), 0, True
+        optional, has_candidates = self._episodes._source.encodings.optional, False
+        store, positions = _empty_store(optional), list[int]()
         while True:
-            store, positions = _empty_store(), list[int]()
+            if any(column.optional for column in store.schema.values()):
+                store.delete(store.episode_ids)  # It keeps the columns that later episodes lack.
+                store.vacuum()
+            else:
+                store, positions = _empty_store(optional), []
             dataset = self._dataset_type(store, self._length, attrs=self._attrs, **self._options)
             episodes = _take_episodes(numbered, self._buffer_bytes, self._attrs, positions)
             if not store.extend(episodes):
@@ -193,11 +207,14 @@ class SliceStream:
             check_fits(size, np.int64().itemsize, "Lower pad or buffer_bytes, or raise stride")
             order = generator.permutation(size) if self._episodes._shuffles else np.arange(size)
             is_empty &= not size
+            has_candidates |= bool(dataset._snapshot.population.members[0].unfiltered.count)
             yield _ShuffleBuffer(dataset, order, np.array(positions))
         problem = (
             f"no slices of length {self._length}: the longest of the {len(share):,} episodes has "
             f"{longest} steps. Lower length, or use pad=(before, after)"
         )
+        if (where := self._options["where"]) and has_candidates:
+            problem = f"no slices to draw: {where!r} is false at every start"
         if is_empty and is_whole_source:
             raise ArgumentError(f"there are {problem}")
         if is_empty and len(share):
@@ -206,7 +223,7 @@ class SliceStream:
 
     def _batches(self, buffers: Iterator[_ShuffleBuffer]) -> Iterator[Batch]:
         """Cut the buffers' slices into batches. A batch may span several buffers."""
-        parts, room = [], self._batch_size
+        parts, room = list[Batch](), self._batch_size
         for dataset, order, positions in buffers:
             available = self._batch_size - room + len(order)
             largest = self._batch_size if self._num_batches else min(self._batch_size, available)
@@ -214,7 +231,7 @@ class SliceStream:
             while len(order):
                 part = flatten(dataset._batch_at(order[:room]))
                 part["_episode"] = self._framework.from_numpy(positions)[part["_episode"]]
-                parts.append(part)
+                parts = [*(self._with_columns_of(part, dataset, x) for x in parts), part]
                 order, room = order[room:], room - len(part["_episode"])
                 if not room:
                     yield join(parts, self._framework)
@@ -222,6 +239,21 @@ class SliceStream:
             del dataset  # Free this buffer before the next one fills.
         if parts:
             yield join(parts, self._framework)
+
+    def _with_columns_of(self, later: Batch, dataset: SliceDataset, part: Batch) -> Batch:
+        """`part`, in which the optional columns that first came with a `later` part are absent."""
+        rows, schema, gained = len(part["_episode"]), dataset._layout_for().schema, {}
+        for path in later.keys() - part.keys():
+            leaf = later[path]
+            if isinstance(leaf, list):
+                name = path if path in schema else path.removeprefix("next/")
+                blanks = np.empty((rows, len(leaf[0])), object)
+                blanks.fill(kind_of(schema[name]).blank)
+                gained[path] = dataset._layout_for().load(dataset._source, name, blanks)
+            else:
+                gained[path] = leaf[self._framework.from_numpy(np.zeros(rows, np.int64))]
+                gained[path][...] = 0
+        return part | gained
 
 
 def _split(numbers: Ints, index: int, count: int) -> Ints:
@@ -231,9 +263,9 @@ def _split(numbers: Ints, index: int, count: int) -> Ints:
     return numbers[start : start + size + (index < longer)]
 
 
-def _empty_store() -> Store:
+def _empty_store(optional: tuple[str, ...] = ()) -> Store:
     source = open_source(MemoryStorage(), Options(cache_bytes=64 << 20), "x")[0]
-    return Store(source, Encodings({}, {}))
+    return Store(source, Encodings({}, {}, optional=optional))
 
 
 def _take_episodes(

@@ -6,7 +6,7 @@
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
@@ -19,7 +19,7 @@ from trajstore._format.attributes import Attributes, parse_attrs
 from trajstore._format.state import State
 from trajstore._format.table import Table
 from trajstore._read.episode_table import narrowest_dtype, traits_of_all
-from trajstore._read.selection import Selection
+from trajstore._read.selection import Selection, digest_of
 from trajstore._train.block_groups import BlockGroup
 from trajstore._train.fingerprint import fingerprint
 from trajstore.errors import ArgumentError, ArgumentTypeError, MissingColumnError
@@ -33,21 +33,49 @@ UNIFORMS_PER_SLICE = 3
 class Window:
     """The length and spacing of slices, and how far they may stick out of an episode.
 
-    The repr of this class and of `Whole` is part of a sampler's saved state.
+    The `str` of this class and of `Whole` is part of a sampler's saved state.
     """
 
     length: int
     before: int
     after: int
     stride: int
+    every: int = field(default=1, repr=False)
+    """The stored steps from one step of a slice to the next. `stride` counts stored steps."""
+    where: str | None = field(default=None, repr=False)
+    """The bool column that must be true at a slice's start."""
+    is_across: bool = field(default=False, repr=False)
+    """Whether a slice runs on into the following episodes."""
+
+    def __str__(self) -> str:
+        every = f" with every={self.every}" if self.every > 1 else ""
+        across = " across episodes" if self.is_across else ""
+        return repr(self) + every + across + (f" where {self.where!r}" if self.where else "")
+
+    @property
+    def span(self) -> int:
+        """The stored steps from a slice's first to its last, both included."""
+        return (self.length - 1) * self.every + 1
+
+    @property
+    def lead(self) -> int:
+        """The most stored steps by which a slice may start before its episode."""
+        return self.before * self.every
 
     def starts(self, episodes: Table) -> tuple[Ints, Ints]:
         """The first start in each episode, and the number of starts."""
         # An episode whose first steps were evicted has no beginning to pad. Its first start is
         # rounded up to the stride, so that the remaining slices keep their addresses.
-        rounded_up = -(-(episodes.start + self.before) // self.stride) * self.stride
-        first = np.where(episodes.is_cut, rounded_up, episodes.start) - self.before
-        last = episodes.stop - self.length + self.after * episodes.complete
+        rounded_up = -(-(episodes.start + self.lead) // self.stride) * self.stride
+        # A padded slice could step right over an episode that is shorter than `every`.
+        is_tiny = (episodes.stop - episodes.start < self.every) & (self.before > 0)
+        first = np.where(episodes.is_cut | is_tiny, rounded_up, episodes.start) - self.lead
+        # Until an episode is complete, a slice also waits for the step that `next` would read.
+        overhang = (self.after + 1) * self.every - 1
+        last = episodes.stop - self.length * self.every + overhang * episodes.complete
+        if self.is_across:
+            steps_to_the_end = (episodes.stop - episodes.start)[::-1].cumsum()[::-1]
+            last = np.minimum(episodes.stop - 1, episodes.start + steps_to_the_end - self.span)
         return first, np.maximum((last - first) // self.stride + 1, 0)
 
 
@@ -84,13 +112,20 @@ class Slices:
     @classmethod
     def of(cls, window: Window, episodes: Table, older: Self | None = None) -> Self:
         """Number the slices. Given `older` slices of the same view, only new episodes cost time."""
-        start, stop = episodes.overlap(older.episodes) if older else (0, 0)
+        start, stop = older.unchanged_in(episodes) if older else (0, 0)
         first, count = window.starts(episodes.window(stop - start))
         end = count.cumsum() + (older.spans.end[stop - 1] if older and stop else 0)
         spans = Table(first=first, begin=end - count, end=end)
         if older and stop:
             spans = older.spans.window(start, stop).extended(spans)
         return cls(window, episodes, spans)
+
+    def unchanged_in(self, newer: Table) -> tuple[int, int]:
+        """The range of these episodes with which `newer` begins, and whose slices are the same."""
+        start, stop = newer.overlap(self.episodes)
+        if self.window.is_across:  # The last episodes' slices depend on what follows them.
+            stop -= self.window.span
+        return (start, stop) if stop > start else (0, 0)
 
     @cached_property
     def count(self) -> int:
@@ -101,9 +136,26 @@ class Slices:
         """The positions of the episodes that have a slice."""
         return np.flatnonzero(self.spans.end > self.spans.begin)
 
+    @property
+    def unfiltered(self) -> "Slices":
+        """The slices that there would be without the window's `where`."""
+        return self
+
+    @property
+    def num_runs(self) -> int:
+        """The number of runs of slices that are one stride apart."""
+        return len(self.nonempty)
+
+    @property
+    def digest(self) -> int:
+        """A checksum of which slices there are, given the window."""
+        return digest_of(self.episodes)
+
     def address(self, numbers: Ints) -> tuple[Ints, Ints]:
         """The position of the episode, and the start, of the slices with these `numbers`."""
-        spans = self.spans
+        return self._address_in(self.spans, numbers)
+
+    def _address_in(self, spans: Table, numbers: Ints) -> tuple[Ints, Ints]:
         numbers = numbers + spans.begin[0]
         order = numbers.argsort()  # Searching for sorted numbers is much faster.
         at = np.empty_like(numbers)
@@ -129,6 +181,8 @@ class Population:
     members: tuple[Slices, ...]
     weights: tuple[float, ...] | None = None
     """The members' shares, which sum to 1. None gives every slice the same chance."""
+    buffers: frozenset[int] = frozenset()
+    """The members that are replay buffers. They have no slices here, and pick their own."""
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -184,18 +238,24 @@ class Population:
             picks.episode[rows], picks.start[rows] = member.address(local)
         return picks
 
+    def pick_in(self, members: Ints | int, numbers: Ints) -> Picks:
+        """The slices with these numbers in these `members`, each from 0 to its size."""
+        return self.pick(np.cumsum([0, *self.sizes])[members] + numbers)
+
     def pick_random(self, uniforms: Floats, *, episode_first: bool = False) -> Picks:
         """A random slice for each row of `uniforms`, `[B, UNIFORMS_PER_SLICE]`.
 
         With `episode_first`, all episodes are equally likely, whatever their number of slices.
         """
-        if self.weights is None and not episode_first:
+        if len(self.members) == 1 and not episode_first:
             return self.pick(_integers_below(self.count, uniforms[:, 2]))
-        shares = self.weights or [len(member.nonempty) for member in self.members]
-        source = pick_members(uniforms[:, 0], shares)
+        sizes = [len(x.nonempty) if episode_first else x.count for x in self.members]
+        source = pick_members(uniforms[:, 0], self.weights or sizes)
         picks = Picks(source, np.empty_like(source), np.empty_like(source))
         for index, rows in rows_by_source(source):
             member = self.members[index]
+            if index in self.buffers:
+                continue
             if episode_first:
                 at = member.nonempty[_integers_below(len(member.nonempty), uniforms[rows, 1])]
                 begin = member.spans.begin[at] - member.spans.begin[0]
@@ -328,7 +388,7 @@ class StoreColumns(NamedTuple):
 
     @classmethod
     def of(cls, state: State) -> Self:
-        return cls(state.schema, state.keys)
+        return cls(state.schema, state.read_keys)
 
 
 @dataclass(frozen=True, eq=False)
@@ -363,17 +423,28 @@ class Draw:
     """In the order "blocks": the groups in the window, with the next to enter last."""
     group_of_slice: Ints | None = None
     """Each slice's position in `groups`."""
+    chain: Ints | None = None
+    """Across episodes, `[B, length, 4]`: for each step, its episode, its number in that, and the
+    episode's first step and stop. A gatherer is then asked for `B * length` slices of one step."""
+
+    def by_step(self) -> Self:
+        """The steps of `chain`, as slices of length 1."""
+        ids, steps, firsts, stops = cast(Ints, self.chain).reshape(-1, 4).T.copy()
+        return replace(self, episodes=ids, starts=steps, firsts=firsts, stops=stops, chain=None)
 
     def take(self, rows: Ints) -> Self:
         fields = vars(self).items()
         arrays: dict[str, Any] = {
-            name: field[rows] for name, field in fields if isinstance(field, np.ndarray)
+            name: value[rows] for name, value in fields if isinstance(value, np.ndarray)
         }
         attrs = self.attrs and {path: column[rows] for path, column in self.attrs.items()}
         return replace(self, **arrays, attrs=attrs)
 
     def are_intact_in(self, state: State) -> Bools:
         """For each episode, whether `state` still has all the steps that it had when drawn."""
+        if self.chain is not None:
+            steps = self.by_step().are_intact_in(state).reshape(self.chain.shape[:2])
+            return np.asarray(steps.all(axis=1))
         positions, is_intact = find(state.index.episodes.id, self.episodes)
         now = state.index.episodes.rows(positions[is_intact])
         has_beginning = now.start == self.firsts[is_intact]
@@ -388,7 +459,7 @@ class Request(NamedTuple):
     """The addresses of a batch, which a sampler hands to a dataset, perhaps in a worker."""
 
     draws: dict[int, Draw]
-    """A draw for each member of a mixture that has a part. A single dataset is member 0."""
+    """A draw for each dataset of a mixture that has a part. A single dataset is member 0."""
     source: Ints
     """`[B]`: the member that each row of the batch comes from."""
     batch_size: int | None = None
@@ -418,6 +489,7 @@ class DatasetSnapshot:
                 redraw_seed,
             )
             for index, rows in groups
+            if index not in self.population.buffers
         }
         return Request(draws, source)
 
@@ -434,6 +506,15 @@ class DatasetSnapshot:
         attrs = None if attributes is None else attributes.at(positions)
         episodes, state = self.selections[member].episodes, self.selections[member].state
         columns = StoreColumns.of(state) if state.last_edit >= 0 else None
+        window, chain = self.population.members[member].window, None
+        if window.is_across:
+            ends = self.selections[member].ends
+            places = (ends[positions] - episodes.stop[positions] + starts)[:, None]
+            places = places + np.arange(window.length) * window.every
+            at = np.minimum(ends.searchsorted(places, "right"), len(ends) - 1)
+            stops = episodes.stop[at]
+            steps = places - ends[at] + stops
+            chain = np.stack([episodes.id[at], steps, episodes.start[at], stops], axis=2)
         return Draw(
             episodes.id[positions],
             starts,
@@ -446,6 +527,7 @@ class DatasetSnapshot:
             weights,
             redraw_seed,
             attrs,
+            chain=chain,
         )
 
     @cached_property
@@ -464,7 +546,8 @@ class DatasetSnapshot:
         if self.population.weights is None:
             return None if self.population.count else 0
         for index, weight in enumerate(self.population.weights):
-            if weight and not self.population.members[index].count:
+            is_empty = not self.population.members[index].count
+            if weight and is_empty and index not in self.population.buffers:
                 return index
         return None
 
@@ -473,8 +556,15 @@ def _why_empty(slices: Slices) -> str:
     episodes = slices.episodes
     if not len(episodes):
         return "to draw, because there are no episodes"
+    window = slices.window
+    if slices.unfiltered.count:
+        return f"to draw: {window.where!r} is false at all {slices.unfiltered.count:,} starts"
+    every = f", which span {window.span} steps" if window.every > 1 else ""
+    if window.is_across:
+        steps = (episodes.stop - episodes.start).sum()
+        return f"of length {window.length}{every}: all episodes together have {steps} steps"
     return (
-        f"of length {slices.window.length}: the longest of the {len(episodes):,} episodes has "
+        f"of length {window.length}{every}: the longest of the {len(episodes):,} episodes has "
         f"{(episodes.stop - episodes.start).max()} steps. Lower length, or let slices stick out of "
         "episodes with pad=(before, after)"
     )

@@ -15,9 +15,11 @@ from uuid import uuid4
 
 import numpy as np
 
-from trajstore._arrays import Array, Ints, find, ranges
-from trajstore._columns.encodings import Encodings
+from trajstore._arrays import Array, Bools, Ints, find, ranges
+from trajstore._columns import sparse
+from trajstore._columns.encodings import Encodings, moved_record
 from trajstore._columns.schema import Schema, check_names, expand
+from trajstore._columns.signals import CLOCK_COLUMN
 from trajstore._display import format_names
 from trajstore._format import manifest, metadata
 from trajstore._format.entry import Entry
@@ -27,12 +29,13 @@ from trajstore._format.manifest import FOLDER, Segment
 from trajstore._format.state import State
 from trajstore._read.selection import Selection
 from trajstore._read.source import Source, allocate
+from trajstore._read.stored_episode import StoredEpisode
 from trajstore._storage import Storage
 from trajstore._write import compaction, folder, jobs
-from trajstore._write.edits import check_not_recording
+from trajstore._write.edits import check_clock_stays, check_not_recording
 from trajstore._write.folder import ScratchStatus
 from trajstore._write.mapping import Function, MapWork
-from trajstore._write.transaction import FileColumns, Transaction
+from trajstore._write.transaction import FileColumns, Transaction, lengths_in, new_key_prefix
 from trajstore._write.workers import Workers
 from trajstore.episode import Episode
 from trajstore.errors import (
@@ -46,6 +49,13 @@ from trajstore.errors import (
     storage_errors,
 )
 
+logger = logging.getLogger("trajstore")
+
+_MAX_ROUNDS = 10
+_STEPS = "(steps)"
+"""A column that gives the scratch store's episodes their length, since all others may be absent."""
+_MAX_FILE_SEGMENTS = 4  # A new file is built in memory, so it may be only this many segments large.
+
 Names = dict[str, str]
 """The new name of each column that stays."""
 
@@ -57,31 +67,23 @@ def names_after_dropping(paths: Sequence[str], schema: Schema) -> Names:
     return {name: name for name in schema if name not in dropped}
 
 
-def names_after_renaming(new_paths: Any, schema: Schema) -> Names:
-    """A path takes along all that is under it. The most specific one wins."""
-    is_mapping = isinstance(new_paths, Mapping)
-    if not is_mapping or not all(isinstance(x, str) for pair in new_paths.items() for x in pair):
-        raise ArgumentTypeError(f"rename_columns takes {{old name: new name}}, not {new_paths!r}")
-    names = {name: name for name in schema}
-    for path in sorted(new_paths, key=len):
-        for name in expand(path, schema):
-            names[name] = new_paths[path] + name.removeprefix(path)
-    last_with = {new: name for name, new in names.items()}
-    if taken := {new for name, new in names.items() if last_with[new] != name}:
-        raise SchemaError(
-            f"the name {format_names(sorted(taken))} is taken: drop or rename that column"
-        )
-    return names
+def change_columns(
+    transaction: Transaction, naming: Callable[[Schema], Names], moves: Mapping[str, str | None]
+) -> None:
+    """Drop and rename columns, as `naming` says for the schema at the time of the commit.
 
-
-def change_columns(transaction: Transaction, naming: Callable[[Schema], Names]) -> None:
-    """Drop and rename columns, as `naming` says for the schema at the time of the commit."""
+    `moves` has the new name of each path that the user gave, or None. Declarations follow it.
+    """
 
     def propose(state: State) -> Entry | None:
         names = naming(state.schema)
         if names == {name: name for name in state.schema}:
             return None
-        return _columns_entry(state, names, {}, {}, {})
+        if names.get(CLOCK_COLUMN) != CLOCK_COLUMN:
+            staying = {name: state.schema[name] for name in names}
+            check_clock_stays(staying, [CLOCK_COLUMN], "dropped or renamed")
+        declared = moved_record(state.settings.pending_encodings, moves)
+        return _columns_entry(state, names, {}, {}, {}, declared)
 
     transaction.commit(propose)
 
@@ -92,10 +94,12 @@ def _columns_entry(
     added: Schema,
     added_keys: Mapping[str, str],
     added_configs: Mapping[str, Any],
+    declared: Mapping[str, Any],
 ) -> Entry:
     """The entry after which the store has the columns that are in `names`, and the `added` ones.
 
-    A column that replaces another keeps that one's position and element names.
+    A column that replaces another keeps that one's position and element names. `declared` is the
+    new `Settings.pending_encodings`.
     """
     check_not_recording(state, "change the columns")
     schema = {new: state.schema[name] for name, new in names.items()} | dict(added)
@@ -108,16 +112,11 @@ def _columns_entry(
     settings = replace(
         old,
         encodings=configs | dict(added_configs),
+        pending_encodings=declared,
         metadata=metadata.fit_to_schema(labelled, schema, names),
     )
     header = Header(features=frozenset({COLUMNS_FEATURE}), settings=settings)
     return Entry(header, schema, keys={name: key for name, key in keys.items() if key != name})
-
-
-logger = logging.getLogger("trajstore")
-
-_MAX_ROUNDS = 10
-_MAX_FILE_SEGMENTS = 4  # A new file is built in memory, so it may be only this many segments large.
 
 
 @dataclass(frozen=True)
@@ -125,21 +124,47 @@ class _NewColumns(MapWork):
     """A map that must give new columns for exactly the steps of each episode."""
 
     replaces: bool
+    declared: Encodings
+
+    def _with_steps(self, number: int, item: jobs.Item, result: Episode) -> Episode:
+        """`result` with the columns that the scratch store needs, and which are not added."""
+        if not self.declared.optional and not self.declared.signals:
+            return result
+        if result.length:
+            self._check_length(item, result._names, result.length)
+        columns: dict[str, Any] = {_STEPS: np.zeros(len(item.steps), bool)}
+        finals = dict(result._finals_to_store())
+        if _copies_clock(self.declared, self.selections[0].schema):
+            if CLOCK_COLUMN in result._names:
+                raise SchemaError(
+                    f"{CLOCK_COLUMN!r} cannot be replaced, since it is the clock of the signals "
+                    f"{format_names(self.declared.signals)}: make another store with map"
+                )
+            clock = replace(self.selections[0], projections=((True, (CLOCK_COLUMN,)),))
+            source = StoredEpisode.at(clock, number)
+            columns |= source._items_to_store()
+            finals |= source._finals
+        return Episode(dict(result._items_to_store()) | columns, finals)
 
     def items(self, numbers: Iterable[int]) -> Iterator[jobs.Item]:
-        for item in super().items(numbers):
-            yield item._replace(
-                episodes=[self._only_result(item)], check=partial(self._check, item)
-            )
+        for number in numbers:
+            [item] = super().items([number])
+            result = self._with_steps(number, item, self._only_result(item))
+            yield item._replace(episodes=[result], check=partial(self._check, item))
 
-    def _check(self, item: jobs.Item, added: Schema, length: int) -> None:
+    def _check(self, item: jobs.Item, scratch: Schema, length: int) -> None:
+        schema = self.selections[0].schema
+        added = _added_columns(scratch, self.declared, schema)
+        self._check_length(item, added, length)
+        _check_names(schema, added, self.replaces)
+
+    def _check_length(self, item: jobs.Item, added: Iterable[str], length: int) -> None:
         if length != len(item.steps):
             raise SchemaError(
                 f"{item.label} has {len(item.steps)} steps, but the function gave {length} rows of "
                 f"{format_names(added)}. A row that follows the last step goes in an Episode's "
                 "final="
             )
-        _check_names(self.selections[0].schema, added, self.replaces)
 
     def _only_result(self, item: jobs.Item) -> Episode:
         episodes = list(item.episodes)
@@ -149,7 +174,11 @@ class _NewColumns(MapWork):
             )
         [episode], schema = episodes, self.selections[0].schema
         had_finals = [name for name in episode._names if name in schema and schema[name].final]
-        lost = [name for name in had_finals if name not in episode._finals]
+        lost = [
+            name
+            for name in had_finals
+            if name not in episode._finals and self.declared.signal_path(name) is None
+        ]
         if lost and self.replaces and not episode._has_own_finals:
             raise SchemaError(
                 f"replacing {format_names(lost)} would lose its final values. Return "
@@ -159,6 +188,17 @@ class _NewColumns(MapWork):
         return episode
 
 
+def _copies_clock(declared: Encodings, schema: Schema) -> bool:
+    """Whether the scratch store gets the store's column `time`, for new signals to follow."""
+    return bool(declared.signals) and CLOCK_COLUMN in schema
+
+
+def _added_columns(scratch: Schema, declared: Encodings, schema: Schema) -> Schema:
+    """The columns of the `scratch` store that the function gave."""
+    own = (_STEPS, CLOCK_COLUMN) if _copies_clock(declared, schema) else (_STEPS,)
+    return {name: column for name, column in scratch.items() if name not in own}
+
+
 def _check_names(schema: Schema, added: Schema, replaces: bool) -> None:
     if (taken := [name for name in added if name in schema]) and not replaces:
         raise SchemaError(
@@ -166,6 +206,12 @@ def _check_names(schema: Schema, added: Schema, replaces: bool) -> None:
             "replace=True"
         )
     check_names({**schema, **added})
+
+
+def _check_same_clock(seen: State, state: State) -> None:
+    clocks = [(one.schema.get(CLOCK_COLUMN), one.key_of(CLOCK_COLUMN)) for one in (seen, state)]
+    if clocks[0] != clocks[1]:
+        raise ConflictError(f"{CLOCK_COLUMN!r} was changed meanwhile, so no signal was added")
 
 
 def _has_its_files(scratch: Source) -> bool:
@@ -181,7 +227,7 @@ class ColumnAdder:
         self,
         source: Source,
         function: Function,
-        encodings: Any,
+        encodings: Encodings,
         replaces: bool,
         workers: Any,
         resume: bool,
@@ -190,10 +236,10 @@ class ColumnAdder:
             raise ArgumentTypeError(f"add_columns takes a function of an episode, not {function!r}")
         self._source, self._function = source, function
         self._replaces, self._resume = replaces, resume
-        self._target = jobs.Target(
-            _new_scratch(source), Encodings.parse(encodings), Workers(workers)
-        )
-        self._key_prefix = f"_{uuid4().hex[:12]}/"  # No column's name begins with "_".
+        self._asked, state = encodings, source.log.refresh()
+        declared = encodings.with_declarations(state.settings.pending_encodings, state.schema)
+        self._target = jobs.Target(_new_scratch(source), declared, Workers(workers))
+        self._key_prefix = new_key_prefix()
         self._rounds = 0
         self._scratch: Source
         self._seen = State()
@@ -203,7 +249,8 @@ class ColumnAdder:
 
     @property
     def added(self) -> Schema:
-        return self._scratch.log.state.schema
+        scratch = self._scratch.log.state.schema
+        return _added_columns(scratch, self._target.encodings, self._seen.schema)
 
     @property
     def _columns(self) -> FileColumns:
@@ -223,6 +270,10 @@ class ColumnAdder:
             self._use_scratch(stopped or self._target.storage)
             self._compute(source.log.refresh())
             _check_names(source.log.state.schema, self.added, self._replaces)
+            if not self.added:
+                raise SchemaError(
+                    "the function gave no value for any episode, so nothing was added"
+                )
             self._split_large_segments()
             transaction.commit(
                 partial(self._propose, transaction), partial(self._write_all, transaction)
@@ -246,7 +297,8 @@ class ColumnAdder:
         if not state.index.num_episodes:
             raise ArgumentError("the store has no episodes: its first one fixes its columns")
         selection = Selection(self._source, state)
-        work = _NewColumns((selection,), self._function, selection.num_episodes, self._replaces)
+        count, declared = selection.num_episodes, self._target.encodings
+        work = _NewColumns((selection,), self._function, count, self._replaces, declared)
 
         def fill_scratch() -> Source:
             return jobs.write_items(work, self._target, self._source.options, resume=True).source
@@ -287,7 +339,13 @@ class ColumnAdder:
         _check_names(state.schema, self.added, self._replaces)
         self._write_missing(transaction, state)
         names, columns = {name: name for name in state.schema}, self._columns
-        entry = _columns_entry(state, names, self.added, columns.keys, columns.configs)
+        check_clock_stays(state.schema, self.added, "replaced")
+        if any(column.clock for column in self.added.values()) and CLOCK_COLUMN not in self.added:
+            _check_same_clock(self._seen, state)
+        # A replaced column loses its old `optional` and `signals` declarations.
+        declared = moved_record(state.settings.pending_encodings, dict.fromkeys(self.added))
+        declared = self._asked.over(declared).record({**state.schema, **self.added})
+        entry = _columns_entry(state, names, self.added, columns.keys, columns.configs, declared)
         in_use = {manifest.file_key(entry.keys.get(name, name)) for name in entry.schema or {}}
         segments = []
         for key, segment in state.segments.items():
@@ -345,10 +403,8 @@ class ColumnAdder:
 
         steps = {name: [self._read(name, rows)] for name in self.added}
         finals = {name: [self._read(name, slots)] for name, x in self.added.items() if x.final}
-        # Dummy lengths: only a video encoder needs them, and all frames are encoded already.
-        lengths = np.ones(segment.pieces, np.int64)
         columns = self._columns
-        file = transaction.write_file(steps, finals, lengths, columns)
+        file = transaction.write_file(steps, finals, lengths_in(segment, pieces), columns)
         return replace(file, columns=tuple(columns.keys.values()))
 
     def _read(self, name: str, sources: "_RowSources") -> Array:
@@ -358,6 +414,8 @@ class ColumnAdder:
             steps = np.minimum(steps, self._seen.index.episodes.stop[episodes] - 1)
         out = allocate({name: column._as_stored}, steps.shape)
         self._scratch.gather(self._scratch.log.state, episodes, [steps[:, None]], [out])
+        if column.optional:
+            out[name][~sources.is_live] = sparse.absent(())
         return out[name]
 
 
@@ -370,9 +428,13 @@ class _RowSources:
     def assign(self, rows: Ints, episodes: Ints, steps: Ints) -> None:
         self._episodes[rows], self._steps[rows] = episodes, steps
 
+    @property
+    def is_live(self) -> Bools:
+        return np.asarray(self._episodes >= 0)
+
     def with_dead_rows(self) -> tuple[Ints, Ints]:
         """The episodes and steps. An unassigned row repeats a neighbour, to compress well."""
-        is_live = self._episodes >= 0
+        is_live = self.is_live
         rows = np.where(is_live, np.arange(len(is_live)), is_live.argmax())
         nearest = np.maximum.accumulate(rows)
         return self._episodes[nearest], self._steps[nearest]

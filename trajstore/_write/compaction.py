@@ -109,7 +109,7 @@ def _with_old_columns(source: Source, state: State) -> set[int]:
     tidy = set()
     for first in range(0, len(single), _RECENT):
         for key, members in files.read_manifests(single[first : first + _RECENT]).items():
-            if all(column in state.in_files for column, _ in members):
+            if all(manifest.column_key(array) in state.in_files for array, _ in members):
                 tidy.add(key)
     return state.segments.keys() - tidy
 

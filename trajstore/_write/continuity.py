@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trajstore._arrays import Array, Bools
+from trajstore._columns import sparse
 from trajstore._columns.kinds import Json, Kind, kind_of
 from trajstore._columns.schema import Schema
 
@@ -32,12 +33,19 @@ def previous_valid_rows(
 def are_equal(schema: Schema, columns: Columns, others: Columns) -> Bools | np.bool_:
     """For each row, whether all of `columns` have the values of `others`. NaN equals NaN.
 
-    Rows may have any leading axes. If all are equal, the result may be a single True.
+    Rows may have any leading axes. If all are equal, the result may be a single True. A value that
+    is absent from `columns` says nothing, so it equals any other.
     """
     result: Any = np.True_
     for name, rows in columns.items():
         other = others[name]
-        if rows.dtype == object:
+        if (column := schema[name]).optional:
+            in_both = rows["present"] & other["present"]
+            ours, theirs = ({name: sparse.values_read(column, x[in_both])} for x in (rows, other))
+            matches = ~rows["present"]
+            matches[in_both] = are_equal({name: column._required}, ours, theirs)
+            result = result & matches
+        elif rows.dtype == object:
             kind = kind_of(schema[name])
             pairs = zip(rows.flat, other.flat, strict=True)
             equal = [_cells_are_equal(kind, *pair) for pair in pairs]

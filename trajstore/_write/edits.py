@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,8 @@ import numpy as np
 from trajstore._arrays import Ints, integer, integers, run_lengths, run_starts
 from trajstore._checksums import crc32c
 from trajstore._columns.encodings import Encodings
+from trajstore._columns.schema import Schema
+from trajstore._columns.signals import CLOCK_COLUMN
 from trajstore._display import format_names
 from trajstore._format import metadata, tags, versions
 from trajstore._format.attributes import attrs_text, parse_attrs
@@ -59,6 +61,15 @@ def check_not_recording(state: State, edit: str, ids: Ints | None = None) -> Non
         )
 
 
+def check_clock_stays(schema: Schema, names: Container[str], how: str) -> None:
+    """Raises if `names` has the column `time`, and the signals of `schema` follow it."""
+    if CLOCK_COLUMN in names and (signals := [name for name, x in schema.items() if x.clock]):
+        raise SchemaError(
+            f"{CLOCK_COLUMN!r} cannot be {how}, since it is the clock of the signals "
+            f"{format_names(signals)}. Drop those, or make another store with map"
+        )
+
+
 def delete(transaction: Transaction, ids: Ints) -> None:
     def propose(state: State) -> Entry | None:
         present = np.unique(ids[state.index.contains(ids)])
@@ -89,11 +100,14 @@ def set_encodings(transaction: Transaction, encodings: Encodings) -> None:
     """Keep `encodings` with the store, so that they also hold for handles that give none."""
 
     def propose(state: State) -> Entry | None:
-        old = state.settings
-        if state.schema:
-            new = replace(old, encodings={**old.encodings, **encodings.resolve(state.schema)})
-        else:
-            new = replace(old, pending_encodings=encodings.over(old.pending_encodings).record())
+        old, schema = state.settings, encodings.apply_to(state.schema)
+        if any(column.clock for column in schema.values()) and schema[CLOCK_COLUMN].optional:
+            raise SchemaError(f"{CLOCK_COLUMN!r} cannot be optional in a store that has signals")
+        merged = encodings.over(old.pending_encodings)
+        configs = {**old.encodings, **(merged.resolve(schema, schema) if schema else {})}
+        new = replace(old, encodings=configs, pending_encodings=merged.record(schema))
+        if schema != state.schema:
+            return Entry(Header(settings=new), schema, keys=state.keys)
         return None if new == old else Entry(Header(settings=new))
 
     transaction.commit(propose)
@@ -286,33 +300,62 @@ def restore(transaction: Transaction, at: str | int) -> None:
                 f"is now {state.capacity:,}: raise that with set_capacity"
             )
         # A store cannot lose its columns, so a version from before the first data keeps today's.
-        encodings = (version if version.schema else state).settings.encodings
-        settings = replace(state.settings, encodings=encodings, metadata=version.settings.metadata)
+        columns = (version if version.schema else state).settings
+        settings = replace(
+            state.settings,
+            encodings=columns.encodings,
+            pending_encodings=columns.pending_encodings,
+            metadata=version.settings.metadata,
+        )
         return replace(version.checkpoint(), header=Header(reset=True, settings=settings))
 
     transaction.commit(propose)
 
 
-def bring_back(source: Source, before: State, episode: int) -> None:
-    """Give one episode the steps that it had `before`. All else stays as it is now."""
-    ids = np.array([episode])
+def undo_trim_or_delete(source: Source, before: State, ids: Ints) -> None:
+    """For the viewer: give episodes the steps that they had `before`, and change nothing else."""
     pieces = before.index.pieces_of(ids)
     needed = {key: before.segments[key] for key in pieces.segment.tolist()}
-    _check_sound(source, replace(before, segments=needed), f"episode {episode}")
+    label = f"episode{'s' * (len(ids) > 1)} {format_names(ids.tolist())}"
+    _check_sound(source, replace(before, segments=needed), label)
 
     def propose(state: State) -> Entry:
-        has_files = _has_files(source, state, replace(before, segments=needed))
-        if state.stored != before.stored or not has_files:
+        if not _has_files(source, state, replace(before, segments=needed)):
+            raise ConflictError(f"another program has since freed the files of {label}")
+        if state.stored != before.stored:
             raise ConflictError(
-                f"the steps of episode {episode} are gone for good: another program has since "
-                "tidied the store, or changed its columns"
+                "another tab or program has since changed the columns or their values, so the "
+                f"steps of {label} do not fit. Version {before.number} has them"
             )
         all_pieces = in_order(state.index.joined.pieces_without(ids).extended(pieces))
-        attrs = () if state.index.contains(ids)[0] else ((episode, before.attrs.text(episode)),)
+        attrs = tuple((x, before.attrs.text(x)) for x in ids[~state.index.contains(ids)].tolist())
         segments = tuple((needed | state.segments).values())
         texts = state.attrs.for_pieces(all_pieces.episode)
         header = Header(reset=True, attrs=attrs)
         return Entry(header, state.schema, segments, all_pieces, texts, state.keys)
+
+    Transaction(source).commit(propose)
+
+
+def undo_set_values(source: Source, before: State, after: State) -> None:
+    """Undo the `set_values` that made `after`, by listing the files that it replaced again.
+
+    The columns get their earlier keys back, so an earlier trim or deletion can be undone next.
+    """
+    if before.number != after.number - 1:  # Another writer came first, and its commits must stay.
+        before = versions.load_version(source.log.files, source.log.state, after.number - 1)
+    old = {key: x for key, x in before.segments.items() if after.segments.get(key, x) != x}
+    _check_sound(source, replace(before, segments=old), "the earlier values")
+
+    def propose(state: State) -> Entry:
+        is_same = all(state.segments.get(key) == after.segments[key] for key in old)
+        if state.stored != after.stored or not is_same:
+            raise ConflictError("another tab or program has since changed or moved those values")
+        if not _has_files(source, state, replace(before, segments=old)):
+            raise ConflictError("another program has since freed the files of the earlier values")
+        segments = tuple({**state.segments, **old}.values())
+        whole = state.checkpoint()
+        return replace(whole, header=Header(reset=True), segments=segments, keys=before.keys)
 
     Transaction(source).commit(propose)
 

@@ -7,7 +7,7 @@ oldest steps go, whichever episodes they belong to.
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,9 +30,17 @@ class Evictions(NamedTuple):
 
 
 def evictions(
-    state: State, added: Table, capacity: int, writer: str | None, running: Collection[int]
+    state: State,
+    added: Table,
+    capacity: int,
+    writer: str | None,
+    running: Collection[int],
+    evictable: Mapping[int, int],
 ) -> Evictions:
-    """What must go if `writer` adds these pieces. It will continue the `running` episodes."""
+    """What must go if `writer` adds these pieces. It will continue the `running` episodes.
+
+    `evictable` is a replay buffer's own choice, as in `Transaction`. It holds if it is enough.
+    """
     excess = state.index.num_steps + int(added.length.sum()) - capacity
     if excess <= 0:
         return Evictions()
@@ -43,6 +51,13 @@ def evictions(
             spared += record.running if is_recording(name, record) else ()
     spared_ids = np.unique(np.array(spared, np.int64))
     index, _ = state.index.apply(Change(added=added, seals=False))
+
+    if evictable:
+        episodes = index.episodes_of(np.array(sorted(evictable), np.int64))
+        firsts = np.array([evictable[episode] for episode in episodes.id.tolist()], np.int64)
+        firsts = firsts.clip(episodes.start, episodes.stop)
+        if (firsts - episodes.start).sum() >= excess:
+            return _up_to(episodes, firsts, listed)
 
     # Only the oldest episodes are considered. The search widens until the last is untouched.
     count = _FIRST_LOOK + 2 * len(spared)
@@ -55,10 +70,14 @@ def evictions(
         if len(oldest) < count or not firsts[~is_running][-1]:
             break
         count *= 4
+    return _up_to(episodes, firsts, listed)
 
+
+def _up_to(episodes: Table, firsts: Ints, listed: list[int]) -> Evictions:
+    """Evict the steps before `firsts`. Some writer has the `listed` episodes as running."""
     # A running episode is trimmed but never removed, or its writer would drop its later steps.
     is_removed = (firsts == episodes.stop) & ~np.isin(episodes.id, listed)
-    is_trimmed = (lost > 0) & ~is_removed
+    is_trimmed = (firsts > episodes.start) & ~is_removed
     trimmed = zip(episodes.id[is_trimmed].tolist(), firsts[is_trimmed].tolist(), strict=True)
     return Evictions(tuple(episodes.id[is_removed].tolist()), tuple(trimmed))
 

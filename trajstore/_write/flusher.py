@@ -5,21 +5,29 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
 import pyarrow as pa
 
-from trajstore._columns.values import Validator
+from trajstore._columns.kinds import kind_of
+from trajstore._columns.schema import Schema
+from trajstore._columns.signals import CLOCK_COLUMN
+from trajstore._columns.validator import Validator
+from trajstore._format.entry import Entry
 from trajstore._format.header import writer_name
 from trajstore._format.state import State
 from trajstore._read.source import Source
 from trajstore._system import AutoResetEvent, Lock, start_thread
 from trajstore._write import termination
+from trajstore._write.arrivals import Alignment
+from trajstore._write.continuity import Columns
 from trajstore._write.packing import SegmentRows
-from trajstore._write.step_buffer import StepBuffer, StepRecords
+from trajstore._write.step_buffer import LATE_SECONDS, ReplayBlock, StepBuffer, StepRecords
 from trajstore._write.transaction import Transaction
 from trajstore.errors import ArgumentError
 
@@ -29,15 +37,33 @@ _MAX_FULLNESS = 1.5  # `add` blocks at this fullness. The room above 1 absorbs o
 _POLL_SECONDS = 0.1
 
 
-class WriterSnapshot(NamedTuple):
-    """Where a writer's steps are at one moment: each is in `state`, in `follower`, or waiting."""
+class WriterChanges(NamedTuple):
+    """The steps and commits of a writer since its replay buffer last asked for them."""
 
+    blocks: Sequence[ReplayBlock]
+    single_steps: Sequence[tuple[Columns, Columns]]
+    """After the blocks: steps that continue every environment's episode, each with its `next`."""
+    commits: Sequence[tuple[int, Mapping[int, int]]]
+    """For each commit: the writer's clock at its end, and the id of each episode by its number."""
     state: State
-    ids: Mapping[int, int]
-    """By the writer's number, the id of each running episode that the state has."""
-    follower: Any
-    waiting: int
-    """How many steps of each environment are in neither of those yet."""
+    """The store with those commits, and without the one that is under way."""
+    schema: Schema
+    """The columns of the steps so far."""
+    time: int
+    """The clock after `blocks`. A reset advances it too, and gives no block."""
+
+
+class CommitPlan(NamedTuple):
+    """What a replay buffer asks of a commit."""
+
+    order: Sequence[int] = ()
+    """The numbers of the episodes, in the order in which they are to get ids."""
+    evictable: Sequence[Sequence[int]] = ()
+    """Each (an episode's number, its id, a step): the steps before that one are to be evicted."""
+
+
+PlanCommit = Callable[["Flusher", int], CommitPlan]
+"""A replay buffer's callback. It gets the writer's clock at the end of the commit's steps."""
 
 
 class Flusher:
@@ -46,6 +72,9 @@ class Flusher:
     The thread runs only while there is something to commit. It is no daemon: when the main thread
     ends it commits the rest, so a program that forgets to close its writer loses nothing.
     `termination` does the same for a program that a signal ends.
+
+    With signals, a commit leaves the newest steps in the buffer, since samples for them may still
+    come. Only a deadline of 0, which `flush` sets, commits those at once.
 
     After an error the thread stops and keeps its steps. The next call raises the error, and the
     call after that tries again.
@@ -59,10 +88,11 @@ class Flusher:
         buffer: StepBuffer,
         seconds: float,
         most_rows: float,
+        plan_commit: PlanCommit | None,
     ) -> None:
         """A commit is due after `seconds`, at `most_rows` rows, or at a segment's worth."""
         self._source, self._validator, self._upkeep = source, validator, upkeep
-        self._seconds, self._most_rows = seconds, most_rows
+        self._seconds, self._most_rows, self._plan_commit = seconds, most_rows, plan_commit
         # Arrow imports pandas here, rather than on the thread, where a fork could hang.
         pa.array([])
         self._process, self._name = os.getpid(), writer_name(uuid4().hex)
@@ -78,13 +108,18 @@ class Flusher:
         self._format: StepRecords | None = None
         self._deadline = math.inf
         self._committing: StepBuffer | None = None
+        self._continued: set[int] = set()
+        """The episodes with steps that this commit has left in the buffer."""
         self._durable_time = 0
-        self._before_commit = source.log.state, dict[int, int]()
+        self._before_commit = source.log.state
+        self._commits: list[tuple[int, Mapping[int, int]]] = []
+        """The commits that `take_changes` has not yet handed to the replay buffer."""
         self.is_closed = False
 
         # Only the thread uses these. A transaction that failed is kept, to be tried again.
         self._transaction: Transaction | None = None
         self._rows: SegmentRows | None = None
+        self._alignment = Alignment()
         # By its number: each running episode's id, committed steps and attributes.
         self._ids: dict[int, int] = {}
         self._written: dict[int, int] = {}
@@ -95,6 +130,11 @@ class Flusher:
     def clock(self) -> int:
         """Rises by one with each step that is taken, and each reset."""
         return self._buffer.time + len(self._records)
+
+    @property
+    def schema(self) -> Schema:
+        """The columns of the steps that were taken. Empty until there are some."""
+        return self._buffer.schema
 
     def change(self, change: Callable[[StepBuffer], StepBuffer]) -> None:
         """Replace the buffer by `change(buffer)`, once it has room. An error adds nothing."""
@@ -107,11 +147,17 @@ class Flusher:
             self._due.set()
         termination.wait_if_dying()
 
+    def dry_run(self, change: Callable[[StepBuffer], StepBuffer]) -> None:
+        """Raise if `change` would. Nothing is kept."""
+        change(replace(self._buffer.emptied(), replay_blocks=None))
+
     def use_records(self, format: StepRecords | None) -> None:
         """Let `add` take steps in that format from now on."""
-        if format is not None:
-            most = min(format.block_size, self._most_rows / len(self._buffer.current) / 4)
-            self._most_records, self._format = int(most), format
+        size = format.block_size if format else 0
+        most = int(min(size, self._most_rows / len(self._buffer.current) / 4))
+        with self._lock:
+            self._merge_records()
+            self._most_records, self._format = most, format
 
     def add(self, step: Any, following: Any, done: Any) -> bool:
         """The fast path for one step. Returns False if the step must take the checked path."""
@@ -119,7 +165,8 @@ class Flusher:
             return False
         if (record := self._format.encode(step, following, done)) is None:
             return False
-        # Records are looked at too late to be refused, so none may follow a done during the check.
+        # A record is examined too late to refuse it. So while the check for reset rows lasts, the
+        # steps at and after a `done` take the checked path.
         if self._buffer.check and (self._buffer.has_done or self._format.has_done(record)):
             return False
         with self._lock:
@@ -131,13 +178,65 @@ class Flusher:
         termination.wait_if_dying()
         return True
 
-    def progress(self, *, whole: bool) -> WriterSnapshot:
-        """Where the steps are now. With `whole=False`, the newest are only counted, to be fast."""
+    def take_changes(self, time: int, most_single: int) -> WriterChanges:
+        """Hand over what has happened to a replay buffer, which has the steps up to `time`.
+
+        Up to `most_single` steps, of all environments together, may come singly, which is faster.
+        """
         with self._lock:
-            buffer = self._merge_records() if whole else self._buffer
-            idle = self._source.log.state, self._ids
-            state, ids = idle if self._committing is None else self._before_commit
-            return WriterSnapshot(state, ids, buffer.follower, len(self._records))
+            buffer, records, format, singles = self._buffer, self._records, self._format, []
+            if format and len(records) > (had := max(time - buffer.time, 0)):
+                are_few = (len(records) - had) * len(buffer.current) <= most_single
+                if are_few and format.continue_episodes(buffer, records, had):
+                    singles = [format.split(record) for record in records[had:]]
+                else:
+                    buffer = self._merge_records()
+            blocks, buffer.replay_blocks = buffer.replay_blocks or (), ()
+            commits, self._commits = self._commits, []
+            state = self._source.log.state if self._committing is None else self._before_commit
+            return WriterChanges(blocks, singles, commits, state, buffer.schema, buffer.time)
+
+    def save(self) -> dict[str, Any]:
+        """After a `flush`, what another writer needs to continue the running episodes."""
+        with self._lock:
+            buffer = self._buffer
+            # An absent value is like any other, so optional columns need no `following`.
+            following = {n: x for n, x in buffer.following.items() if not buffer.schema[n].optional}
+            fields = {"time": buffer.time, "current": buffer.current, "status": buffer.status}
+            fields["following"] = {
+                name: kind_of(buffer.schema[name]).load_stored(rows)
+                if rows.dtype == object and kind_of(buffer.schema[name]).has_files
+                else rows
+                for name, rows in following.items()
+            }
+            episodes = {"ids": self._ids, "written": self._written, "attrs": self._attrs}
+            return {"buffer": fields, "is_checked": buffer.check is None, **episodes}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """Make a new writer go on from `save`. The store must have the steps that it had then."""
+        check = None if saved["is_checked"] else self._buffer.check
+        self._buffer = replace(self._buffer, check=check, **saved["buffer"])
+        self._ids, self._written, self._attrs = saved["ids"], saved["written"], saved["attrs"]
+        self._durable_time = self._buffer.time
+        self._resume_signals(self._source.log.state)
+
+    def _resume_signals(self, state: State) -> None:
+        """Let the running episodes hold the samples that their last stored steps have."""
+        columns = {name: x._as_stored for name, x in state.schema.items() if x.clock}
+        numbers = [x for x, key in self._ids.items() if state.index.contains(np.array([key]))[0]]
+        if not columns or not numbers:
+            return
+        columns[CLOCK_COLUMN] = state.schema[CLOCK_COLUMN]
+        ids, stops = np.array([(self._ids[x], self._written[x]) for x in numbers]).T
+        last_steps = self._source.read_spans(state, columns, ids, stops - 1, stops)
+        envs = len(self._buffer.current)
+        self._alignment, last_times = Alignment.resumed(state.schema, numbers, last_steps, envs)
+        self._buffer = replace(
+            self._buffer,
+            schema=state.schema,
+            last_times=last_times,
+            replay_alignment=self._alignment,
+        )
 
     @property
     def _fullness(self) -> float:
@@ -187,8 +286,8 @@ class Flusher:
         if not self.is_closed:
             self.flush()
 
-    def hurry(self) -> None:
-        """Commit soon, without waiting. It takes no lock, so the garbage collector may call it."""
+    def commit_soon(self) -> None:
+        """Make a commit due. This takes no lock, so the garbage collector may call it."""
         self._deadline = 0
 
     def check_open(self) -> None:
@@ -217,10 +316,10 @@ class Flusher:
     def _run(self) -> None:
         try:
             while (buffer := self._next_buffer()) is not None:
-                self._commit(buffer)
+                ids = self._commit(buffer)
                 with self._lock:
-                    if (follower := self._buffer.follower) and buffer.follower:
-                        self._buffer.follower = follower.without(buffer.follower)
+                    if self._plan_commit:
+                        self._commits.append((buffer.time, ids))
                     self._committing, self._durable_time = None, buffer.time
                 self._progressed.set()
                 del buffer
@@ -246,28 +345,34 @@ class Flusher:
                 is_exiting = not threading.main_thread().is_alive()
                 is_due = left <= 0 or self._fullness >= 1 or is_exiting
                 if self._committing is None and is_due:
-                    self._before_commit = self._source.log.state, self._ids
-                    self._committing, self._buffer = self._merge_records(), self._buffer.emptied()
-                    self._progressed.set()
+                    self._begin_commit(takes_all=is_exiting or self._deadline == 0)
+                    left = self._deadline - time.monotonic()
                 if self._committing is not None:
                     return self._committing
-            self._due.wait(min(left, _POLL_SECONDS))
+            self._due.wait(min(max(left, 0), _POLL_SECONDS))
 
-    def _commit(self, buffer: StepBuffer) -> None:
-        running = buffer.current.tolist()
+    def _begin_commit(self, *, takes_all: bool) -> None:
+        """Move the steps that are ready out of the buffer. The caller holds the lock."""
+        now, longest_hold = time.monotonic(), max(self._seconds, LATE_SECONDS)
+        ready, rest = self._merge_records().split(math.inf if takes_all else now - longest_hold)
+        self._before_commit = self._source.log.state
+        self._committing, self._buffer, self._continued = ready, rest, rest.episodes()
+        if rest:
+            soonest = now + max(self._seconds, _POLL_SECONDS)
+            self._deadline = min(soonest, rest.first_added + longest_hold)
+        self._progressed.set()
+
+    def _commit(self, buffer: StepBuffer) -> Mapping[int, int]:
+        """Returns the id of each episode that has steps in `buffer`, by its number."""
+        running, ids = buffer.current.tolist(), dict[int, int]()
         self._attrs |= buffer.attrs()
         if self._transaction is None:
-            self._rows = buffer.segment_rows(self._written, self._attrs)
-            has_ended_some = bool(self._ids.keys() - set(running))
-            if self._rows is not None or has_ended_some:
-                self._transaction = Transaction(self._source, self._validator, writer=self._name)
-                if self._rows is not None:
-                    self._transaction.add_rows(self._rows)
+            self._prepare_transaction(buffer)
         if (transaction := self._transaction) is not None:
             buffer.release()
-            transaction.commit(
-                lambda state: transaction.entry(state, self._continued_ids(state), running)
-            )
+            plan = self._plan_commit(self, buffer.time) if self._plan_commit else CommitPlan()
+            transaction.commit(partial(self._entry, transaction, running, plan))
+            ids = transaction.ids
             if (rows := self._rows) is not None:
                 stops = (rows.step + rows.length).tolist()
                 self._written.update(zip(rows.episode.tolist(), stops, strict=True))
@@ -275,6 +380,33 @@ class Flusher:
             self._transaction = self._rows = None
         self._written = _only(running, self._written)
         self._attrs = _only(running, self._attrs)
+        return ids
+
+    def _entry(
+        self, transaction: Transaction, running: list[int], plan: CommitPlan, state: State
+    ) -> Entry:
+        known = self._continued_ids(state)
+        new = [number for number in plan.order if number >= 0 and number not in known]
+        known |= {number: state.next_episode + at for at, number in enumerate(new)}
+        transaction.evictable = {known.get(number, id): step for number, id, step in plan.evictable}
+        return transaction.entry(state, known, running)
+
+    def _prepare_transaction(self, buffer: StepBuffer) -> None:
+        """Make the transaction for `buffer`, if it needs one. An error changes nothing."""
+        validator = replace(self._validator, schema=buffer.schema)
+        transaction = Transaction(self._source, validator, writer=self._name)
+        rows, alignment = buffer.segment_rows(self._written, self._attrs), self._alignment
+        if buffer.last_times is not None:
+            configs = transaction.codec_configs(self._source.log.state)
+            alignment = alignment.with_arrivals(buffer.schema, buffer.arrivals(), configs)
+            if rows is not None:
+                rows, alignment = alignment.of_pieces(buffer.schema, rows, self._continued)
+        self._rows, self._alignment = rows, alignment.since(buffer.current)
+        alignment.warn_of_dropped_samples(self._alignment)
+        if rows is not None:
+            transaction.add_rows(rows)
+        if rows is not None or self._ids.keys() - set(buffer.current.tolist()):
+            self._transaction = transaction
 
     def _continued_ids(self, state: State) -> dict[int, int]:
         """By number, the episodes whose next steps keep their id. Any other gets a new one.

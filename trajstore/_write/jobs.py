@@ -20,8 +20,8 @@ from uuid import uuid4
 from trajstore._columns.codecs import Config
 from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Schema
-from trajstore._columns.values import Validator
-from trajstore._display import progress_bar
+from trajstore._columns.validator import Validator
+from trajstore._display import format_count, progress_bar
 from trajstore._format.entry import Entry
 from trajstore._format.header import Header, JobProgress, Settings
 from trajstore._format.log import Log
@@ -65,6 +65,8 @@ class Item(NamedTuple):
     """Whether steps that do not begin at 0 mean an evicted beginning, rather than a trimmed one."""
     check: Callable[[Schema, int], None] | None = None
     """Gets the columns and the length of each result, and raises to refuse them."""
+    is_in_parts: bool = False
+    """Whether the `episodes` are consecutive parts of one. It is committed whole, or not at all."""
 
 
 class Work(Protocol):
@@ -101,7 +103,11 @@ class Target(NamedTuple):
         """The settings of the new store, once it has that schema."""
         copied = {name: config for name, config in self.copied_configs.items() if name in schema}
         asked = self.encodings.resolve(schema) if schema else {}
-        return Settings(encodings=copied | asked, metadata=fit_to_schema(self.metadata, schema))
+        return Settings(
+            encodings=copied | asked,
+            pending_encodings=self.encodings.record(schema) if schema else {},
+            metadata=fit_to_schema(self.metadata, schema),
+        )
 
 
 class UnfinishedStore:
@@ -129,13 +135,13 @@ class UnfinishedStore:
         if not state.schema:  # With no episode there yet, there is nothing to keep or to delete.
             return
 
-        episodes = state.index.num_episodes
+        episodes = format_count(state.index.num_episodes, "episode")
         if not resume:
-            message = "Beginning %s anew, without the %d episodes of an earlier run."
+            message = "Beginning %s anew, without the %s of an earlier run."
             logger.warning(message, storage.url, episodes)
             self.begin_anew()
         elif found == self._progress(found.done):
-            message = "Resuming %s, which keeps the %d episodes of an earlier run."
+            message = "Resuming %s, which keeps the %s of an earlier run."
             logger.warning(message, storage.url, episodes)
             self.done = found.done
         else:
@@ -225,9 +231,14 @@ class _Task:
 
         try:
             for item in self.work.items(numbers):
+                steps = 0
                 for episode in item.episodes:
                     checked = self._check(transaction, item, episode)
                     begins_item = transaction.num_episodes == num_episodes
+                    if item.is_in_parts and not begins_item:
+                        checked.start, checked.attrs = steps, None
+                        transaction.reopen_last()
+                    steps += checked.length
                     if begins_item and not transaction.has_room(checked):
                         save()
                     if not transaction.has_room(checked):  # An item may outgrow the memory.
@@ -310,7 +321,7 @@ def write_items(
         def propose(state: State) -> Entry:
             return written.entry(state, written.assign_ids(state), Header())
 
-        settings = target.settings(written.schema or log.state.schema)
+        settings = target.settings(written.schema_after(log.state))
         # The store has a rate only if all its episodes have the same.
         each = [with_stride(settings.metadata, stride) for stride in result.strides]
         each += [dict(log.state.settings.metadata)] if log.state.schema else []
@@ -357,8 +368,8 @@ def describe_progress(storage: Storage, how_to_resume: str) -> str | None:
     """What a job that was cut short has left at its destination."""
     with suppress(OSError):
         state = Log(storage).state
-        count = state.index.num_episodes
+        count = format_count(state.index.num_episodes, "episode")
         if state.settings.unfinished is None:
-            return f"{storage.url} is finished, with {count:,} episodes."
-        return f"{storage.url} is unfinished, with {count:,} episodes: {how_to_resume}."
+            return f"{storage.url} is finished, with {count}."
+        return f"{storage.url} is unfinished, with {count}: {how_to_resume}."
     return None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from trajstore._arrays import Ints
 from trajstore._checksums import crc32c
+from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import as_mapping
 from trajstore._display import format_names
 from trajstore._read.selection import Selection, digest_of
@@ -83,6 +84,18 @@ class MergeWork(MapWork):
 
     def _function_for(self, source: int) -> Function | None:
         return self.renumbering.function_for(source)
+
+
+def with_declarations(
+    target: jobs.Target, selections: Iterable[Selection], optional: Any = None, signals: Any = None
+) -> jobs.Target:
+    """`target` with the arguments `optional` and `signals`, and with those of the sources."""
+    asked = Encodings.parse(None, optional, signals)
+    encodings = replace(target.encodings, optional=asked.optional, signals=asked.signals)
+    for selection in selections:
+        record = selection.state.settings.pending_encodings
+        encodings = encodings.with_declarations(record, selection.schema)
+    return target._replace(encodings=encodings)
 
 
 def map_episodes(work: MapWork, target: jobs.Target, resume: bool) -> Source:

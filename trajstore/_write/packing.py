@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajstore._arrays import Array, Bools, Floats, Ints
+from trajstore._columns import sparse
 from trajstore._columns.cells import raw_bytes
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema, flatten
-from trajstore._columns.values import StoredValues, Validator, check_usable, common_length
+from trajstore._columns.validator import Validator, common_length
+from trajstore._columns.values import StoredValues, check_usable, form_of
 from trajstore._display import format_names
 from trajstore._format import manifest
 from trajstore._format.attributes import attrs_text
@@ -83,12 +85,8 @@ def check_episode(validator: Validator, episode: Episode, capacity: int | None) 
             "an episode has one batch axis, time, but this TensorDict has more. Pass whole "
             "episodes of one length to extend(), or a collector's batch to a writer"
         )
-    if stale := episode._stale_finals():
-        raise SchemaError(
-            f"{format_names(stale)} was changed in place, but its final value was not: pass "
-            "trajstore.Episode(columns, final) with both"
-        )
-    schema, steps, final = validator.validate(episode, episode._finals_to_store(), (1, 0), "final")
+    check_finals_are_current(episode)
+    schema, steps, final = validator.validate_episode(episode, episode._finals_to_store())
     length = common_length(steps)
     attrs = attrs_text(episode.attrs)
     if capacity and length > capacity:
@@ -97,6 +95,14 @@ def check_episode(validator: Validator, episode: Episode, capacity: int | None) 
         )
     validator.schema = schema
     return CheckedEpisode(steps, final, attrs, episode.complete, length)
+
+
+def check_finals_are_current(episode: Episode) -> None:
+    if stale := episode._stale_finals():
+        raise SchemaError(
+            f"{format_names(stale)} was changed in place, but its final value was not: pass "
+            "trajstore.Episode(columns, final) with both"
+        )
 
 
 def encode_frames(
@@ -108,11 +114,11 @@ def encode_frames(
     """
     for columns in (episode.steps, episode.final):
         for name, rows in columns.items():
-            kind = kind_of(schema[name])
-            if kind.has_files:
-                columns[name] = kind.encode_frames(rows, configs.get(name))
+            form = form_of(schema[name])
+            if kind_of(schema[name]).has_files:
+                columns[name] = form.encode_frames(rows, configs.get(name))
             elif copy:
-                columns[name] = rows.copy()
+                columns[name] = form.copy_pixels(rows).copy()
             episode.size += raw_bytes(columns[name])
     episode.size += len(episode.attrs or "")
 
@@ -126,7 +132,7 @@ def check_trusted(schema: Schema, columns: Mapping[str, Any]) -> None:
     if names := pickled_columns(schema):
         leaves = flatten(columns, schema)
         for name in names:
-            if isinstance(leaves[name], StoredValues):
+            if isinstance(leaves.get(name), StoredValues):
                 check_usable(name, schema[name], trusted=leaves[name].trusted)
 
 
@@ -145,10 +151,13 @@ def pack(episodes: Sequence[CheckedEpisode], first_number: int) -> list[SegmentR
 
 
 def _segment_rows(episodes: Sequence[CheckedEpisode], first_number: int) -> SegmentRows:
-    first = episodes[0]
+    def rows(columns: dict[str, Array], name: str, shape: tuple[int, ...]) -> Array:
+        return columns[name] if name in columns else sparse.absent(shape)
+
+    last = episodes[-1]  # It has the optional columns that were gained since the first.
     return SegmentRows(
-        steps={name: [episode.steps[name] for episode in episodes] for name in first.steps},
-        finals={name: [episode.final[name][None] for episode in episodes] for name in first.final},
+        steps={name: [rows(x.steps, name, (x.length,)) for x in episodes] for name in last.steps},
+        finals={name: [rows(x.final, name, ())[None] for x in episodes] for name in last.final},
         episode=first_number + np.arange(len(episodes)),
         step=np.array([episode.start for episode in episodes]),
         length=np.array([episode.length for episode in episodes]),

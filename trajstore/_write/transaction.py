@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple
+from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,12 +21,12 @@ from trajstore._arrays import Ints
 from trajstore._columns.codec_table import codecs_for
 from trajstore._columns.codecs import Codec, TensorCodec
 from trajstore._columns.encodings import Encodings
-from trajstore._columns.schema import Schema
-from trajstore._columns.values import Validator
+from trajstore._columns.schema import Schema, check_names
+from trajstore._columns.validator import Validator
 from trajstore._display import format_names
 from trajstore._format import manifest, segment
 from trajstore._format.entry import Entry
-from trajstore._format.header import Header
+from trajstore._format.header import COLUMNS_FEATURE, VERSIONS_FEATURE, Header
 from trajstore._format.log import CommitToken, Proposal
 from trajstore._format.manifest import Segment
 from trajstore._format.pieces import NO_PIECES
@@ -90,7 +91,7 @@ class NewSegments:
 
     def entry(self, state: State, ids: Mapping[int, int], header: Header) -> Entry:
         """The entry that adds the pieces to `state`, except those of episodes deleted there."""
-        self._check_schema(state)
+        schema, keys = self._columns_after(state)
         episode = np.array([ids[number] for number in self.pieces.episode.tolist()], np.int64)
         is_new = episode >= state.next_episode
         is_kept = is_new | state.index.contains(episode)
@@ -98,19 +99,37 @@ class NewSegments:
         attrs = pa.array(self.attrs, pa.large_string(), mask=~is_new)
         if not is_kept.all():
             pieces, attrs = pieces.rows(is_kept), attrs.filter(is_kept)
-        schema = None if state.schema else self.schema
-        return Entry(header, schema, tuple(self.segments), pieces, attrs)
+        is_same = schema == state.schema
+        segments = tuple(self.segments)
+        return Entry(header, None if is_same else schema, segments, pieces, attrs, keys)
 
-    def _check_schema(self, state: State) -> None:
-        is_same = (state.schema, state.keys) == (self.schema, self.keys)
-        if state.schema and self.schema and not is_same:
-            theirs = {name: str(column) for name, column in state.schema.items()}
-            names = {**state.schema, **self.schema}
-            changed = [name for name in names if state.schema.get(name) != self.schema.get(name)]
+    def schema_after(self, state: State) -> Schema:
+        """The columns of `state`, and those that these segments bring."""
+        return self._columns_after(state)[0]
+
+    def _columns_after(self, state: State) -> tuple[Schema, Mapping[str, str]]:
+        """Raises unless the segments fit `state`. Either may have optional columns of its own."""
+        if not state.schema or not self.schema:
+            return state.schema or self.schema, {}
+        schema, changed = {**self.schema, **state.schema}, []
+        for name, column in schema.items():
+            ours, theirs = self.schema.get(name), state.schema.get(name)
+            if ours is None or theirs is None:
+                fits = column.optional
+            else:
+                is_alike = ours == theirs or (not theirs.clock and ours == theirs._required)
+                fits = is_alike and self.keys.get(name) == state.keys.get(name)
+            if not fits:
+                changed.append(name)
+        if changed:
+            given = {name: str(column) for name, column in state.schema.items()}
             raise SchemaError(
-                f"the store has meanwhile been given the columns {theirs}, and these steps differ "
+                f"the store has meanwhile been given the columns {given}, and these steps differ "
                 f"in {format_names(changed)}"
             )
+        check_names(schema)
+        keys = {name: key for name, key in {**self.keys, **state.keys}.items() if name in schema}
+        return {**state.schema, **schema}, keys
 
 
 class Transaction:
@@ -140,7 +159,10 @@ class Transaction:
         self.written = NewSegments()
         self.ids: dict[int, int] = {}
         """By number, the id that the last proposed entry gave each episode."""
+        self.evictable: Mapping[int, int] = {}
+        """By id, the step before which an episode is evicted, if the capacity demands any."""
         self._copied_configs = copied_configs
+        self._key_prefix = new_key_prefix()
         # What waits in memory: episodes that fit one segment together, and rows already packed.
         self._episodes: list[CheckedEpisode] = []
         self._steps = self._bytes = 0
@@ -157,7 +179,7 @@ class Transaction:
     def prepare(self, episode: Episode, *, copy: bool = False) -> CheckedEpisode:
         """Validate `episode` and encode its frames. Without `copy`, its arrays are shared."""
         checked = self.validate(episode)
-        configs = {} if self._copied_configs else self._configs(self.source.log.state)
+        configs = {} if self._copied_configs else self.codec_configs(self.source.log.state)
         packing.encode_frames(checked, self.validator.schema, configs, copy=copy)
         return checked
 
@@ -197,7 +219,7 @@ class Transaction:
         self._num_spilled = min(self._num_spilled, num_episodes)
         del self._episodes[num_episodes - self._num_spilled :]
         written = self.written
-        is_kept = written.pieces.episode < self._num_spilled
+        is_kept = written.pieces.episode < num_episodes
         written.pieces = written.pieces.where(is_kept)
         del written.attrs[len(written.pieces) :]
 
@@ -213,11 +235,25 @@ class Transaction:
         self._steps = self._bytes = 0
         return self.written
 
+    def reopen_last(self) -> None:
+        """Write what waits, as `spill` does. The next episode that is added continues the last."""
+        self._episodes[-1].complete = False
+        self.spill()
+        self._num_spilled -= 1
+
     def _write_waiting(self) -> None:
         if segments := [*self._packed, *packing.pack(self._episodes, self._num_spilled)]:
             state, is_copy = self.source.log.state, bool(self._copied_configs)
-            columns = FileColumns(self.validator.schema, state.keys, self._configs(state), is_copy)
+            schema = self.validator.schema
+            columns = FileColumns(schema, self._keys(state), self.codec_configs(state), is_copy)
             self.write_segments(segments, columns)
+
+    def _keys(self, state: State) -> Mapping[str, str]:
+        """The columns' keys. One that is gained gets a new key, if its name may have been used."""
+        if state.features.isdisjoint((COLUMNS_FEATURE, VERSIONS_FEATURE)) or not state.schema:
+            return state.keys
+        gained = (name for name in self.validator.schema if name not in state.schema)
+        return {**state.keys, **{name: self._key_prefix + name for name in gained}}
 
     def write_segments(self, segments: Iterable[SegmentRows], columns: FileColumns) -> None:
         written = self.written
@@ -240,11 +276,11 @@ class Transaction:
             self.source.storage.put(file.file, data)
         return file
 
-    def _configs(self, state: State) -> dict[str, Any]:
+    def codec_configs(self, state: State) -> dict[str, Any]:
         """The codec of each column: the one that this handle asks for, or else the store's."""
         schema = self.validator.schema
         copied = {name: config for name, config in self._copied_configs.items() if name in schema}
-        asked = self.validator.encodings.resolve(schema) if schema else {}
+        asked = self.validator.encodings.resolve(schema, state.schema) if schema else {}
         return {**state.settings.encodings, **copied, **asked}
 
     def _codecs(self, columns: FileColumns) -> dict[str, Codec]:
@@ -298,7 +334,11 @@ class Transaction:
             running: The numbers of the episodes that later commits will continue.
         """
         self.ids = self.written.assign_ids(state, known)
-        settings = replace(state.settings, encodings=self._configs(state), pending_encodings={})
+        encodings = self.validator.encodings.over(state.settings.pending_encodings)
+        pending = encodings.record(self.written.schema_after(state))
+        settings = replace(
+            state.settings, encodings=self.codec_configs(state), pending_encodings=pending
+        )
         header = Header(
             running=tuple(self.ids[number] for number in running if number in self.ids),
             settings=None if settings == state.settings else settings,
@@ -314,7 +354,7 @@ class Transaction:
 
         def full_entry(state: State) -> Entry | None:
             nonlocal are_usable, released
-            has_other_keys = len(written.pieces) > 0 and state.keys != before.keys
+            has_other_keys = len(written.pieces) > 0 and self._keys(state) != self._keys(before)
             are_usable = state.last_vacuum <= before.number and not has_other_keys
             entry = propose(state) if are_usable else None
             if entry is None:
@@ -341,7 +381,7 @@ class Transaction:
         capacity = (header.settings or state.settings).capacity
         if capacity and not (header.retired or header.removed or header.replaced or header.reset):
             removed, trimmed = evictions(
-                state, entry.pieces, capacity, self.token.writer, header.running
+                state, entry.pieces, capacity, self.token.writer, header.running, self.evictable
             )
             header = replace(header, removed=removed, trimmed=trimmed)
         may_need_retired = header.reset or self.source.options.keeps_retired
@@ -353,6 +393,20 @@ class Transaction:
         with suppress(OSError):  # A vacuum will find the files that stay.
             for name in names:
                 self.source.storage.delete(manifest.file_of(name))
+
+
+def new_key_prefix() -> str:
+    """What makes the keys of new columns unique. No column's name begins with "_"."""
+    return f"_{uuid4().hex[:12]}/"
+
+
+def lengths_in(segment: Segment, pieces: Table) -> Ints:
+    """The `lengths` for a file that is joined with `segment`, whose live pieces are `pieces`.
+
+    Dead rows count with the live piece before them, or with the first. Dead pieces have no rows.
+    """
+    lengths = np.diff(np.sort(pieces.row)[1:], prepend=0, append=segment.rows)
+    return np.append(np.zeros(segment.pieces - len(lengths), np.int64), lengths)
 
 
 def reset_codecs(source: Source, state: State) -> None:

@@ -14,9 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajstore._arrays import Array, Ints, integer
-from trajstore._columns import values
-from trajstore._columns.kinds import kind_of
+from trajstore._columns import sparse, values
+from trajstore._columns.absence import to_stored_form
+from trajstore._columns.encodings import Encodings
 from trajstore._columns.schema import Column, expand, flatten
+from trajstore._columns.signals import CLOCK_COLUMN
+from trajstore._columns.validator import Validator
 from trajstore._display import format_names
 from trajstore._format.entry import Entry
 from trajstore._format.header import Header
@@ -27,9 +30,9 @@ from trajstore._format.table import Table
 from trajstore._read.selection import Selection
 from trajstore._read.source import Source
 from trajstore._write import packing, task_numbers
-from trajstore._write.edits import check_not_recording, check_present
+from trajstore._write.edits import check_clock_stays, check_not_recording, check_present
 from trajstore._write.task_numbers import TASK, TASK_INDEX
-from trajstore._write.transaction import FileColumns, Transaction
+from trajstore._write.transaction import FileColumns, Transaction, lengths_in
 from trajstore.episode import Episode
 from trajstore.errors import ArgumentTypeError, SchemaError, with_prefix
 
@@ -149,12 +152,17 @@ def _write_file(
                 array, at = (finals[name], slot) if slot >= 0 else (steps[name], ~slot)
                 array[at : at + 1] = new.at(stop)
 
+    live = state.index.pieces_in([segment.id])
+    for name in schema:
+        if schema[name].optional:  # The first live piece must not hold a deleted episode's sample.
+            steps[name][: live.row.min()] = sparse.absent(())
+
     configs = {name: x for name, x in state.settings.encodings.items() if name in schema}
     columns = FileColumns(schema, state.keys, configs, exact=True)
     file = transaction.write_file(
         {name: [rows] for name, rows in steps.items()},
         {name: [rows] for name, rows in finals.items()},
-        np.ones(segment.pieces, np.int64),  # Only a video encoder needs the true lengths.
+        lengths_in(segment, live),
         columns,
     )
     return _joined_with(state, segment, replace(file, columns=tuple(columns.by_key(schema))))
@@ -180,7 +188,9 @@ def _checked_changes(source: Source, state: State, given: dict[int, Any]) -> _Ch
     extents = zip(ids.tolist(), episodes.start.tolist(), episodes.stop.tolist(), strict=True)
     for episode, start, stop in extents:
         try:
-            if columns := _checked_columns(source, state, given[episode], range(start, stop)):
+            if columns := _checked_columns(
+                source, state, episode, given[episode], range(start, stop)
+            ):
                 changes[episode] = columns
         except (SchemaError, ArgumentTypeError) as error:
             raise with_prefix(f"episode {episode}", error) from None
@@ -190,15 +200,14 @@ def _checked_changes(source: Source, state: State, given: dict[int, Any]) -> _Ch
 
 
 def _checked_columns(
-    source: Source, state: State, given: Any, steps: range
+    source: Source, state: State, episode: int, given: Any, steps: range
 ) -> dict[str, _NewValues]:
     tables = [name for name, column in state.schema.items() if not column._is_array]
     leaves, is_episode = flatten(given, tables), isinstance(given, Episode)
-    if is_episode and (stale := given._stale_finals()):
-        raise SchemaError(
-            f"{format_names(stale)} was changed in place, but its final value was not: pass "
-            "trajstore.Episode(columns, final) with both"
-        )
+    leaves = {name: to_stored_form(name, leaf) for name, leaf in leaves.items()}
+    check_clock_stays(state.schema, leaves, "changed")
+    if is_episode:
+        packing.check_finals_are_current(given)
     finals = flatten(given._finals_to_store(), leaves) if is_episode else {}
     for name in leaves:
         if (under := expand(name, state.schema)) != [name]:
@@ -210,20 +219,44 @@ def _checked_columns(
     checked, trusted = {}, source.options.trusted
     for name, leaf in leaves.items():
         column = state.schema[name]
-        if is_episode:
+        final = None
+        if column.optional and leaf is None:
+            rows, final = sparse.absent(len(steps)), sparse.absent(1)
+        elif column.clock:
+            rows, final = _aligned(source, state, episode, steps, name, leaf)
+        elif is_episode:
             rows = values.store(name, column, leaf, 1, trusted=trusted)
         else:
             rows = _value_or_rows(name, column, leaf, len(steps), trusted)
-        final = None
-        if not is_episode and rows.ndim == len(_cell_shape(column)):
-            final, rows = rows[None], np.broadcast_to(rows, (len(steps), *rows.shape))
-        elif name in finals:
+            if rows.ndim == len(_cell_shape(column)):
+                final, rows = rows[None], np.broadcast_to(rows, (len(steps), *rows.shape))
+        if name in finals and not column.clock:
             final = values.store(name, column, finals[name], 0, trusted=trusted)[None]
         _check_extent(name, column, rows, final, len(steps))
-        encode = partial(kind_of(column).encode_frames, config=state.settings.encodings.get(name))
+        encode = partial(
+            values.form_of(column).encode_frames, config=state.settings.encodings.get(name)
+        )
+        rows = encode(rows)  # First, since a signal's final value is one of these frames.
         final = encode(final) if final is not None and column.final else None
-        checked[name] = _NewValues(steps.start, encode(rows), final)
+        checked[name] = _NewValues(steps.start, rows, final)
     return checked
+
+
+def _aligned(
+    source: Source, state: State, episode: int, steps: range, name: str, given: Any
+) -> tuple[Array, Array | None]:
+    """A signal's rows and its final value, for the times that the episode's steps have."""
+    schema = {key: state.schema[key] for key in (CLOCK_COLUMN, name)}
+    clock = schema[CLOCK_COLUMN]
+    span = np.array([[episode], [steps.start], [steps.stop + clock.final]])
+    rows = source.read_spans(state, {CLOCK_COLUMN: clock}, *span)[CLOCK_COLUMN]
+    times = values.StoredValues(clock, rows)
+    validator = Validator(schema, Encodings({}, {}), source.options.trusted)
+    _, stored, finals = validator.validate_episode(
+        {CLOCK_COLUMN: times[: len(steps)], name: given},
+        {CLOCK_COLUMN: times[-1]} if clock.final else {},
+    )
+    return stored[name], finals[name][None] if name in finals else None
 
 
 def _cell_shape(column: Column) -> tuple[int, ...]:
@@ -277,17 +310,22 @@ def _number_tasks(source: Source, state: State, changes: _Changes) -> None:
     waiting = [x for x in changes.values() if TASK in x and TASK_INDEX not in x]
     if not waiting:
         return
-    texts = (text for columns in waiting for text in _texts_of(columns[TASK]))
+    texts_by_episode = [_texts_of(state.schema[TASK], columns[TASK]) for columns in waiting]
+    texts = (text for some in texts_by_episode for text in some if text is not None)
     numbers = task_numbers.numbers_for(Selection(source, state), texts)
     column = state.schema[TASK_INDEX]
-    for columns in waiting:
+    for columns, some in zip(waiting, texts_by_episode, strict=True):
         task = columns[TASK]
-        indices = np.reshape([numbers[text] for text in _texts_of(task)], (-1, *column.shape))
+        indices = [None if text is None else np.full(column.shape, numbers[text]) for text in some]
         stored = values.store(TASK_INDEX, column, indices, 1, trusted=False)
         final = stored[-1:] if column.final else None
         columns[TASK_INDEX] = _NewValues(task.start, stored[: len(task.rows)], final)
 
 
-def _texts_of(task: _NewValues) -> list[str]:
-    """The text of each step, and then any final one."""
-    return [*task.rows, *(() if task.final is None else task.final)]
+def _texts_of(column: Column, task: _NewValues) -> list[str | None]:
+    """The text of each step, and then any final one. None where it is absent."""
+    rows = task.rows if task.final is None else np.concatenate([task.rows, task.final])
+    if not column.optional:
+        return list(rows)
+    texts = iter(sparse.values_read(column, rows))
+    return [next(texts) if is_there else None for is_there in rows["present"]]

@@ -24,9 +24,7 @@ from trajstore._arrays import integer
 from trajstore._system import IS_WINDOWS
 from trajstore.errors import ArgumentError, Error, WorkerError, needs_extra
 
-_TASKS_AHEAD = (
-    4  # For each worker. With these waiting, one slow task does not leave the others idle.
-)
+_TASKS_AHEAD = 4  # Tasks queued for each worker, so that one slow task leaves no other worker idle.
 _WATCH_SECONDS = 0.1
 
 

@@ -59,13 +59,29 @@ class Record:
 
     Row t holds `observation`, the `action` taken there, and the `reward`, `terminated` and
     `truncated` that it led to. The observation has its true final value in every autoreset mode.
-    An episode that was reset with a seed has it as the attribute `seed`.
+    A call that only resets an environment is not stored.
+
+    Values take their space's dtype, unless that would round them, and the reward is float64. The
+    first step fixes the dtypes. A Tuple space's columns are named "0", "1" and so on.
+
+    An episode that was reset with a seed has it as the attribute `seed`. A native vector
+    environment may use one seed for all, so its episodes also get their index as `env`.
+
+    A reset in mid-episode leaves that episode incomplete. With `options={"reset_mask": mask}`, the
+    other episodes go on, unless the environment ignores the mask. If `step` or `reset` raises, all
+    running episodes are left incomplete, and the failed step is not stored.
+
+    ALE's vector environment is asynchronous if its `batch_size` is below `num_envs`. Call the
+    wrapper's `step`, or its `send` and `recv` in turn. In that mode, wrap a new environment and
+    reset it only once, with no mask.
 
     Args:
         env: A Gymnasium environment with Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict
-            and Tuple spaces. ALE's vector environment may be asynchronous.
+            and Tuple spaces.
         store: The store to write to, open to append.
-        info: Also keep the `info` that came with each observation, the final one too.
+        info: Add the JSON column `info`. Row t holds the info that came with observation t, and
+            the final value holds the last one. Under `SAME_STEP` that is `final_info`, and the
+            other keys go to row 0 of the next episode.
         flush_seconds: How long a step may wait before its commit begins. With None, time alone
             begins no commit.
     """

@@ -1,5 +1,6 @@
 """The reader behind a `LeRobotDataset` whose root is a link. It gives the items of an export."""
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +13,16 @@ from lerobot.datasets import feature_utils, utils, video_utils
 from lerobot.datasets.dataset_reader import BaseDatasetReader
 from torch.utils.data import get_worker_info
 
-from trajstore._arrays import Array, Ints
+from trajstore._arrays import Array, Bools, Ints
 from trajstore._columns.kinds import kind_of
 from trajstore._convert.lerobot import features, language
-from trajstore._convert.lerobot.link import CLOCK_COLUMN, ID_COLUMN, START_COLUMN, LinkedSteps
+from trajstore._convert.lerobot.link import (
+    CLOCK_COLUMN,
+    ID_COLUMN,
+    MEMBER_COLUMN,
+    START_COLUMN,
+    LinkedSteps,
+)
 from trajstore._display import format_names
 from trajstore._system import THREADS
 from trajstore.errors import ArgumentError, OutOfRangeError
@@ -44,10 +51,25 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
         ids, starts, self._lengths = (
             listed[name].to_numpy() for name in (ID_COLUMN, START_COLUMN, "length")
         )
-        self._steps = LinkedSteps(Path(meta.root), ids, starts, self._lengths, storage_options)
+        is_joint = MEMBER_COLUMN in listed.column_names
+        self._member_of = listed[MEMBER_COLUMN].to_numpy() if is_joint else np.zeros_like(ids)
+        is_new = (np.diff(ids, prepend=-1) != 0) | (np.diff(self._member_of, prepend=-1) != 0)
+        self._members: list[LinkedSteps] = []
+        self._positions = np.empty_like(ids)
+        """For each listed episode, its position in its member. Its repeats have the same."""
+        for member in range(self._member_of[-1] + 1):
+            is_own = self._member_of == member
+            self._positions[is_own] = is_new[is_own].cumsum() - 1
+            once = is_own & is_new
+            spans = ids[once], starts[once], self._lengths[once]
+            number = member if is_joint else None
+            self._members.append(LinkedSteps(Path(meta.root), number, *spans, storage_options))
+        self._resized = {key for member in self._members for key in member.resized}
+        self._masks = self._padding_masks()
         self._clock_starts = listed[CLOCK_COLUMN].to_numpy()
         self._ends = self._lengths.cumsum()
         chosen = np.arange(len(ids)) if self.episodes is None else np.unique(self.episodes)
+        _check_repeats_stay_together(is_new, chosen.astype(np.int64))
         self._rows = _ChosenRows(self._lengths, chosen.astype(np.int64))
 
         self._task_indices = {task: index for index, task in enumerate(meta.tasks.index)}
@@ -64,6 +86,19 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
                 f"delta_timestamps names {format_names(unknown)}, but the link's features are "
                 f"{format_names(meta.features)}"
             )
+
+    def _padding_masks(self) -> dict[str, torch.Tensor]:
+        """What each member has of each padded feature: `[members]`, or `[members, width]`."""
+        masks = {}
+        for key, feature in self._meta.features.items():
+            columns = [member.columns.get(key) for member in self._members]
+            mask = torch.tensor([column is not None for column in columns])
+            if len(feature["shape"]) == 1 and feature["shape"][0] > 1:
+                widths = [math.prod(column.shape) if column else 0 for column in columns]
+                mask = torch.arange(feature["shape"][0]) < torch.tensor(widths)[:, None]
+            if key not in features.OWN_COLUMNS and not mask.all():
+                masks[key] = mask
+        return masks
 
     @property
     def num_frames(self) -> int:
@@ -112,38 +147,78 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
                 is_one_frame = len(offsets) == 1 and self._meta.features[key]["dtype"] == "video"
                 has_time_axis = key in self.delta_indices and not is_one_frame
                 batch[key] = values if has_time_axis else _without_time_axis(values)
-        return batch
+        members = torch.tensor(self._member_of[episodes])
+        return batch | {f"{key}_padding_mask": mask[members] for key, mask in self._masks.items()}
 
     def _read_window(self, keys: list[str], episodes: Ints, steps: Ints) -> dict[str, Any]:
         """Some features at `steps` `[B, T]` of `episodes` `[B]`."""
-        threads = 1 if get_worker_info() else THREADS
-        stored = [key for key in keys if key not in features.OWN_COLUMNS]
-        rows = self._steps.read(stored, episodes, steps, threads) if stored else {}
-        found = {key: self._to_lerobot(key, values, episodes) for key, values in rows.items()}
-
         episode_of_step = np.repeat(episodes[:, None], steps.shape[1], axis=1)
         counters = features.counters(self._ends, episode_of_step, steps, self._meta.fps)
-        if "task_index" in keys and "task" not in self._steps.columns:
-            counters["task_index"] = self._first_tasks[episode_of_step]
-        elif "task_index" in keys:
-            texts = self._steps.read(["task"], episodes, steps, threads)["task"]
-            counters["task_index"] = np.vectorize(self._task_indices.get, [np.int64])(texts)
-        return found | {key: torch.tensor(counters[key]) for key in keys if key in counters}
+        found: dict[str, Any] = {
+            key: torch.tensor(counters[key]) for key in keys if key in counters
+        }
+        others = [key for key in keys if key not in counters]
+        if len(self._members) == 1:
+            return found | self._read_member(self._members[0], others, episodes, steps)
 
-    def _to_lerobot(self, key: str, stored: Array, episodes: Ints) -> Any:
+        found |= {key: self._zeros(key, steps.shape) for key in others}
+        for number in np.unique(self._member_of[episodes]):
+            rows = np.flatnonzero(self._member_of[episodes] == number)
+            own = self._read_member(self._members[number], others, episodes[rows], steps[rows])
+            for key, values in own.items():
+                if isinstance(values, list):
+                    for row, window in zip(rows, values, strict=True):
+                        found[key][row] = window
+                elif key in self._masks and self._masks[key].ndim == 2:
+                    vectors = values.reshape(*values.shape[:2], -1)
+                    found[key][rows, :, : vectors.shape[2]] = vectors
+                else:
+                    found[key][rows] = values
+        return found
+
+    def _zeros(self, key: str, leading: tuple[int, ...]) -> Any:
+        """A feature's values `[B, T, ...]` before the members have filled in what they have."""
+        feature = self._meta.features[key]
+        shape = tuple(feature["shape"])
+        if feature["dtype"] in ("string", "language"):
+            return [None] * leading[0]
+        if feature["dtype"] in ("image", "video"):
+            dtype = torch.uint8 if self._gives_uint8(key) else torch.float32
+            return torch.zeros((*leading, shape[2], *shape[:2]), dtype=dtype)
+        shape = () if shape == (1,) else shape
+        return torch.from_numpy(np.zeros((*leading, *shape), _as_read(np.dtype(feature["dtype"]))))
+
+    def _read_member(
+        self, member: LinkedSteps, keys: list[str], episodes: Ints, steps: Ints
+    ) -> dict[str, Any]:
+        """`task_index` and the stored features among `keys`, for episodes of one member."""
+        threads, positions = 1 if get_worker_info() else THREADS, self._positions[episodes]
+        stored = [key for key in keys if key in member.columns]
+        rows = member.read(stored, positions, steps, threads) if stored else {}
+        found = {key: self._to_lerobot(member, key, x, episodes) for key, x in rows.items()}
+        if "task_index" in keys and "task" not in member.columns:
+            indices = self._first_tasks[episodes, None].repeat(steps.shape[1], axis=1)
+            found["task_index"] = torch.tensor(indices)
+        elif "task_index" in keys:
+            texts = member.read(["task"], positions, steps, threads)["task"]
+            indices = np.vectorize(self._task_indices.get, [np.int64])(texts)
+            found["task_index"] = torch.tensor(indices)
+        return found
+
+    def _to_lerobot(self, member: LinkedSteps, key: str, stored: Array, episodes: Ints) -> Any:
         """A feature's stored values `[B, T, ...]`, in the type in which LeRobot gives them."""
-        column = self._steps.columns[key]
+        column = member.columns[key]
         if features.is_camera(column):
-            return self._frames(key, stored if len(column.shape) == 3 else stored[..., None])
+            return self._frames(
+                member, key, stored if len(column.shape) == 3 else stored[..., None]
+            )
         if features.is_language(key, column):
             return [self._annotations(key, *pair) for pair in zip(stored, episodes, strict=True)]
         if not column._is_array:
             return stored.tolist()
         numbers = kind_of(column).to_numpy(stored)
         numbers = numbers[..., 0] if column.shape == (1,) else numbers
-        # LeRobot makes its tensors of Python's numbers.
-        dtype = {"b": np.bool_, "f": np.float32}.get(numbers.dtype.kind, np.int64)
-        return torch.from_numpy(numbers.astype(dtype, copy=False))
+        return torch.from_numpy(numbers.astype(_as_read(numbers.dtype), copy=False))
 
     def _annotations(self, key: str, texts: Array, episode: int) -> list[Any]:
         """Some steps of an episode's language annotations, decoded as `datasets` does."""
@@ -153,18 +228,43 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
         decoded: list[Any] = decoder.decode_column(structs.to_pylist(), key)
         return decoded
 
-    def _frames(self, key: str, pixels: Array) -> torch.Tensor:
+    def _frames(self, member: LinkedSteps, key: str, pixels: Array) -> torch.Tensor:
         """Frames `[B, T, H, W, C]` with their channels first."""
-        if depth := self._steps.depths.get(key):
+        if depth := member.depths.get(key):
             return torch.from_numpy(depth.distances(pixels).astype(np.float32)).movedim(-1, -3)
         frames = np.moveaxis(pixels, -1, -3)
-        # An export's pictures are float32 regardless, which matters only to an image transform.
-        is_video = self._meta.features[key]["dtype"] == "video"
-        is_untouched = key in self._steps.resized and self._image_transforms is None
-        if self._return_uint8 and (is_video or is_untouched):
+        if self._gives_uint8(key):
             return torch.from_numpy(frames)
         # NumPy reorders, casts and scales in one pass, where torch takes two.
         return torch.from_numpy(np.divide(frames, 255, dtype=np.float32, order="C"))
+
+    def _gives_uint8(self, key: str) -> bool:
+        # An export's pictures are float32 regardless, which matters only to an image transform.
+        is_video = self._meta.features[key]["dtype"] == "video"
+        is_untouched = key in self._resized and self._image_transforms is None
+        is_depth = any(key in member.depths for member in self._members)
+        return self._return_uint8 and (is_video or is_untouched) and not is_depth
+
+
+def _as_read(dtype: np.dtype[Any]) -> Any:
+    """The dtype in which LeRobot gives numbers, since it makes its tensors of Python's."""
+    return {"b": np.bool_, "f": np.float32}.get(dtype.kind, np.int64)
+
+
+def _check_repeats_stay_together(is_new: Bools, chosen: Ints) -> None:
+    """Raise if `chosen` has some copies of a repeated episode, but not all of them.
+
+    `is_new` is false for each listed episode that repeats the one before it.
+    """
+    is_chosen = np.isin(np.arange(len(is_new)), chosen)
+    parted = np.flatnonzero((is_chosen[1:] != is_chosen[:-1]) & ~is_new[1:])
+    if len(parted):
+        raise ArgumentError(
+            f"this link repeats episodes to give them weight. Its episodes {parted[0]} and "
+            f"{parted[0] + 1} are copies, so choose both or neither: a split between them would "
+            "evaluate on training data. In place of eval_split, call view.split and make a link "
+            "for each side"
+        )
 
 
 def _without_time_axis(windows: Any) -> Any:

@@ -1,4 +1,25 @@
-"""Batches of slices and of whole episodes, for PyTorch."""
+"""Batches of slices and of whole episodes, for PyTorch.
+
+With a `DataLoader`:
+
+- Workers may start by fork, spawn or forkserver. The last two need a `transform` that pickles.
+- torch may report a spawned worker as aborted if you leave a loop early. To end cleanly, give the
+  sampler `num_batches`, and take them all.
+- A `collate_fn` of your own gets the batch split into samples, so a transform must keep the batch's
+  axis first. For `dataset[i]`, the transform gets a batch of one slice.
+- With `batch_size=None`, torch turns tuples into lists and arrays into tensors, also in `object`
+  columns.
+
+About memory:
+
+- A batch that cannot fit in the machine or its container raises `MemoryError` before it is
+  allocated. The estimate is its columns, plus 170 bytes a slice and 50 a step. A mixture's batch
+  counts twice.
+- Text and other non-tensor columns, if the store has any, get a quarter of `cache_bytes`. Signals
+  get a third, for the samples that `Seconds` reads, and each worker has its own copy of those.
+- A worker caches its own tensors once it has followed the store to newer files.
+- The positions of compressed chunks take up to 256 MiB on top of `cache_bytes`.
+"""
 
 import sys
 from collections.abc import Iterator

@@ -49,7 +49,8 @@ def test_attributes_are_set_by_one_key_and_undone(page, address, other):
     page.keyboard.type("bn")  # Before the verdict is committed.
     expect(page.locator("h1")).to_have_text("Episode 1")
     expect_step(page, 0)
-    press(page, "a", "in episode 1")
+    page.keyboard.press("a")
+    press(page, "Enter", "in episode 1")
     assert other.refresh()[0].attrs == {"tag": 0, "verdict": "bad", "bad grip": 0.5}
     assert other[1].attrs == {"tag": 1, "bad grip": 0.5}
 
@@ -82,10 +83,13 @@ def test_trims_at_the_cursor_are_undone(page, address, other):
     page.goto(f"{address}episode/1?step=5")
     expect_step(page, 5)
     press(page, "[", "steps 5 to 29")
-    press(page, "[", "nothing to cut off")
+    page.keyboard.press("[")
+    expect(page.locator("#failures")).to_contain_text("nothing to cut off")
     page.keyboard.press("Shift+ArrowRight")
     expect_step(page, 15)
-    press(page, "]", "steps 5 to 15")
+    page.keyboard.press("]")
+    page.locator("#remove-dialog .danger").click()
+    expect_message(page, "steps 5 to 15")
     expect(page.locator("#last")).to_have_text("15")
     assert inventory(other.refresh())[1] == (1, 5, 16, True)
     press(page, "z", "Undone: Trimmed episode 1 to steps 5 to 15")
@@ -100,11 +104,12 @@ def test_deleting_asks_first_and_is_undone_as_tagging_is(page, address, other):
     page.goto(f"{address}episode/1")
     expect_step(page, 0)
     page.keyboard.press("x")
-    page.locator("#delete-dialog").get_by_text("Cancel").click()
+    page.locator("#remove-dialog").get_by_text("Cancel").click()
     press(page, "g", "good")
     assert len(other.refresh()) == 3
     page.keyboard.press("x")
-    press(page, "Enter", "Deleted episode 1")
+    page.locator("#remove-dialog .danger").click()
+    expect_message(page, "Deleted episode 1")
     page.click("a.store")
     expect_rows(page, [0, 2])
     page.wait_for_load_state()
@@ -162,7 +167,9 @@ def test_an_undo_does_not_overwrite_a_later_change(edit, other):
     other.set_attrs({0: {"verdict": "good"}})
     other.trim({1: (5, None)})
     assert "since trimmed" in edit("undo", 409)["error"]
+    edit("skip")
     assert "since changed verdict" in edit("undo", 409)["error"]
+    edit("skip")
     edit("undo")
     assert other.refresh()[0].attrs == {"tag": 0, "verdict": "good"}
     assert other[1].start == 5
@@ -174,7 +181,7 @@ def test_an_undo_outlasts_a_compaction_but_not_a_vacuum(edit, other):
     other.compact()
     edit("undo")
     other.vacuum()
-    assert "gone for good" in edit("undo", 409)["error"]
+    assert "freed the files" in edit("undo", 409)["error"]
     assert inventory(other.refresh()) == WHOLE[1:]
     assert other.verify() == []
 

@@ -8,6 +8,7 @@ import trajstore
 from tests.app.viewer.stores import expect_step
 from tests.columns.frames import drawn, number, read
 from tests.episodes import segment_files
+from tests.rig import STEPS, make_rig
 
 # Records what is on the screen whenever the step's number changes.
 RECORD = """() => {
@@ -52,6 +53,33 @@ def steps_seen(page, tag):
         assert read(np.reshape(screen["rows"], (4, 1, 96, 4))).tolist() == [own] * 4
         assert (screen["note"], screen["value"]) == (f"at {own}", str(own))
     return [screen["step"] for screen in seen]
+
+
+def test_a_gap_is_shown_as_a_gap_and_a_signal_by_its_samples(page, path, serve):
+    address = serve(make_rig(path))
+    page.goto(f"{address}episode/1")
+    expect_step(page, 0)
+    page.get_by_label("force").check()
+    absent = page.locator(".cameras .absent figcaption")
+    force = page.locator(".chart", has_text="force").locator(".legend b")
+    expect(absent).to_have_text(["fast", "wrist"])
+    expect(page.locator("#texts dd").first).to_have_text("absent")
+    expect(force).to_have_text("absent")
+    page.locator("#forth").click()
+    expect(absent).to_have_count(0)
+    expect(force).to_have_text("5")
+    expect(page.locator("#problem")).to_be_hidden()
+
+    def curves(episode, column):
+        return page.request.get(f"{address}episode/{episode}/curves?column={column}").json()
+
+    assert curves(1, "grip")["lines"][0][:4] == [None, 22, 23, None]
+    assert curves(0, "force")["lines"] == [[None] * STEPS]
+    assert curves(2, "force")["steps"][:3] == [0, 0.25, 0.5]
+    assert curves(2, "force")["lines"][0][:3] == [1, 2, 3]
+    assert curves(1, "force")["lines"][0][7:15] == [12, None, 21, 22, 23, 24, None, 29]
+    assert page.request.get(f"{address}episode/0/thumbnail").ok
+    assert "h264" in page.request.get(f"{address}columns").text()
 
 
 def test_all_on_the_screen_is_of_the_cursors_step(page, address):

@@ -79,11 +79,11 @@ def test_searches_compare_numbers_flags_and_text(serve, store):
 
     assert found("", "&page=2") == [40, 41, 42, 43, 44]
     assert found('"pick up" length < 8') == [0, 3, 6]
-    assert found("(again) id<=5") == [2, 5]
+    assert found('"(again)" id<=5') == [2, 5]
     assert found("success=true") == [1]
     assert found("success!=true id<3") == [0, 2]
     assert found('success="" id<4') == [0, 3]
-    assert found("score=2") == [4]
+    assert found("Score=2") == [4]
     assert found("mixed>3") == [2]
     assert found("id<4", "&sort=success&order=falling") == [1, 2, 0, 3]
 

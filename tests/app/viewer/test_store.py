@@ -38,7 +38,7 @@ def test_episodes_are_flagged_searched_and_sorted(page, serve, path):
     expect(page.locator("#next")).to_be_disabled()
     page.click("a.store")
     expect_rows(page, [15, 13])
-    search(page, '"seed"==13 verdict!=bad note="" "righ')
+    search(page, '"seed"==13 verdict!=bad and "righ"')
     expect_rows(page, [13])
     search(page, "sead=3")
     expect(page.locator(".empty")).to_contain_text("There is no 'sead'")

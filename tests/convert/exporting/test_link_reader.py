@@ -13,6 +13,7 @@ import torch
 
 import trajstore
 from tests.convert.exporting.robots import CAMERA, KEY, edited, frames, robot, steps
+from tests.rig import STEPS, filled, make_rig
 
 pytest.importorskip("lerobot.datasets.storage")
 
@@ -60,6 +61,26 @@ def assert_same_items(ours, theirs):
 def items(data):
     torch.manual_seed(0)
     return data.__getitems__(list(range(len(data))))
+
+
+def test_gaps_are_filled_as_in_an_export(tmp_path):
+    from lerobot.datasets.dataset_tools import split_dataset
+
+    view, rules = make_rig(tmp_path / "store").drop("points", "skin"), ["previous", "next", "zeros"]
+    link(view, tmp_path / "link", fill=rules)
+    view.to_lerobot(tmp_path / "export", fill=rules)
+    for reading in ({}, {"delta_timestamps": {key: [-0.2, 0] for key in ("slow", "grip", "even")}}):
+        ours, theirs = (dataset(tmp_path / name, **reading) for name in ("link", "export"))
+        assert_same_items(items(pickle.loads(pickle.dumps(ours))), items(theirs))
+    read = items(dataset(tmp_path / "link"))
+    for name in ("slow", "fast", "wrist", "even"):
+        pixels = torch.stack([255 * item[name] for item in read]).round().movedim(1, -1)
+        assert np.array_equal(pixels, filled(view, name, rules))
+
+    parts = split_dataset(dataset(tmp_path / "export"), {"a": [0], "b": [1, 2]}, tmp_path / "parts")
+    assert len(parts["a"]) == STEPS
+    assert np.isfinite(parts["a"].meta.stats["grip"]["mean"]).all()
+    assert np.allclose(parts["b"].meta.stats["grip"]["mean"], view.stats("grip")["grip"]["mean"])
 
 
 def assert_like_export(view, folder, readings=READINGS, **keywords):
@@ -233,12 +254,16 @@ POLICIES = {
 }
 
 
-def train(root, output, policy, start_method):
+def train(root, output, policy, start_method, episodes="[0,1,3]"):
     """The losses and the final weights of a few steps of `lerobot-train`."""
     options = [
         *(f"policy.{option}" for option in POLICIES[policy].split()),
         *(f"policy.type={policy}", "policy.device=cpu", "policy.pretrained_backbone_weights=null"),
-        *("dataset.repo_id=test/data", f"dataset.root={root}", "dataset.episodes=[0,1,3]"),
+        *(
+            "dataset.repo_id=test/data",
+            f"dataset.root={root}",
+        ),
+        *([f"dataset.episodes={episodes}"] if episodes else []),
         *(
             "dataset.discover_packages_path=trajstore.lerobot",
             "dataset.image_transforms.enable=true",
@@ -265,3 +290,63 @@ def test_the_trainer_learns_the_same_from_a_link(policy, start_method, path, tmp
     losses, weights = train(tmp_path / "link", tmp_path / "run1", policy, start_method)
     assert len(set(losses)) > 3
     assert (losses, weights) == train(tmp_path / "export", tmp_path / "run2", policy, start_method)
+
+
+def two_robots(folder):
+    """An arm with video, and a wider robot with other names and one more camera, as tensors."""
+    arm = robot(folder / "arm", trajstore.Video())
+    wide = trajstore.open(folder / "wide", "x")
+    for tag, length in enumerate((9, 12)):
+        joints = 5000 + 100 * tag + np.arange(length)[:, None] + np.arange(5) / 8
+        cameras = {"head": frames(tag, length, 32, 48), "wrist": frames(tag + 2, length)}
+        wide.append({**cameras, "joints": joints, "action": -joints, "task": ["wave"] * length})
+    wide.set_metadata({"fps": 30})
+    names = {"head": CAMERA, "wrist": "observation/images/wrist", "joints": "observation/state"}
+    return [view.resized({"observation/images": (64, 96)}) for view in (arm, wide.renamed(names))]
+
+
+@pytest.mark.parametrize("reading", READINGS[:2])
+def test_a_joint_link_gives_each_members_items_with_padding(reading, tmp_path):
+    views = two_robots(tmp_path)
+    link(views, tmp_path / "both", weights=[0.3, 0.7], pad=True)
+    alone = {}
+    for number, view in enumerate(views):
+        view.to_lerobot(tmp_path / f"export{number}")
+        for item in dataset(tmp_path / f"export{number}", **reading):
+            alone[item["observation.state"].ravel()[0].item()] = item
+    joint = pickle.loads(pickle.dumps(dataset(tmp_path / "both", **reading)))
+    items = joint.__getitems__(list(range(len(joint))))
+    firsts = [item["observation.state"].ravel()[0].item() for item in items]
+    assert set(firsts) == alone.keys()
+    assert np.mean([item["task"] == "wave" for item in items]) == pytest.approx(0.7, rel=0.01)
+    for index, (item, first) in enumerate(zip(items, firsts, strict=True)):
+        own, is_wide = alone[first], item["task"] == "wave"
+        width = own["action"].shape[-1]
+        assert (item["index"], item["task"]) == (index, own["task"])
+        assert torch.equal(item["action"][..., :width], own["action"])
+        assert not item["action"][..., width:].any()
+        assert item["action_padding_mask"].tolist() == [x < width for x in range(5)]
+        pixels = [x / 255 if x.dtype == torch.uint8 else x for x in (item[KEY], own[KEY])]
+        assert torch.equal(*pixels)
+        assert item["observation.images.wrist"].any() == is_wide
+        assert item["observation.images.wrist_padding_mask"] == is_wide
+        assert item["next.reward"] == own.get("next.reward", 0)
+
+
+def test_a_split_between_an_episode_and_its_repeat_is_refused(tmp_path):
+    link(two_robots(tmp_path), tmp_path / "both", weights=[1, 9], pad=True)
+    last = dataset(tmp_path / "both").num_episodes - 1
+    with pytest.raises(trajstore.ArgumentError, match="evaluate on training data"):
+        dataset(tmp_path / "both", episodes=[last])
+
+
+@pytest.mark.timeout(900)
+def test_the_trainer_learns_from_two_robots(tmp_path):
+    link(two_robots(tmp_path), tmp_path / "both", weights=[0.7, 0.3], pad=True)
+    losses, _ = train(tmp_path / "both", tmp_path / "run", "act", "fork", episodes=None)
+    assert len(set(losses)) > 3
+    assert np.isfinite(np.array(losses, float)).all()
+    [file] = (tmp_path / "run/checkpoints/last/pretrained_model").glob("*preprocessor*.safetensors")
+    used = pytest.importorskip("safetensors.numpy").load_file(file)["action.mean"]
+    assert used == pytest.approx(dataset(tmp_path / "both").meta.stats["action"]["mean"])
+    assert used.shape == (5,)

@@ -31,6 +31,11 @@ def episode(tag, length, **keywords):
     return trajstore.Episode(columns, final, **({"attrs": ATTRS} | keywords))
 
 
+def skip_if_minari_is_too_old():
+    """Minari reads an export from 0.5.4 on, and that release needs NumPy 2."""
+    pytest.importorskip("minari", "0.5.4")
+
+
 def with_final(episode, name):
     return [*episode[name], episode.final[name]]
 
@@ -54,6 +59,11 @@ def test_minari_loads_every_value(path, tmp_path, monkeypatch, encoding):
     store.set_metadata({"action_space": {"type": "Discrete", "n": 4, "start": 0}, "author": "Lab"})
     store.to_minari(tmp_path / "minari/lab/toy-v0")
 
+    back = trajstore.import_dataset(tmp_path / "minari/lab/toy-v0", tmp_path / "back.traj")
+    assert_same_episodes(back, store)
+    assert ATTRS.items() <= back[0].attrs.items()
+
+    skip_if_minari_is_too_old()
     dataset = minari.load_dataset("lab/toy-v0")
     assert list(minari.list_local_datasets()) == ["lab/toy-v0"]
     assert (dataset.total_episodes, dataset.total_steps) == (3, 19)
@@ -74,10 +84,6 @@ def test_minari_loads_every_value(path, tmp_path, monkeypatch, encoding):
             np.testing.assert_array_equal(getattr(theirs, field), ours[name], strict=True)
     assert next(iter(dataset.storage.get_episode_metadata([2])))["seed"] == ATTRS["seed"]
 
-    back = trajstore.import_dataset(tmp_path / "minari/lab/toy-v0", tmp_path / "back.traj")
-    assert_same_episodes(back, store)
-    assert ATTRS.items() <= back[0].attrs.items()
-
 
 def test_what_is_lost_is_named(store, tmp_path, caplog):
     attrs = {"ragged": [[1], []], "mixed": [1, "a"], "seed": "x", "long": list(range(20_000))}
@@ -88,6 +94,7 @@ def test_what_is_lost_is_named(store, tmp_path, caplog):
         assert words in caplog.text
     for words in ["'ragged'", "'mixed'", "'seed'", "does not describe"]:
         assert words in caplog.text
+    skip_if_minari_is_too_old()
     [held] = minari.MinariDataset(tmp_path / "out/data").storage.get_episode_metadata([0])
     assert held["long"].tolist() == attrs["long"]
 

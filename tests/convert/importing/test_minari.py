@@ -50,6 +50,7 @@ def buffer(number, length):
 def test_what_minari_writes_reads_as_minari_reads_it(
     tmp_path, monkeypatch, imported, data_format, jpeg
 ):
+    pytest.importorskip("minari", "0.5.4")  # The first with `jpeg_encoding`. It needs NumPy 2.
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     dataset = minari.create_dataset_from_buffers(
         "toy/mixed-v0",

@@ -17,6 +17,7 @@ from trajstore._app.cli import main
 from trajstore._convert.video_files import VideoFile
 from trajstore._read.sizes import sizes
 from trajstore._storage.location import Location
+from trajstore._system import keeping_priority
 
 CAMERA = "observation/images/top"
 LENGTHS = [31, 1, 17, 2, 29]
@@ -36,7 +37,8 @@ def source_with(folder, codec, options, **settings):
     for file in sorted(source.rglob("*.mp4")):
         with av.open(str(file)) as old:
             count = old.streams.video[0].frames
-        with av.open(str(file), "w") as new:
+        # Run as root, SVT-AV1 gives its caller real-time priority.
+        with keeping_priority(), av.open(str(file), "w") as new:
             settings = {"width": 96, "height": 64, "pix_fmt": "yuv420p"} | settings
             stream = new.add_stream(codec, 30, options=options, **settings)
             for pixels in scene(count, 64, 96):

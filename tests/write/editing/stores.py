@@ -52,12 +52,15 @@ def pieced(path, **options):
 def everything(view):
     """All that a reader can see, as values that are equal only if their bits are."""
     table = view.episodes()
+    signals = [name for name, column in view.schema.items() if column.clock]
     episodes = {
         stored.id: {
             "extent": (stored.start, stored.length, stored.complete),
             "attrs": stored.attrs,
             "steps": _bits(stored.read()),
             "final": _bits(stored.final),
+            "present": _bits({name: stored.present(name) for name in view.schema}),
+            "samples": _bits({x: vars(stored.signal(x)) for x in signals}),
         }
         for stored in view
     }

@@ -1,7 +1,8 @@
 // The page of one episode.
 
-import { Chart } from "./chart.js";
-import { bind, byId, edit, element, enqueue, root, showDialog, showMessage, tableQuery, Unreachable, update, watch } from "./page.js";
+import { Chart, Comparison } from "./chart.js";
+import { bindCuration } from "./curate.js";
+import { bind, byId, element, enqueue, showMessage, Unreachable, update, watch } from "./page.js";
 import { Player } from "./player.js";
 
 const latestFacts = () => JSON.parse(byId("facts").dataset.facts);
@@ -11,33 +12,36 @@ const boxes = [...byId("plottable").querySelectorAll("input")];
 const charts = new Map();
 let player = new Player(facts, show, fail);
 let zoomed = null;
-let addressTimer;
+let comparison = null;
+let addressTimer = null;
+const chartActions = { seek, zoom, compare, bookmark, fail };
+const allCharts = () => [...charts.values(), comparison].filter(Boolean);
 
-function show({ step, pictures, texts, values, problems }) {
+function show({ step, frames, pictures, texts, values, problems, absent }) {
   pictures.forEach((picture, camera) => {
     const canvas = canvases[camera];
     canvas.width = picture?.width ?? canvas.width; // Setting the size also clears the canvas.
     canvas.height = picture?.height ?? canvas.height;
     canvas.classList.toggle("small", canvas.width < 200);
+    canvas.parentNode.classList.toggle("absent", absent.includes(frames[camera][0]));
     if (picture) canvas.getContext("2d").drawImage(picture, 0, 0);
   });
-  const entries = texts.flatMap(([name, text]) => [element("dt", name), element("dd", text ?? "")]);
+  const entries = texts.flatMap(([name, text]) => [element("dt", name), absent.includes(name) ? element("dd", "absent", "quiet") : element("dd", text ?? "")]);
   byId("texts").replaceChildren(...entries);
-  const byColumn = new Map(values);
-  for (const [name, chart] of charts) chart.setCursor(step, byColumn.get(name));
+  for (const chart of allCharts()) chart.setCursor({ step, values: new Map(values), absent });
   if (step === player.wanted) byId("cursor").value = step;
   byId("step").textContent = step;
   if (facts.fps) byId("time").textContent = `${((step - facts.start) / facts.fps).toFixed(2)} s ·`;
   if (problems.length) fail(new Error(problems[0]));
-  // Browsers limit how often the address may change.
-  clearTimeout(addressTimer);
-  addressTimer = setTimeout(() => history.replaceState(null, "", addressOf(step)), 100);
+  addressTimer ??= setTimeout(showAddress, 350); // Browsers limit how often the address may change.
 }
 
-function addressOf(step) {
+function showAddress() {
+  addressTimer = null;
+  if (player.shown === null) return;
   const address = new URL(location);
-  address.searchParams.set("step", step);
-  return address.href;
+  address.searchParams.set("step", player.shown);
+  history.replaceState(null, "", address);
 }
 
 function fail(error) {
@@ -52,13 +56,42 @@ function seek(step) {
   player.seek(step);
 }
 
+function play() {
+  player.play().then(showPlaying);
+  showPlaying();
+}
+
+// A function that puts the player back as it is now.
+function bookmark() {
+  const { wanted, isPlaying } = player;
+  return () => {
+    seek(wanted);
+    if (isPlaying) play();
+  };
+}
+
 function showPlaying() {
   byId("play").firstChild.textContent = player.isPlaying ? "Pause" : "Play";
 }
 
 function zoom(range) {
   zoomed = range;
-  for (const chart of charts.values()) chart.draw(shownRange());
+  for (const chart of allCharts()) chart.draw(shownRange());
+}
+
+// Overlays the line `{ column, line }` and its matches in the other charts. Null ends the comparison.
+function compare(chosen) {
+  sessionStorage.compared = JSON.stringify(chosen);
+  replaceComparison();
+  if (!player.isPlaying) player.seek(player.wanted); // Gives the new chart its cursor.
+  comparison?.draw(shownRange()).then(() => byId("comparison").scrollIntoView({ block: "nearest" }));
+}
+
+function replaceComparison() {
+  const chosen = JSON.parse(sessionStorage.compared ?? "null");
+  comparison?.close();
+  comparison = charts.has(chosen?.column) ? new Comparison(facts.id, chosen, [...charts.keys()], chartActions) : null;
+  byId("comparison").replaceChildren(comparison?.node ?? "");
 }
 
 function shownRange() {
@@ -74,10 +107,11 @@ async function chooseCharts(step) {
     charts.delete(name);
   }
   const added = names.filter((name) => !charts.has(name));
-  for (const name of added) charts.set(name, new Chart(facts.id, name, { seek, zoom, fail }));
+  for (const name of added) charts.set(name, new Chart(facts.id, name, chartActions));
   byId("charts").replaceChildren(...[...charts.values()].map((chart) => chart.node));
   player.setColumns(names);
-  const newCharts = added.map((name) => charts.get(name));
+  replaceComparison();
+  const newCharts = allCharts().filter((chart) => chart === comparison || added.includes(chart.name));
   await player.seek(step);
   await Promise.all(newCharts.map((chart) => chart.draw(shownRange())));
 }
@@ -90,8 +124,8 @@ function changeSpeed(by) {
 }
 
 bind("play", [" "], () => {
-  if (player.isPlaying) player.pause();
-  else player.play().then(showPlaying);
+  if (!player.isPlaying) return play();
+  player.pause();
   showPlaying();
 });
 bind("back", ["arrowleft"], (event) => seek(player.wanted - (event.shiftKey ? 10 : 1)));
@@ -105,50 +139,15 @@ for (const side of ["previous", "next"]) {
 }
 byId("speed").onchange = () => changeSpeed(0);
 byId("cursor").oninput = ({ target }) => seek(Number(target.value));
-byId("plottable").onchange = () => {
+byId("plottable").onchange = ({ target }) => {
+  if (!target.matches(":focus-visible")) target.blur(); // After a mouse click, the space bar plays.
   player.pause();
   showPlaying();
   chooseCharts(player.wanted);
   sessionStorage.charts = JSON.stringify([...charts.keys()]);
 };
 
-// Sets the attribute on the episode that is shown when the edit runs, so a verdict may follow N at once.
-function setAttribute(key, getValue) {
-  edit(() => ({ action: "set", episode: facts.id, key, value: getValue() }));
-}
-
-// Trims at the step on the screen. `ends(step)` gives the `start` or `stop` of what to keep.
-function trim(ends) {
-  if (player.shown === null) return showMessage("No step is shown yet, so nothing was cut.", true);
-  seek(player.shown);
-  const change = { action: "trim", episode: facts.id, ...ends(player.shown) };
-  edit(() => change);
-}
-
-for (const verdict of ["good", "bad"]) {
-  bind(verdict, [verdict[0]], () => setAttribute("verdict", () => (byId(verdict).matches(".on") ? "" : verdict)));
-}
-bind("begin", ["["], () => trim((step) => ({ start: step })));
-bind("end", ["]"], () => trim((step) => ({ stop: step + 1 })));
-bind("delete", ["x", "delete"], async () => {
-  const episode = (byId("to-delete").textContent = facts.id);
-  if (!(await showDialog(byId("delete-dialog")))) return;
-  const neighbour = () => facts.next ?? facts.previous ?? root + tableQuery();
-  edit(() => ({ action: "delete", episode }), () => (facts.id === episode ? neighbour() : null));
-});
-
-if (byId("attribute")) {
-  const { key, value } = byId("attribute").elements;
-  [key.value, value.value] = JSON.parse(sessionStorage.attribute ?? '["", ""]');
-  byId("attribute").onsubmit = (event) => {
-    event.preventDefault();
-    sessionStorage.attribute = JSON.stringify([key.value, value.value]);
-    document.activeElement.blur(); // So that keys work as shortcuts again.
-    const text = value.value;
-    setAttribute(key.value, () => text);
-  };
-  bind(null, ["a"], () => (key.value ? byId("attribute").requestSubmit() : key.focus()));
-}
+bindCuration(() => player, seek);
 
 const remembered = JSON.parse(sessionStorage.charts ?? "null");
 if (boxes.some((box) => remembered?.includes(box.value))) {
@@ -167,7 +166,6 @@ function showEnds() {
 // Switches to another episode. The old one's content is cleared, and its pending replies are dropped.
 function changeEpisode(latest) {
   player.close();
-  clearTimeout(addressTimer);
   facts = latest;
   player = new Player(facts, show, fail);
   zoomed = null;
@@ -186,16 +184,25 @@ function changeEpisode(latest) {
 
 // An episode grows while it is recorded, and shrinks when it is trimmed.
 function followEpisode(latest) {
+  const hasNewValues = String(latest.revisions) !== String(facts.revisions);
   const hasNewEnds = latest.start !== facts.start || latest.stop !== facts.stop;
   const hasShrunk = latest.start > facts.start || latest.stop < facts.stop;
   // Keep the old neighbours, even if a verdict has moved the episode in the table or out of it.
-  const { previous = latest.previous, next = latest.next } = facts;
+  // Once episodes are deleted, the old neighbours may be among them.
+  const { previous = latest.previous, next = latest.next } = latest.removed === facts.removed ? facts : latest;
   Object.assign(facts, latest, { previous, next });
-  if (!hasNewEnds) return;
+  if (hasNewValues) player.setColumns(player.columns); // This empties the cache of steps.
+  else if (!hasNewEnds) return;
   showEnds();
   zoom(hasShrunk ? null : zoomed);
   if (hasShrunk || !player.isPlaying) seek(player.wanted);
 }
+
+// Loads again what a network cut has left out.
+document.addEventListener("reconnected", () => {
+  for (const chart of allCharts()) chart.draw(shownRange());
+  if (!player.isPlaying) seek(player.wanted);
+});
 
 watch(drawn, () => {
   const latest = latestFacts();

@@ -1,4 +1,6 @@
-// Shared by all pages: requests, messages, keyboard shortcuts, live updates, undo and tagging.
+// Shared by all pages: requests, messages, keyboard shortcuts and live updates.
+
+import { patch } from "./patch.js";
 
 export const root = document.body.dataset.root;
 export const byId = (id) => document.getElementById(id);
@@ -7,19 +9,31 @@ export function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
+// The viewer or its store is out of reach, which is no damage. `watch` tells when it is back.
 export class Unreachable extends Error {}
 
-function request(address, options) {
-  return fetch(address, options).catch(() => {
-    throw new Unreachable("The viewer does not answer. Is it still running?");
-  });
+let wasCutOff = false;
+
+function cutOff(reason = "The viewer does not answer. Is it still running?") {
+  wasCutOff = true;
+  throw new Unreachable(reason);
+}
+
+// A reply's status and whole text.
+export async function request(address, options) {
+  const reply = await fetch(address, options).catch(() => cutOff());
+  const text = await reply.text().catch(() => cutOff());
+  const isJson = reply.headers.get("Content-Type") === "application/json";
+  if (reply.status === 403 && !isJson) cutOff("The viewer was restarted. Open the new address that it printed.");
+  if (reply.status > 500) cutOff(isJson ? JSON.parse(text).error : "The viewer or its store is out of reach.");
+  return { ok: reply.ok, status: reply.status, text, isJson };
 }
 
 // The JSON reply of a route. With a `body`, the request is a POST.
 export async function fetchJson(address, body) {
   const posted = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const reply = await request(root + address, body === undefined ? {} : posted);
-  const answer = await reply.json().catch(() => ({ error: `The viewer answered with ${reply.status}.` }));
+  const answer = reply.isJson ? JSON.parse(reply.text) : { error: `The viewer answered with ${reply.status}.` };
   if (!reply.ok) throw new Error(answer.error);
   return answer;
 }
@@ -63,36 +77,16 @@ const liveIds = (page) => String(liveParts(page).map((part) => part.id));
 // Moving to another episode works this way too, since a browser drops key presses during a page load.
 export async function update(address = null, message = "") {
   const reply = await request(address ?? location.href);
-  const page = new DOMParser().parseFromString(await reply.text(), "text/html");
+  if (address && reply.status === 404) return update(null, message || "That episode has just been deleted.");
+  const page = new DOMParser().parseFromString(reply.text, "text/html");
   if (!reply.ok || liveIds(page) !== liveIds(document)) return leave(address ?? location.href, message);
   if (address) history.pushState(null, "", address);
   shownPath = location.pathname;
-  const scrolled = document.querySelector(".scrolls")?.scrollLeft;
-  for (const part of liveParts(page)) byId(part.id).replaceWith(part);
-  document.querySelector(".scrolls")?.scrollTo(scrolled, 0);
+  for (const part of liveParts(page)) patch(byId(part.id), part);
   document.title = page.title;
   document.body.dataset.stamp = page.body.dataset.stamp;
   document.dispatchEvent(new CustomEvent("updated", { detail: page }));
   if (message) showMessage(message);
-}
-
-// Queues an edit. `change()` builds it when its turn comes. `nextAddress(result)` may name a page to
-// go to afterwards.
-export function edit(change, nextAddress = () => null) {
-  return enqueue(async () => {
-    const result = await fetchJson("edit", change());
-    await update(nextAddress(result), result.message);
-  });
-}
-
-// Resolves to the dialog's form if the user agrees, and else to null.
-export function showDialog(dialog) {
-  dialog.returnValue = "";
-  dialog.querySelector("form").reset();
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.onclose = () => resolve(dialog.returnValue ? dialog.querySelector("form") : null);
-  });
 }
 
 const byKey = new Map();
@@ -109,35 +103,52 @@ export function bind(id, keys, action) {
 document.addEventListener("click", (event) => {
   const button = event.target.closest("button");
   if (!byButton.has(button?.id)) return;
-  button.blur(); // Or the space bar would press it again.
+  if (event.detail) button.blur(); // After a mouse click, the space bar must not press it again.
   byButton.get(button.id)(event);
 });
 
 document.addEventListener("keydown", (event) => {
-  const isTyping = event.target.matches("input:not([type=range], [type=checkbox]), dialog *");
+  // A dialog that has just closed keeps the focus until the next frame is drawn.
+  const isHidden = event.target.matches("dialog:not([open]) *");
+  const isTyping = !isHidden && event.target.matches("input:not([type=range], [type=checkbox]), dialog *");
   if (isTyping && event.key === "Escape") event.target.blur();
   // Many keyboards need Alt, or Ctrl and Alt, for a bracket.
   const isCommand = event.metaKey || ((event.ctrlKey || event.altKey) && !"[]".includes(event.key));
   const action = byKey.get(event.key.toLowerCase());
-  if (!action || isTyping || isCommand) return;
+  const isPressing = event.key === " " && event.target.matches("button, summary, select, [type=checkbox]");
+  if (!action || isTyping || isCommand || isPressing) return;
   event.preventDefault();
   if (!event.repeat || event.key.startsWith("Arrow")) action(event); // A held key edits once.
 });
 
+// While a mouse button is down, an update could move what is being clicked or selected.
+let isPressed = false;
+for (const type of ["pointerdown", "pointermove", "pointerup", "pointercancel"]) {
+  addEventListener(type, (event) => (isPressed = event.buttons === 1), true);
+}
+
 // Polls the server, updates the page when the store has changed, and calls `updated` with the new
 // document. A poll starts the server's quality check, so polling waits for the promise `drawn`.
+// Once the viewer answers again after a request was cut off, the document gets a "reconnected" event.
 export function watch(drawn, updated) {
   document.addEventListener("updated", (event) => updated(event.detail));
+  const catchUp = async () => {
+    const { stamp } = await fetchJson("status");
+    byId("connection").hidden = true;
+    if (stamp !== document.body.dataset.stamp) await enqueue(() => isPressed || update());
+    if (!wasCutOff) return;
+    wasCutOff = false;
+    document.dispatchEvent(new Event("reconnected"));
+  };
   const poll = async () => {
     try {
-      const hasChanged = !document.hidden && (await fetchJson("status")).stamp !== document.body.dataset.stamp;
-      if (hasChanged) await enqueue(() => update());
+      if (!document.hidden) await catchUp();
     } catch (error) {
-      showMessage(error.message, true);
+      Object.assign(byId("connection"), { textContent: error.message, hidden: false });
     }
     setTimeout(poll, 700);
   };
-  drawn.finally(poll);
+  drawn.then(poll, poll);
 }
 
 let library;
@@ -148,6 +159,9 @@ export function plotly() {
     const script = Object.assign(element("script"), { src: `${root}plotly.js`, onerror: reject });
     script.onload = () => resolve(window.Plotly);
     document.head.append(script);
+  }).catch(() => {
+    library = null;
+    cutOff();
   });
   return library;
 }
@@ -164,21 +178,6 @@ export function tableQuery() {
   query.delete("step");
   return query.size ? `?${query}` : "";
 }
-
-// The address of the episode that an undo has changed, if another episode is shown. Otherwise null.
-function addressOfUndone({ episode }) {
-  const shown = location.pathname.match(/episode\/(\d+)$/)?.[1];
-  const isElsewhere = shown !== undefined && episode !== null && Number(shown) !== episode;
-  return isElsewhere ? `${root}episode/${episode}${tableQuery()}` : null;
-}
-
-bind("undo", ["z"], () => edit(() => ({ action: "undo" }), addressOfUndone));
-
-bind("tag", ["t"], async () => {
-  const form = await showDialog(byId("tag-dialog"));
-  const name = form?.elements.name.value;
-  if (form) edit(() => ({ action: "tag", name }));
-});
 
 if (sessionStorage.message) showMessage(sessionStorage.message);
 delete sessionStorage.message;

@@ -1,11 +1,12 @@
 // The page of the whole store.
 
-import { byId, chartStyle, enqueue, fetchJson, plotly, root, update, watch } from "./page.js";
+import { byId, chartStyle, enqueue, fetchJson, plotly, request, root, showMessage, update, watch } from "./page.js";
+import { patch } from "./patch.js";
 
 async function drawHistograms() {
   const histograms = JSON.parse(byId("episodes").dataset.histograms);
   // Lay out all the cards first, or the first chart would be drawn too wide.
-  for (const [label, bins] of Object.entries(histograms)) byId(`histogram-${label}`).hidden = !bins.counts.length;
+  for (const label of ["length", "total_reward"]) byId(`histogram-${label}`).hidden = !histograms[label]?.counts.length;
   for (const [label, bins] of Object.entries(histograms)) {
     const card = byId(`histogram-${label}`);
     if (card.hidden) continue;
@@ -25,11 +26,42 @@ async function drawHistograms() {
   }
 }
 
-byId("columns").addEventListener("toggle", async ({ target }) => {
-  if (!target.open) return;
-  const reply = await fetch(`${root}columns`);
-  if (reply.ok) target.lastElementChild.innerHTML = await reply.text(); // The server has escaped it.
-  else target.lastElementChild.textContent = (await reply.json()).error;
+let sizedState = null; // The state whose sizes are shown.
+let isSizing = false;
+
+// Loads the columns' sizes if they are in view and out of date.
+async function showSizes() {
+  const { state } = byId("column-names").dataset;
+  if (!byId("columns").open || isSizing || state === sizedState) return;
+  const shown = byId("columns").lastElementChild;
+  const fresh = shown.cloneNode();
+  isSizing = true;
+  try {
+    const reply = await request(`${root}columns`);
+    if (reply.ok) fresh.innerHTML = reply.text; // The server has escaped it.
+    else fresh.textContent = JSON.parse(reply.text).error;
+    sizedState = state;
+  } catch (error) {
+    fresh.textContent = error.message;
+  }
+  isSizing = false;
+  patch(shown, fresh);
+  if (sizedState === state) showSizes(); // The store may have changed meanwhile.
+}
+
+function redraw() {
+  showSizes();
+  return drawHistograms().catch((error) => showMessage(error.message, true));
+}
+
+byId("columns").addEventListener("toggle", showSizes);
+
+document.addEventListener("reconnected", () => {
+  redraw();
+  for (const image of document.querySelectorAll(".thumbnail img")) {
+    image.classList.remove("lost");
+    if (!image.naturalWidth) image.setAttribute("src", image.getAttribute("src"));
+  }
 });
 
 document.addEventListener("click", ({ target }) => {
@@ -42,8 +74,8 @@ document.addEventListener("click", ({ target }) => {
 // A damaged episode has no thumbnail. Errors do not bubble, so this listens in the capture phase.
 document.addEventListener("error", ({ target }) => target.classList.add("lost"), true);
 
-watch(drawHistograms(), (page) => {
+watch(redraw(), (page) => {
   const wasEmpty = byId("search").hidden;
   if (page.getElementById("search").hidden !== wasEmpty) location.reload();
-  else drawHistograms();
+  else redraw();
 });

@@ -1,4 +1,9 @@
-"""Finds which frames of which video belong to each episode of a LeRobot dataset."""
+"""Finds which frames of which video belong to each episode of a LeRobot dataset.
+
+Two common mistakes in the metadata are corrected. A `to_timestamp` may be the time of the last
+frame, and not the time after it. A video's file index or time may be out of date; the frames are
+then taken in order, if there is one for each step and the videos end where episodes end.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace

@@ -1,4 +1,15 @@
-"""Finds a LeRobot dataset's episodes and their rows. The data overrules the metadata."""
+"""Finds a LeRobot dataset's episodes and their rows. The data overrules the metadata.
+
+Datasets that were merged, converted or edited by hand often contradict themselves:
+
+- If a chunk or file index is out of date, the steps come from the file that has them.
+- If the list and the data number the episodes differently, they are paired in order, provided that
+  each pair has the same length.
+- An episode that is listed but not in the data is missing, unless `total_episodes` agrees with the
+  data. One in the data but not listed is taken if `total_episodes` counts it, or there is no list.
+- An episode in two files is read from the file that the list names, or else refused.
+- A wrong `length` is accepted if `frame_index` counts from 0 without a gap.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

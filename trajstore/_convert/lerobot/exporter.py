@@ -17,6 +17,7 @@ from trajstore._convert.lerobot.data_export import Tasks, subtasks_of
 from trajstore._convert.lerobot.features import LAYOUTS, V30, Layout
 from trajstore._convert.lerobot.statistics import Statistics
 from trajstore._display import format_names, keyword, progress_bar
+from trajstore._read.gaps import Fill
 from trajstore._read.selection import Selection
 from trajstore._storage.location import PathLike
 from trajstore.errors import ArgumentError
@@ -25,10 +26,12 @@ _MIN_FPS, _MAX_FPS = 0.001, 10_000
 _MAX_DENOMINATOR = 10_000
 
 
-def to_lerobot(selection: Selection, dest: PathLike, fps: float | None, version: str) -> None:
+def to_lerobot(
+    selection: Selection, dest: PathLike, fps: float | None, version: str, fill: Fill
+) -> None:
     if not isinstance(version, str) or (layout := LAYOUTS.get(version.removeprefix("v"))) is None:
         raise ArgumentError(f"version must be one of {format_names(LAYOUTS)}, not {version!r}")
-    dataset = Description(selection, fps, layout)
+    dataset = Description(selection, fps, fill, layout)
     selection, keys, rate = dataset.selection, dataset.keys, dataset.rate
     schema = selection.schema
     cameras = [x for x in keys if kind_of(schema[x]).has_files and features.is_camera(schema[x])]
@@ -44,7 +47,7 @@ def to_lerobot(selection: Selection, dest: PathLike, fps: float | None, version:
             copied = {name: video for name, video in zip(cameras, copies, strict=True) if video}
             in_tables = {name: key for name, key in keys.items() if name not in copied}
             files = data_export.write_steps(selection, root, layout, in_tables, float(rate), bar)
-            dataset.scan(bar, by_episode=True)
+            dataset.statistics.scan(dataset.tasks, bar, by_episode=True)
         addresses = _addresses(files, {keys[x]: copied[x] for x in copied})
         dataset.write_meta(root, {name: video.info for name, video in copied.items()}, addresses)
     dataset.notices.log()
@@ -53,9 +56,12 @@ def to_lerobot(selection: Selection, dest: PathLike, fps: float | None, version:
 class Description:
     """What a selection is as a LeRobot dataset. Exports and links write it to `meta/`."""
 
-    def __init__(self, selection: Selection, fps: float | None, layout: Layout = V30) -> None:
+    def __init__(
+        self, selection: Selection, fps: float | None, fill: Fill, layout: Layout = V30
+    ) -> None:
         self._layout = layout
-        self.selection = selection = export.check_exportable(selection, "LeRobot", features.holds)
+        selection = export.check_exportable(selection, "LeRobot", features.holds)
+        self.selection = selection = export.fill_gaps(selection, fill, has_finals=False)
         self.notices, self.tasks = Notices(), Tasks(selection)
         self._attrs = [episode_attrs(selection, at) for at in range(selection.num_episodes)]
         self._dataset_wide = _dataset_wide_values(selection, self._attrs)
@@ -66,11 +72,7 @@ class Description:
         self.keys = features.feature_keys(selection, float(self.rate), has_tasks, self.notices)
         """LeRobot's name for each column."""
         self.depths = data_export.depths_of(selection)
-        self._statistics = Statistics(selection, self.keys, float(self.rate), self.notices)
-
-    def scan(self, bar: Any, by_episode: bool) -> None:
-        """Read the steps once, for their tasks and statistics."""
-        self._statistics.scan(self.tasks, bar, by_episode)
+        self.statistics = Statistics(selection, self.keys, float(self.rate), self.notices)
 
     def write_meta(
         self,
@@ -79,7 +81,7 @@ class Description:
         addresses: list[dict[str, Any]],
         more_info: dict[str, Any] | None = None,
     ) -> None:
-        """Write `meta/`, after a `scan`.
+        """Write `meta/`, after a scan by `statistics`.
 
         Args:
             videos: The `info` of each column that is video.
@@ -88,38 +90,50 @@ class Description:
         """
         selection, layout = self.selection, self._layout
         self._write_episodes(root, addresses)
-        write_texts = meta_v21.write_texts if layout.is_v21 else _write_texts
-        write_texts(root, "task", list(self.tasks.indices))
+        write_list = meta_v21.write_texts if layout.is_v21 else write_texts
+        write_list(root, "task", list(self.tasks.indices))
         if subtasks := subtasks_of(selection):
-            write_texts(root, "subtask", subtasks)
-        _write_json(root / "meta/stats.json", self._statistics.overall)
-        described = {key: self._describe(name, videos.get(name)) for name, key in self.keys.items()}
+            write_list(root, "subtask", subtasks)
+        write_json(root / "meta/stats.json", self.statistics.overall)
+        info = self.info(videos)
         if layout.is_v21:
-            _write_json(root / "meta/modality.json", meta_v21.modality(described))
+            described = {key: info["features"][key] for key in self.keys.values()}
+            write_json(root / "meta/modality.json", meta_v21.modality(described))
         # Last, since nothing opens without it.
-        _write_json(root / "meta/info.json", self._info(described) | (more_info or {}))
+        write_json(root / "meta/info.json", info | (more_info or {}))
+        self.note_losses()
+
+    def note_losses(self) -> None:
         self.notices.add_list(
             self.tasks.missing,
             "No selected text column and no attribute is named 'task', so the task is empty in the "
             "episodes",
         )
-        _note_losses(selection, self.keys, layout, self.notices)
+        _note_losses(self.selection, self.keys, self._layout, self.notices)
+
+    def episode_rows(self, addresses: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """LeRobot's own fields in the list of episodes, and the `addresses`."""
+        rows, first = [], 0
+        for number, end in enumerate(self.selection.ends.tolist()):
+            row = {"episode_index": number, "tasks": list(self.tasks.of_episodes[number])}
+            row |= {"length": end - first, "dataset_from_index": first, "dataset_to_index": end}
+            rows.append(row | addresses[number])
+            first = end
+        return rows
 
     def _write_episodes(self, root: Path, addresses: list[dict[str, Any]]) -> None:
         """Write the list of episodes. Attributes become further fields, which LeRobot ignores."""
-        rows = _episode_rows(self.selection, self.tasks, addresses)
+        rows = self.episode_rows(addresses)
         attrs = _further_attributes(rows, self._attrs, self._dataset_wide, self.notices)
         if not self._layout.is_v21:
-            _write_episode_table(
-                root, rows, self._statistics.episode_columns(), attrs, self.notices
-            )
+            write_episode_table(root, rows, self.statistics.episode_columns(), attrs, self.notices)
             return
         lines = [
             {key: row[key] for key in ("episode_index", "tasks", "length")}
             | {key: values[at] for key, values in attrs.items() if values[at] is not None}
             for at, row in enumerate(rows)
         ]
-        meta_v21.write_episodes(root, lines, self._statistics.episodes)
+        meta_v21.write_episodes(root, lines, self.statistics.episodes)
 
     def _describe(self, name: str, video: dict[str, Any] | None) -> dict[str, Any]:
         """A column's entry in `meta/info.json`."""
@@ -131,8 +145,10 @@ class Description:
             return entry | {"dtype": "language"}
         return entry | {"info": self.depths[name].info} if name in self.depths else entry
 
-    def _info(self, described: dict[str, Any]) -> dict[str, Any]:
+    def info(self, video_infos: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """The contents of `meta/info.json`, given the `info` of each column that is video."""
         selection, layout = self.selection, self._layout
+        described = {key: self._describe(x, video_infos.get(x)) for x, key in self.keys.items()}
         own = {
             key: {"dtype": dtype, "shape": [1], "names": None}
             for key, dtype in features.OWN_COLUMNS.items()
@@ -189,7 +205,7 @@ def _check_clock(selection: Selection, fps: float) -> None:
             f"the dataset would say {fps:.4g} steps a second, but {name!r} shows "
             f"{conflict.rate:.4g} in episode {conflict.episode_id}. Give the true rate as "
             f"{keyword('fps')}, and take episodes of other rates apart. If {name!r} is not the "
-            "time of the steps, give it another name with rename_columns"
+            "time of the steps, give it another name with renamed or rename_columns"
         )
 
 
@@ -203,18 +219,6 @@ def _addresses(
         addresses |= {f"videos/{key}": video.addresses[number] for key, video in copied.items()}
         addresses |= {"meta/episodes": features.address(0)}
         rows.append({f"{at}/{key}": x for at in addresses for key, x in addresses[at].items()})
-    return rows
-
-
-def _episode_rows(
-    selection: Selection, tasks: Tasks, addresses: list[dict[str, Any]]
-) -> list[dict[str, Any]]:
-    rows, first = [], 0
-    for number, end in enumerate(selection.ends.tolist()):
-        row = {"episode_index": number, "tasks": list(tasks.of_episodes[number])}
-        row |= {"length": end - first, "dataset_from_index": first, "dataset_to_index": end}
-        rows.append(row | addresses[number])
-        first = end
     return rows
 
 
@@ -256,7 +260,7 @@ def _are_tasks_of(value: Any, row: dict[str, Any]) -> bool:
     return value is None or all(task in listed for task in row["tasks"])
 
 
-def _write_episode_table(
+def write_episode_table(
     root: Path,
     rows: list[dict[str, Any]],
     statistics: dict[str, Any],
@@ -292,7 +296,7 @@ def _as_column(values: list[Any]) -> Any:
     return column if back == values or json.dumps(back) == json.dumps(values) else None
 
 
-def _write_texts(root: Path, noun: str, texts: list[Any]) -> None:
+def write_texts(root: Path, noun: str, texts: list[Any]) -> None:
     """Write the tasks or subtasks. LeRobot takes each text from pandas' index, by position."""
     import pandas as pd
 
@@ -306,7 +310,7 @@ def _tools(selection: Selection) -> list[dict[str, Any]]:
     return tools if isinstance(tools, list) and all(isinstance(x, dict) for x in tools) else []
 
 
-def _write_json(file: Path, value: Any) -> None:
+def write_json(file: Path, value: Any) -> None:
     file.write_text(json.dumps(value, indent=4))
 
 
@@ -316,6 +320,7 @@ def _note_losses(
     schema = selection.schema
     kept = [name for name in keys if features.is_language(keys[name], schema[name], layout)]
     export.note_conversions({name: schema[name] for name in schema if name not in kept}, notices)
+    export.note_gaps(selection, notices)
     finals = [name for name, column in schema.items() if column.final]
     notices.add_list(finals, "LeRobot has no place for the final values of")
     single = [name for name in keys if schema[name].shape == (1,)]

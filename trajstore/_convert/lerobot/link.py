@@ -8,7 +8,7 @@ its values change. So any version of the store that has those steps and keys giv
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,11 @@ from trajstore._columns.schema import Schema
 from trajstore._columns.video import Frame
 from trajstore._convert.export import new_path
 from trajstore._convert.lerobot import depth, language, video_export
-from trajstore._convert.lerobot.exporter import Description
+from trajstore._convert.lerobot.exporter import Description, write_json
 from trajstore._display import format_names, progress_bar
 from trajstore._format import versions
 from trajstore._format.state import State
+from trajstore._read.gaps import Fill, Gaps, Spans, rules_by_column
 from trajstore._read.selection import Selection, read_block
 from trajstore._read.source import Options, Source, allocate
 from trajstore._storage import storage_at
@@ -44,12 +45,17 @@ ID_COLUMN, START_COLUMN = "trajstore/episode", "trajstore/start"
 CLOCK_COLUMN = "trajstore/clock_start"
 """In that list: each episode's `language.clock_starts`."""
 
-_FILE = "meta/trajstore.json"
+MEMBER_COLUMN = "trajstore/member"
+"""In that list, if several views are linked: which of them each episode is of."""
+
+
+def _record_file(member: int | None) -> str:
+    return "meta/trajstore.json" if member is None else f"meta/trajstore-{member}.json"
 
 
 @dataclass(frozen=True)
 class LinkRecord:
-    """The contents of `meta/trajstore.json`."""
+    """The contents of `meta/trajstore.json`, or of that file for one of several views."""
 
     url: str
     storage_options: dict[str, Any]
@@ -65,10 +71,11 @@ class LinkRecord:
     cache_bytes: int
     disk_cache: str | None
     disk_cache_bytes: int
+    fills: dict[str, list[str]] = field(default_factory=dict)
+    """The rules for each feature that has gaps."""
 
     @classmethod
-    def read(cls, root: Path) -> "LinkRecord":
-        file = root / _FILE
+    def read(cls, file: Path) -> "LinkRecord":
         try:
             return cls(**json.loads(file.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError) as error:
@@ -77,30 +84,48 @@ class LinkRecord:
             ) from None
 
 
-def write_link(selection: Selection, dest: PathLike, fps: float | None) -> None:
-    description = Description(selection, fps)
-    selection, episodes = description.selection, selection.episodes
-    names = {feature: name for name, feature in description.keys.items()}
-    _check_readable_without_trust(selection, list(names.values()))
-    clock_starts = language.clock_starts(selection, float(description.rate))
-    addresses = [
-        dict(zip((ID_COLUMN, START_COLUMN, CLOCK_COLUMN), row, strict=True))
-        for row in zip(episodes.id.tolist(), episodes.start.tolist(), clock_starts, strict=True)
-    ]
-    with new_path(dest) as root:
-        with progress_bar(dest, selection.num_steps, "steps") as bar:
-            description.scan(bar, by_episode=False)
-        # The list of episodes has their tasks, so correcting those in the store breaks no link.
-        if description.tasks.column and any(
-            len(tasks) > 1 for tasks in description.tasks.of_episodes
-        ):
-            names["task"] = description.tasks.column
-        videos = {
+class LinkedView:
+    """A selection that is about to be linked, alone or with others."""
+
+    def __init__(self, selection: Selection, fps: float | None, fill: Fill) -> None:
+        self.description = description = Description(selection, fps, fill)
+        selection, episodes = description.selection, selection.episodes
+        _check_readable_without_trust(selection, list(description.keys))
+        clock_starts = language.clock_starts(selection, float(description.rate))
+        self.addresses = [
+            dict(zip((ID_COLUMN, START_COLUMN, CLOCK_COLUMN), row, strict=True))
+            for row in zip(episodes.id.tolist(), episodes.start.tolist(), clock_starts, strict=True)
+        ]
+        self.videos = {
             name: info for name in description.keys if (info := _video_info(description, name))
         }
-        description.write_meta(root, videos, addresses, {"storage_format": STORAGE_FORMAT})
-        (root / _FILE).write_text(json.dumps(asdict(_record(selection, names)), indent=4))
-    description.notices.log()
+
+    def scan(self, dest: PathLike, with_curves: bool = False) -> None:
+        """Read the steps once, for their tasks and statistics."""
+        description = self.description
+        with progress_bar(dest, description.selection.num_steps, "steps") as bar:
+            description.statistics.scan(description.tasks, bar, False, with_curves)
+
+    def write_record(self, root: Path, member: int | None = None) -> None:
+        """Write the `LinkRecord`, after a `scan`."""
+        description, tasks = self.description, self.description.tasks
+        names = {feature: name for name, feature in description.keys.items()}
+        # The list of episodes has their tasks, so correcting those in the store breaks no link.
+        if tasks.column and any(len(own) > 1 for own in tasks.of_episodes):
+            names["task"] = tasks.column
+        file = root / _record_file(member)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_json(file, asdict(_record(description.selection, names)))
+
+
+def write_link(selection: Selection, dest: PathLike, fps: float | None, fill: Fill) -> None:
+    view = LinkedView(selection, fps, fill)
+    with new_path(dest) as root:
+        view.scan(dest)
+        view.write_record(root)
+        more_info = {"storage_format": STORAGE_FORMAT}
+        view.description.write_meta(root, view.videos, view.addresses, more_info)
+    view.description.notices.log()
 
 
 def _check_readable_without_trust(selection: Selection, names: list[str]) -> None:
@@ -145,6 +170,11 @@ def _record(selection: Selection, names: dict[str, str]) -> LinkRecord:
         cache_bytes=options.cache_bytes,
         disk_cache=options.disk_cache,
         disk_cache_bytes=options.disk_cache_bytes,
+        fills={
+            feature: gaps.rules
+            for feature, name in names.items()
+            if (gaps := selection.filled.get(name)) and gaps.num_steps
+        },
     )
 
 
@@ -153,22 +183,25 @@ class LinkedSteps:
 
     Args:
         root: The link's folder.
-        ids, starts, lengths: Of each linked episode.
+        member: Which of its views to read, or None if it has only one.
+        ids, starts, lengths: Of each linked episode. The ids rise.
         storage_options: Credentials, and any other options that the link does not hold.
     """
 
     def __init__(
         self,
         root: Path,
+        member: int | None,
         ids: Ints,
         starts: Ints,
         lengths: Ints,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._root, self._ids, self._starts, self._lengths = root, ids, starts, lengths
-        self._record = record = LinkRecord.read(root)
+        self._file = _record_file(member)
+        self._record = record = LinkRecord.read(root / self._file)
         self._source = self._open_store(storage_options or {})
-        self._state = state = self._linked_version()
+        state = self._linked_version()
         if state is not self._source.log.state:
             options = replace(self._source.options, is_frozen=True)
             self._source = Source(self._source.storage, options, state)
@@ -177,7 +210,14 @@ class LinkedSteps:
         name_of_key = {state.key_of(name): name for name in state.schema}
         self._names = {feature: name_of_key[key] for feature, key in record.column_keys.items()}
         sizes = {self._names[feature]: size for feature, size in record.sizes.items()}
-        schema = Selection(self._source, state, sizes=sizes).schema
+        fills = {self._names[feature]: rules for feature, rules in record.fills.items()}
+        spans = Spans(ids, starts, starts + lengths)
+        filled = {
+            name: Gaps.find(self._source, state, name, spans, rules)
+            for name, rules in rules_by_column(fills, state.schema).items()
+        }
+        self._selection = Selection(self._source, state, sizes=sizes, filled=filled)
+        schema = self._selection.schema
         self.columns: Schema = {feature: schema[name] for feature, name in self._names.items()}
         """The column behind each feature, as it is read."""
         self.resized = set(record.sizes)
@@ -195,7 +235,7 @@ class LinkedSteps:
         outs = allocate(schema, steps.shape)
         ids, steps = self._ids[episodes], steps + self._starts[episodes, None]
         try:
-            self._source.gather(self._state, ids, [steps], [outs], cache=True, threads=threads)
+            self._selection.gather(ids, steps, outs, cache=True, threads=threads)
         except MissingEpisodeError:
             raise self._edited_error() from None
         return {feature: outs[self._names[feature]] for feature in wanted}
@@ -221,7 +261,7 @@ class LinkedSteps:
         except StoreNotFoundError as error:
             raise StoreNotFoundError(
                 f"{self._root} is a link to a store, but {error}. If the store has moved, change "
-                f"`url` in {_FILE}"
+                f"`url` in {self._file}"
             ) from None
         if source.log.state.store != record.store:
             raise StoreNotFoundError(

@@ -1,4 +1,8 @@
-"""Arrays with a row for each episode or a column for each environment. Each of those is a lane."""
+"""Finds the time axis of `[episodes, steps, ...]` or `[steps, environments, ...]` arrays.
+
+One index along the other axis is a *lane*. Time is the axis along which next observations follow,
+a counter rises, an id or mask holds, or observations have one row more; or that each flag ends.
+"""
 
 import re
 from collections.abc import Iterator
@@ -225,7 +229,9 @@ def lane(bundle: Bundle, axis: int, number: int) -> Bundle:
         elif has_lanes and not steps and (not rows.is_scalar or axis == count == 1):
             shape = (rows.shape[1 - axis], *rows.shape[2:])
             between = partial(_of_lane, rows, axis, number)
-            run.columns[name] = replace(rows, shape=shape, between=between, inner=None, _whole=None)
+            run.columns[name] = replace(
+                rows, shape=shape, between=between, inner=None, gaps=lambda: None, _whole=None
+            )
         elif len(rows) == count and not rows.is_pickle:
             values = rows.read(number, number + 1)
             run.attrs[name] = (values.load(name) if type(values) is StoredValues else values)[0]

@@ -1,9 +1,12 @@
-"""Named columns, of which nothing is read until it is asked for."""
+"""`Bundle` holds the columns and attributes of one file or group. Its columns are read on demand.
+
+Every kind of file opens as a bundle, so the rest of this package knows no file format.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,8 +21,19 @@ KEPT_BYTES = 256 << 20
 MAX_ATTRIBUTE_SIZE = 1024
 
 
+class PresentCells(NamedTuple):
+    """A table's column that has missing cells, as an optional column takes it."""
+
+    positions: Ints
+    """For each row, its position in `present`, or -1 if its cell is missing."""
+    present: "LazyRows | None"
+    """The other cells, with the type that they have by themselves. None if there are none."""
+
+
 @dataclass(eq=False)
 class LazyRows:
+    """A column of a source. `between(start, stop)` reads some of its rows."""
+
     label: str
     """What errors call it."""
     shape: tuple[int, ...]
@@ -35,6 +49,8 @@ class LazyRows:
     """For a camera, whose rows only name its frames: gives `take` the frames for some rows."""
     check: Callable[[Any], object] | None = None
     """For a camera: raises if the files for some rows are missing or do not fit."""
+    gaps: Callable[[], PresentCells | None] = lambda: None
+    """Finds the missing cells of a table's column, which `read` gives as NaN, null or no text."""
 
     @classmethod
     def of(cls, label: str, values: Any) -> Self:

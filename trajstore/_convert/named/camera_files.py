@@ -1,4 +1,12 @@
-"""Finds the pictures and videos that lie beside a source's tables or arrays, as its cameras."""
+"""Finds the pictures and videos that lie beside a source's tables or arrays, as its cameras.
+
+A column may name JPEG or PNG files. A relative path begins at the table's folder or one above it.
+Of an absolute path, the longest tail that exists there is taken. If the dataset has no pictures at
+all, the names stay text.
+
+A video belongs to a folder's only table, or to the episode whose name or number is in its path, as
+`videos/front/ep_3.mp4` does to `ep_3.npz`. It must have one frame for each row.
+"""
 
 import os
 import re

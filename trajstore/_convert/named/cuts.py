@@ -1,4 +1,13 @@
-"""Cuts a run of steps into episodes: as the user says, or else as its columns state."""
+"""Finds the episode boundaries within one run, which is a file, a group or one environment's rows.
+
+`ends=` and `episode_by=` decide if they are given. Otherwise the run's columns do, in this order:
+lengths or split points, episode ids, start flags, a counter or clock that restarts, and end flags.
+A next observation that differs from the following row is a reset, and cuts too. If these disagree,
+or nothing shows that the run is one episode, `Cutter` raises `Unclear`.
+
+An end flag that stays set until a stated end marks a success, and cuts nothing. Neither does a flag
+inside a labelled episode or a group such as `traj_3`, if a counter or the observations confirm it.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,7 +21,7 @@ from trajstore._convert.named.evidence import Steps, is_label
 from trajstore._convert.named.hints import Hints
 from trajstore._convert.named.readings import Reading, ends_at
 from trajstore._convert.reader import Choices
-from trajstore._display import format_names, keyword
+from trajstore._display import format_count, format_names, keyword
 from trajstore.errors import ArgumentError
 
 _PROBED_ROWS = 10
@@ -20,23 +29,25 @@ _PROBED_ROWS = 10
 
 @dataclass
 class Cuts:
+    """The episodes of one run. `stops` and `complete` have a value for each."""
+
     stops: Ints
     complete: Bools
     order: Ints | None
-    """The rows, if they are not to be taken as they lie. `stops` count through these."""
+    """The row numbers in the order of the steps, if that differs. `stops` index this array."""
     reason: str
     """The evidence for the ends. It follows the words "they end"."""
     columns: list[str]
-    """Those that state the ends."""
+    """The columns that state the ends."""
     is_by_flags: bool
-    """Whether they are end flags."""
+    """Whether `columns` has an end flag."""
     labels: str | None
     """The column that names each step's episode."""
     redundant: list[str] = field(default_factory=list)
     """The columns that say nothing more than the cuts do."""
     decisions: list[str] = field(default_factory=list)
     final_rows: Ints | None = None
-    """If resets have rows of their own: that after each episode, or -1."""
+    """If resets have rows of their own: the row with each episode's final observation, or -1."""
 
     @property
     def lengths(self) -> Ints:
@@ -75,7 +86,7 @@ class Cutter:
         self._redundant: list[str] = []
         self._decisions: list[str] = []
         ends, asked = choices.ends, choices.episode_by
-        if ends:  # Two words say which rows are no steps, and leave the ends to the evidence.
+        if ends:  # "zeros" and "autoreset" only drop rows, and leave the ends to the evidence.
             ends = tuple(x for x in ends if x not in (readings.ZEROS, readings.AUTORESET)) or None
         self._ends = ends
         self._labels = steps.label("episode") if ends is None else None
@@ -140,12 +151,12 @@ class Cutter:
         elif self._ends != ():
             series = self._by_agent(self._by_environment(series))
             if not series.any() and (envs := ordering.period(steps.obs_and_next, counter) or 1) > 1:
-                witness = (
+                evidence = (
                     "the next observations show"
                     if steps.obs_and_next
                     else f"{steps.counter!r} shows"
                 )
-                self._decisions.append(f"{envs} environments alternate, as {witness}.")
+                self._decisions.append(f"{envs} environments alternate, as {evidence}.")
                 series = rows % envs
         order = series.argsort(kind="stable")
         if self._labels and counter is not None:
@@ -246,7 +257,7 @@ class Cutter:
         return _Ends(is_end[self._order], f"where {name!r} says", [name])
 
     def _statements(self) -> list[_Ends]:
-        """What can only mean episodes, the most telling first."""
+        """The ends that lengths, ids, start flags and counters state, the most reliable first."""
         steps, found = self._steps, []
         for role in ("lengths", "splits", "first"):
             found += [self._listed(x, role) for x in spellings.all_named(role, steps.run.columns)]
@@ -285,8 +296,8 @@ class Cutter:
         is_confirmed = self._next_differs is not None and bool(self._next_differs[is_inner].all())
         if not statements and (is_confirmed or not self._is_named):
             return self._ends_from_flags(is_confirmed)
-        if witness := self._witness_of(is_stated, columns):
-            self._decisions.append(f"Flags within an episode cut nothing, since {witness}.")
+        if evidence := self._confirmation_of(is_stated, columns):
+            self._decisions.append(f"Flags within an episode cut nothing, since {evidence}.")
             return _Ends(is_stated, reason, columns)
         raise self._conflict(reason or "with it, as its name says", flags)
 
@@ -299,7 +310,7 @@ class Cutter:
         unclear.readings += renamed
         return unclear
 
-    def _witness_of(self, is_stated: Bools, columns: list[str]) -> str | None:
+    def _confirmation_of(self, is_stated: Bools, columns: list[str]) -> str | None:
         """Further evidence for just the stated ends, which outweighs flags within the episodes."""
         if self._is_alone and not self._is_named and not is_stated[:-1].any():
             return None
@@ -323,7 +334,7 @@ class Cutter:
         return _Ends(self._is_flagged, reason, used, self._is_flagged)
 
     def _ended(self, is_end: Bools) -> Bools:
-        """Only flags that are set at a time limit too can tell that an episode was cut off."""
+        """Whether an episode that stops at each row is complete. Only flags of every end tell."""
         steps = self._steps
         cover_all = (steps.flags("terminated") and steps.flags("truncated")) or steps.flags("done")
         are_used = cover_all and self._is_flagged[is_end].mean() >= 0.5
@@ -411,7 +422,7 @@ class Cutter:
         steps, guesses = self._steps, self._hints
         if self._is_alone and (counts := guesses.described_counts - {episodes}):
             raise guesses.unclear(
-                f"describes {min(counts):,} episodes, but its steps show {episodes:,}"
+                f"describes {format_count(min(counts), 'episode')}, but its steps show {episodes:,}"
             )
         is_stated = self._labels or self._redundant or steps.counter or self._is_named
         if (

@@ -1,4 +1,11 @@
-"""Divides a whole source into episodes. It reads only small columns, and each run once."""
+"""Builds the list of a source's episodes from all its files, before any is imported.
+
+`Division` has cuts.py cut each run. It then decides what must be the same for the whole source:
+which rows are padding or resets, whether actions lie a row late, and what the end flags mean.
+An episode goes on in a later run if its id, step counter or next observation does.
+
+It reads only small columns, and each run once.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,7 +23,7 @@ from trajstore._convert.named.evidence import Steps
 from trajstore._convert.named.readings import Reading, Unclear, ends_at
 from trajstore._convert.named.runs import Run, Runs
 from trajstore._convert.reader import OpenFiles, read_errors
-from trajstore._display import keyword
+from trajstore._display import format_count, keyword
 from trajstore.errors import ArgumentError, CorruptionError, MissingFileError
 
 _PROBED_ENDS = 16
@@ -55,7 +62,7 @@ class _RunSummary(CutRun):
 class Division:
     """The episodes of a source. Each is a chain of pieces, and most often just one piece.
 
-    `is_file_an_episode` is the user's word that nothing in a file cuts it.
+    With `is_file_an_episode`, the user has said that each file is exactly one episode.
     """
 
     def __init__(self, runs: Runs, is_file_an_episode: bool) -> None:
@@ -77,7 +84,7 @@ class Division:
         self.first_pieces = np.cumsum([0, *(len(x.cuts.stops) for x in found)])
         """The number of each run's first piece."""
         self.following = np.full(self.first_pieces[-1], -1)
-        """For each piece, that in which its episode goes on, or -1."""
+        """For each piece, the next piece of its episode, or -1."""
         self._link(found)
         self.heads = np.setdiff1d(np.arange(self.first_pieces[-1]), self.following)
         """The first piece of each episode."""
@@ -99,7 +106,7 @@ class Division:
         return list(self._decisions)
 
     def pieces_of(self, episode: int) -> list[tuple[CutRun, int]]:
-        """Each as a run, and a position among its cuts."""
+        """An episode's pieces, each as a run and a position among that run's cuts."""
         pieces, piece = [], int(self.heads[episode])
         while piece >= 0:
             at = int(self.first_pieces.searchsorted(piece, "right")) - 1
@@ -183,7 +190,7 @@ class Division:
         return _RunSummary(
             run,
             cuts,
-            shares.forms_of(steps, cuts),
+            shares.forms_of(steps, cuts, self._choices),
             steps.is_flagged[last_rows],
             steps.end_flags,
             zeros if is_padded else (0, 0),
@@ -210,7 +217,7 @@ class Division:
             raise Unclear(f"{self._runs.location} has rows of only zeros", [_PADDING, kept])
 
     def _remove_resets(self, found: list[_RunSummary]) -> dict[str, Bools]:
-        """All runs were logged alike. Returns their `blank_edges`, if those still hold."""
+        """Drops autoreset rows from all runs or none. If none, returns their `blank_edges`."""
         resets = [x.resets for x in found if len(x.resets.positions)]
         are_possible = bool(resets) and all(x.are_possible for x in resets)
         is_shown = are_possible and sum(len(x.positions) for x in resets if x.are_shown) > 1
@@ -294,7 +301,7 @@ class Division:
         note = "so its last observation is the final one"
         self._decisions[f"The {edge} row of each episode has no action, {note}."] = None
         if lone := int((~has_steps).sum()):
-            self.left_out[f"{lone:,} episodes"] = "they have an observation, but no step"
+            self.left_out[format_count(lone, "episode")] = "they have an observation, but no step"
         self.heads, self.lengths = self.heads[has_steps], self.lengths[has_steps] - 1
         return shifts
 
@@ -326,7 +333,7 @@ class Division:
         return runs[0].name
 
     def _settle_ends(self, found: list[_RunSummary]) -> str:
-        """The words for the ends. Where flags cut some runs, an unflagged run is unfinished."""
+        """Returns the plan's `ends`. If flags cut some runs, marks unflagged ones incomplete."""
         used = {x.cuts.reason: set(x.cuts.columns) for x in found if x.cuts.reason}
         reasons = [why for why in used if not any(used[why] < x for x in used.values())][:3]
         if not self._are_ends_given and any(x.cuts.is_by_flags for x in found):

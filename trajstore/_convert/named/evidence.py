@@ -1,4 +1,7 @@
-"""What a run of steps states: its flags, labels and counters, and which rows are exactly equal."""
+"""Reads the columns of one run that show where episodes end: flags, ids, counters and lengths.
+
+It reports only exact facts. cuts.py decides from them, and hints.py holds the heuristics.
+"""
 
 import math
 from collections import Counter
@@ -30,7 +33,7 @@ def step_column(bundle: Bundle) -> LazyRows:
 def is_label(rows: LazyRows) -> bool:
     """Whether each row is one number or text."""
     if rows.is_scalar or rows.is_pickle or len(rows.shape) > 1 or not len(rows):
-        return rows.is_scalar
+        return rows.is_scalar and not rows.is_ragged
     first = rows.read(0, 1)
     return isinstance(first, list) and isinstance(first[0], str)
 
@@ -60,7 +63,7 @@ def _with_nan(rows: LazyRows, start: int, stop: int) -> Array:
 
 
 class Steps:
-    """A run with a row for each step. `source` is what errors call it."""
+    """A run's columns that have one row for each step. `source` names the run in errors."""
 
     def __init__(self, run: Bundle, source: object) -> None:
         self.run, self.source = run, source
@@ -111,7 +114,7 @@ class Steps:
         )
 
     def values(self, name: str) -> Array:
-        """Those of a column that has one number or text a row."""
+        """The values of a column that has one number or text in each row."""
         cells = self.columns.get(name, self.run.columns[name]).whole()
         return np.ravel(cells.load(name) if isinstance(cells, StoredValues) else cells)
 

@@ -1,4 +1,7 @@
-"""Opens a file or a folder as a bundle: NumPy's and torch's here, and others in their modules."""
+"""Finds a source's data files, and opens a file or a folder as a `Bundle` of columns.
+
+NumPy's and torch's files are read here. tables.py and hdf5_files.py read the others.
+"""
 
 import gzip
 import re

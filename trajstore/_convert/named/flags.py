@@ -1,4 +1,9 @@
-"""What a source's end flags mean, where their names alone do not tell."""
+"""Turns end flags into bools, and decides whether `terminals` means `terminated` or `done`.
+
+`terminal` or `terminals` is stored as `done` if it is also set at every time limit, if `masks` or
+`discounts` marks other rows as terminal, or if it ends every episode at the same step (OGBench).
+D4RL's `terminals` and `timeouts` are kept as they are, even where both are set.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

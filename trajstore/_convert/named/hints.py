@@ -1,6 +1,7 @@
-"""Guesses. They raise a question or suggest an answer to one, and cut nothing by themselves.
+"""Heuristics about episode ends, such as a jump in the observations or a column named like an id.
 
-Only `ends_by` cuts, by a column that the user names in `ends` or that is known as a start flag.
+A heuristic never cuts. It only makes the import refuse, or suggests keywords for the refusal.
+`ends_by` is exact: it cuts by a start flag, or by a column that the user names in `ends`.
 """
 
 import re

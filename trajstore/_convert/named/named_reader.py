@@ -1,4 +1,4 @@
-"""Episodes from named arrays or table columns: in one file, or in many files or folders."""
+"""The `Reader` for plain arrays and tables. It loads the episodes that division.py found."""
 
 import io
 from contextlib import closing
@@ -9,16 +9,18 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from trajstore._arrays import run_starts
+from trajstore._arrays import Ints, run_starts
 from trajstore._checksums import crc32c
-from trajstore._columns.schema import ancestors
+from trajstore._columns.schema import Column, ancestors
 from trajstore._columns.values import StoredValues
 from trajstore._convert import convention, flat
 from trajstore._convert.named import file_kinds, readings, shares, spare_rows, spellings
+from trajstore._convert.named.bundle import LazyRows
 from trajstore._convert.named.division import CutRun, Division
 from trajstore._convert.named.evidence import step_column
 from trajstore._convert.named.runs import Runs
 from trajstore._convert.named.shares import Share
+from trajstore._convert.named.tables import bytes_per_row
 from trajstore._convert.reader import (
     HDF5_SUFFIXES,
     Choices,
@@ -31,6 +33,8 @@ from trajstore._convert.reader import (
 from trajstore._convert.video_files import Clip
 from trajstore._storage.location import Location
 from trajstore.errors import UnsupportedError
+
+_Pieces = list[tuple[CutRun, int]]
 
 
 class Named(Reader):
@@ -107,6 +111,7 @@ class Named(Reader):
         attrs = self._origin(piece.run.location) | bundle.attrs
         has_reset_row = cuts.final_rows is not None and cuts.final_rows[position] >= 0
         uncopied = _observations_without_copy(list(bundle.columns)) if has_reset_row else []
+        optional, _ = shares.optional_among(bundle.columns, self.choices)
         leaves = {}
         for name, rows in bundle.columns.items():
             if name in cuts.redundant or self._is_left_out(name):
@@ -121,11 +126,19 @@ class Named(Reader):
                 has_final = (
                     name in uncopied or shares.share_of(name, rows, count, cuts) is Share.WITH_FINAL
                 )
-                load = partial(self._load, pieces, name, has_final, files)
-                check = partial(self._check, pieces, name, files) if rows.check else None
+                column = pieces, name, name in optional, files
+                load = partial(self._load, *column, has_final)
+                check = partial(self._check, *column) if rows.check else None
                 leaves[name] = Leaf(load, has_final, check=check)
         if self._pairs_next:
             leaves = convention.pair_with_next(leaves, spellings.next_paths(leaves))
+        for name in optional & leaves.keys():
+            leaf = leaves[name]
+            if not self._has_values(pieces, name, files):
+                del leaves[name]
+            elif leaf.next_name and self._has_values(pieces, leaf.next_name, files):
+                load = partial(self._load, pieces, leaf.next_name, True, files, False)
+                leaves[name] = replace(leaf, load_next=load, load_apart=leaf.load_next)
 
         spelled = shares.store_names(list(bundle.columns))
         if self._division.done_flag:
@@ -142,17 +155,23 @@ class Named(Reader):
     def _is_left_out(self, name: str) -> bool:
         return not self._unread.isdisjoint([name, *ancestors(name)])
 
-    def _check(self, pieces: list[tuple[CutRun, int]], name: str, files: OpenFiles) -> None:
+    def _has_values(self, pieces: _Pieces, name: str, files: OpenFiles) -> bool:
+        """Whether a column has a cell that is not missing, in any run of an episode."""
+        found = (self._runs.bundle(x.run, files).columns[name].gaps() for x, _ in pieces)
+        return any(gaps is None or gaps.present for gaps in found)
+
+    def _check(self, pieces: _Pieces, name: str, is_optional: bool, files: OpenFiles) -> None:
         """Raise if the files of a camera are missing, or do not fit an episode's rows."""
         for piece, position in pieces:
-            rows = self._runs.bundle(piece.run, files).columns[name]
-            if rows.check:
-                rows.check(rows.cells(piece.cuts.rows_of(position)))
+            column = self._runs.bundle(piece.run, files).columns[name]
+            present, rows = _present(column, piece.cuts.rows_of(position), is_optional)
+            if column.check and present and (rows >= 0).any():
+                column.check(present.cells(rows[rows >= 0]))
 
     def _load(
-        self, pieces: list[tuple[CutRun, int]], name: str, has_final: bool, files: OpenFiles
+        self, pieces: _Pieces, name: str, is_optional: bool, files: OpenFiles, has_final: bool
     ) -> Any:
-        parts = []
+        parts, presence, is_ragged = [], [], False
         for piece, position in pieces:
             cuts, rows = piece.cuts, piece.cuts.rows_of(position)
             if has_final and cuts.final_rows is not None:
@@ -160,14 +179,34 @@ class Named(Reader):
             elif has_final:  # Each earlier episode of the run has a row more too.
                 is_last = piece is pieces[-1][0]
                 rows = np.arange(rows[0], rows[-1] + 1 + is_last) + position
-            parts.append(self._runs.bundle(piece.run, files).columns[name].take(rows))
-        return _joined(parts, self._division.columns.dtypes.get(name))
+            column = self._runs.bundle(piece.run, files).columns[name]
+            present, rows = _present(column, rows, is_optional)
+            presence.append(np.ones(len(rows), bool) if present is column else rows >= 0)
+            if present is not None:
+                typed, is_ragged = present, is_optional and present.is_ragged
+                parts += [present.take(rows[presence[-1]])] if presence[-1].any() else []
+        # If all the cells are missing, one of another episode shows the column's type.
+        parts = parts or [typed.take(np.zeros(1, int))]
+        values = _joined(parts, self._division.columns.dtypes.get(name))
+        if is_ragged and isinstance(values, np.ndarray) and values.ndim == 2:
+            values = convention.as_column(name, Column("list", values.dtype.name), list(values))
+        is_present = np.concatenate(presence)
+        return values if is_present.all() else convention.with_gaps(name, values, is_present)
 
     def _origin(self, location: Location) -> dict[str, Any]:
         """The attribute that names an episode's file or folder, where that tells something."""
         if len(self._runs.locations) == 1:
             return {}
         return {"folder" if location.is_folder() else "file": location.name}
+
+
+def _present(column: LazyRows, rows: Ints, is_optional: bool) -> tuple[LazyRows | None, Ints]:
+    """A column's present cells, and the position there of each of `rows`, or -1 if it is absent."""
+    if not is_optional or (gaps := column.gaps()) is None:
+        return column, rows
+    if gaps.present is not None:
+        gaps.present.fetch = column.fetch
+    return gaps.present, gaps.positions[rows]
 
 
 def _files_at(location: Location) -> list[Location]:
@@ -216,7 +255,7 @@ class InMemory(Named):
     def __init__(self, table: Any, choices: Choices) -> None:
         # Its checksum is in its name, so that an import goes on only with the same table.
         checksum = 0
-        for batch in table.to_batches(4 * flat.rows_in_block(table.nbytes / max(len(table), 1))):
+        for batch in table.to_batches(4 * flat.rows_in_block(bytes_per_row(table))):
             with pa.ipc.new_stream(sink := io.BytesIO(), table.schema) as stream:
                 stream.write_batch(batch)
             checksum = crc32c(sink.getvalue(), checksum)

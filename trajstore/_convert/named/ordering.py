@@ -1,4 +1,4 @@
-"""Which row follows which: it pulls apart the rows of environments that ran side by side."""
+"""Separates the interleaved rows of parallel environments, by next observations or counters."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,9 @@
-"""The refusal of a source that can be read in several ways. Each is tried before it is named."""
+"""Writes the error for a source whose episode boundaries are ambiguous.
+
+A `Reading` is one interpretation of the source, with the keywords of `import_dataset` that select
+it. Code that cannot decide raises `Unclear` with some readings. `refusal` tries each on the source,
+and lists those that work, with the episode lengths that they give.
+"""
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator
@@ -7,7 +12,7 @@ from typing import Any, NamedTuple
 
 from trajstore._arrays import Ints
 from trajstore._convert.reader import Choices
-from trajstore._display import python_or_shell
+from trajstore._display import format_count, python_or_shell
 from trajstore.errors import ArgumentError, Error
 
 AXES = {"axis0": 0, "axis1": 1}
@@ -30,11 +35,11 @@ class Reading(NamedTuple):
     options: dict[str, Any]
     """Keywords of `import_dataset`."""
     meaning: str
-    """It follows the word "if"."""
+    """When the reading is right, in words that complete "Pass ... if"."""
 
 
 class Unclear(ArgumentError):
-    """Evidence lacks or conflicts. `readings` are those worth trying, the likeliest first."""
+    """The evidence is missing or conflicts. `readings` are worth trying, the likeliest first."""
 
     def __init__(self, cause: str, readings: Iterable[Reading]) -> None:
         super().__init__(cause)
@@ -100,4 +105,4 @@ def _keywords(reading: Reading) -> str:
 def _episodes(lengths: Ints) -> str:
     shown = ", ".join(map(str, lengths[:_SHOWN_LENGTHS]))
     more = ", ..." if len(lengths) > _SHOWN_LENGTHS else ""
-    return f"{len(lengths):,} episode{'s' * (len(lengths) != 1)} of {shown}{more} steps"
+    return f"{format_count(len(lengths), 'episode')} of {shown}{more} steps"

@@ -1,13 +1,19 @@
-"""Finds the runs of steps in a source: its files, their groups, or the lanes along an axis."""
+"""Splits a source into runs, and opens each with the user's renames applied.
+
+A run is consecutive rows that hold one or more episodes. It is a file, an episode's folder, a group
+such as `traj_3/`, or one index along an episode or environment axis. Tables that are named as
+shards, such as `part-0`, are one run together.
+"""
 
 import re
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from trajstore._columns.schema import is_under
 from trajstore._convert import convention, hdf5
 from trajstore._convert.named import axes, file_kinds, flags, readings, spellings, tables
-from trajstore._convert.named.bundle import Bundle, LazyRows
+from trajstore._convert.named.bundle import Bundle, LazyRows, PresentCells
 from trajstore._convert.named.evidence import step_column
 from trajstore._convert.named.readings import Reading, Unclear
 from trajstore._convert.reader import Choices, OpenFiles, read_errors
@@ -22,14 +28,14 @@ _KINDS = (hdf5.SUFFIXES, (".npz",), _NOT_JSON, tables.JSON_SUFFIXES + tables.PLA
 
 
 class Run(NamedTuple):
-    """Where a series of steps lies."""
+    """The address of a run: a file, and perhaps a group or a lane in it."""
 
     location: Location
     group: str | None = None
     lane: tuple[int, int] | None = None
     """An axis, and a position along it."""
     window: tuple[int, int] | None = None
-    """The rows that are no padding."""
+    """The start and stop of the rows that are not padding."""
 
     @property
     def axis(self) -> int | None:
@@ -101,14 +107,16 @@ class Runs:
         return taken
 
     def runs_in(self, location: Location, files: OpenFiles, is_one_run: bool) -> list[Run]:
-        held = self._held(location, files)
-        self.left_out |= held.left_out
-        self.decisions |= dict.fromkeys(held.decisions)
-        if held.groups and not (held.columns and (is_one_run or self._are_agents(held, location))):
-            return [Run(location, group) for group in held.groups]
-        if not held.columns or is_one_run:
+        bundle = self._file_bundle(location, files)
+        self.left_out |= bundle.left_out
+        self.decisions |= dict.fromkeys(bundle.decisions)
+        if bundle.groups and not (
+            bundle.columns and (is_one_run or self._are_agents(bundle, location))
+        ):
+            return [Run(location, group) for group in bundle.groups]
+        if not bundle.columns or is_one_run:
             return [Run(location)]
-        whole = _renamed(held, self.choices, None)
+        whole = _renamed(bundle, self.choices, None)
         if self._axis is None or not axes.has_two_axes(whole):
             self._axis, why = axes.lane_axis(whole, self.choices, location, len(self.locations))
             if self._axis is None:
@@ -118,15 +126,15 @@ class Runs:
         count = axes.main_column(whole).shape[self._axis]
         return [Run(location, lane=(self._axis, position)) for position in range(count)]
 
-    def _are_agents(self, held: Bundle, location: Location) -> bool:
-        """For a few numbered arrays. Only episodes differ in length, and agents share columns."""
+    def _are_agents(self, bundle: Bundle, location: Location) -> bool:
+        """Whether numbered arrays are agents. Episodes may differ in length, and agents may not."""
         choices = self.choices
-        members = [group() for group in held.groups.values()]
+        members = [group() for group in bundle.groups.values()]
         lengths = {len(step_column(member)) for member in members if member.columns}
-        is_counted = bool(spellings.all_named("count", held.attrs))
+        is_counted = bool(spellings.all_named("count", bundle.attrs))
         if choices.episode_by == readings.GROUPS or len(lengths) > 1 or is_counted:
             return False
-        in_all = sum(len(x) in lengths for x in held.columns.values())
+        in_all = sum(len(x) in lengths for x in bundle.columns.values())
         in_members = sum(len(x) in lengths for member in members for x in member.columns.values())
         if in_all > in_members or choices.ends is not None or choices.episode_by is not None:
             return True
@@ -141,15 +149,15 @@ class Runs:
     def bundle(self, run: Run, files: OpenFiles) -> Bundle:
         """A run's columns, under the names that the user gives them."""
         with read_errors(run.location):
-            return files.get("run", run, partial(self._made, run, files))
+            return files.get("run", run, partial(self._open_run, run, files))
 
     def has_lists(self, run: Run, files: OpenFiles) -> bool:
         """Whether a lane is a list of its own length, and so has no padding."""
-        held = self._held(run.location, files)
-        return bool(axes.list_of_steps(held)) or step_column(held).is_ragged
+        bundle = self._file_bundle(run.location, files)
+        return bool(axes.list_of_steps(bundle)) or step_column(bundle).is_ragged
 
-    def _made(self, run: Run, files: OpenFiles) -> Bundle:
-        bundle = self._held(run.location, files)
+    def _open_run(self, run: Run, files: OpenFiles) -> Bundle:
+        bundle = self._file_bundle(run.location, files)
         if run.group is not None:
             bundle = bundle.groups[run.group]()
             self.decisions |= dict.fromkeys(bundle.decisions)
@@ -169,14 +177,14 @@ class Runs:
         if self._table is None and not self._are_tables:
             bundle.columns = dict(sorted(bundle.columns.items(), key=lambda x: _rank(x[0])))
         if run.window:
-            bundle.columns = _within(bundle, *run.window)
+            bundle.columns = _without_padding(bundle, *run.window)
         return bundle
 
-    def _held(self, location: Location, files: OpenFiles) -> Bundle:
+    def _file_bundle(self, location: Location, files: OpenFiles) -> Bundle:
         with read_errors(location):
-            return files.get("bundle", location, partial(self._opened, location))
+            return files.get("bundle", location, partial(self._open_file, location))
 
-    def _opened(self, location: Location) -> Bundle:
+    def _open_file(self, location: Location) -> Bundle:
         if self.cameras is None:
             return tables.of_table(str(location), self._table)
         if self.shards:
@@ -188,26 +196,41 @@ class Runs:
 
 
 def _rank(name: str) -> tuple[list[bool], str]:
-    """HDF5 keeps no order of arrays, so all kinds of file get this one. Tables keep their own."""
+    """The sort key of a column, since HDF5 keeps no order of arrays. Tables keep their own."""
     return [not spellings.first_under(role, [name]) for role in spellings.RENAMED], name
 
 
 def _renamed(bundle: Bundle, choices: Choices, source: object) -> Bundle:
     asked = choices.rename.items()
     paths = {old: "action" if new == readings.LATE_ACTION else new for old, new in asked}
+    for old, new in asked:
+        is_optional = any(is_under(new, path) for path in choices.optional)
+        if is_optional and not any(is_under(name, old) for name in bundle.columns):
+            del paths[old]
     names = convention.apply_renames(bundle.columns, paths, source)
     columns = {names[name]: rows for name, rows in bundle.columns.items()}
     labels = {names.get(name, name): found for name, found in bundle.names.items()}
     return Bundle(columns, bundle.attrs, names=labels)
 
 
-def _within(bundle: Bundle, start: int, stop: int) -> dict[str, LazyRows]:
-    def between(rows: LazyRows, first: int, end: int) -> Any:
-        return rows.read(start + first, start + end)
+def _without_padding(bundle: Bundle, start: int, stop: int) -> dict[str, LazyRows]:
+    """The columns without their padding: only the steps from `start` up to `stop`."""
+    full = len(step_column(bundle))
 
-    columns, full = dict(bundle.columns), len(step_column(bundle))
-    for name, rows in bundle.columns.items():
-        if len(rows) in (full, full + 1):
-            shape = (stop - start + len(rows) - full, *rows.shape[1:])
-            columns[name] = replace(rows, shape=shape, between=partial(between, rows), _whole=None)
-    return columns
+    def trimmed(rows: LazyRows) -> LazyRows:
+        count = stop - start + len(rows) - full
+
+        def gaps() -> PresentCells | None:
+            found = rows.gaps()
+            return found and found._replace(positions=found.positions[start : start + count])
+
+        return replace(
+            rows,
+            shape=(count, *rows.shape[1:]),
+            between=lambda first, end: rows.read(start + first, start + end),
+            gaps=gaps,
+            _whole=None,
+        )
+
+    columns = bundle.columns.items()
+    return {name: trimmed(x) if len(x) in (full, full + 1) else x for name, x in columns}

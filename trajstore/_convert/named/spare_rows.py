@@ -1,4 +1,11 @@
-"""The rows that are no steps: padding, the calls that reset, and rows without an action."""
+"""Finds the rows of a source that are not steps, so that the import can drop them.
+
+- Padding is shown by a mask, a length, rows of NaN, or a value that repeats after an end flag.
+  Rows of zeros are dropped only with `ends="zeros"`.
+- Gymnasium's vector environments spend the row after each end on the reset. See `Resets`.
+- An episode's first or last row may have no action. Actions and rewards then move to the
+  observation where they were taken, and the last observation becomes the final one.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""What people call the columns that have a meaning, the most telling name first."""
+"""The names that datasets give to each role of column, such as `obs` for "observation".
+
+Case does not matter. If a source has several names of one role, the first in the list is preferred.
+"""
 
 import re
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Tables as bundles: Parquet, Arrow, Hugging Face's folders, CSV, JSON Lines and DataFrames."""
+"""Opens a table as a `Bundle`: Parquet, Arrow, Hugging Face, CSV, JSON Lines or a DataFrame."""
 
 import gzip
 import io
@@ -7,17 +7,18 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from trajstore._arrays import Bools, Ints
 from trajstore._columns.schema import MAX_COLUMNS
 from trajstore._convert import arrow_tables, convention, csv_file, flat
 from trajstore._convert.json_fields import Fields
 from trajstore._convert.named import json_rows, spellings
-from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, LazyRows
+from trajstore._convert.named.bundle import KEPT_BYTES, Bundle, LazyRows, PresentCells
 from trajstore._convert.parquet_file import ParquetColumn, ParquetTable
 from trajstore._convert.reader import MAX_BYTES, OpenFiles, check_size, read_errors
 from trajstore._read.step_table import MAX_LABELS
@@ -41,10 +42,12 @@ class _Part(NamedTuple):
 
     length: int
     column: Callable[[str], Callable[[int, int], list[Any]]]
+    written: Any = None
+    """For a text file: its table before the missing cells were filled."""
 
     @classmethod
-    def of(cls, table: Any) -> "_Part":
-        return cls(len(table), lambda label: lambda start, stop: table[label][start:stop].chunks)
+    def of(cls, table: Any, written: Any = None) -> "_Part":
+        return cls(len(table), lambda label: lambda a, b: table[label][a:b].chunks, written)
 
 
 class _ReopenedFile(io.RawIOBase):
@@ -72,23 +75,25 @@ class Parsed:
     """Keeps the tables of text files, so that finding the episodes and reading them parse once."""
 
     def __init__(self) -> None:
-        self._tables: dict[str, Any] = {}
+        self._parts: dict[str, _Part] = {}
         self._bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parsed, ()
 
-    def table(self, file: Location) -> Any:
-        if file.path in self._tables:
-            return self._tables[file.path]
-        table = _text_table(file)
+    def part(self, file: Location) -> _Part:
+        if file.path in self._parts:
+            return self._parts[file.path]
+        filled, written = _text_tables(file)
+        part = _Part.of(filled, written)
         if self._bytes < KEPT_BYTES:
-            self._tables[file.path] = table
-            self._bytes += table.nbytes
-        return table
+            self._parts[file.path] = part
+            self._bytes += sum(x.nbytes for x in written.columns if x.null_count) + filled.nbytes
+        return part
 
 
-def _text_table(file: Location) -> Any:
+def _text_tables(file: Location) -> tuple[Any, Any]:
+    """A text file's table with its missing cells filled, and as it is written."""
     name = file.name.lower()
     if name.endswith(".gz"):
         with file.open() as packed, gzip.open(packed) as unpacked:
@@ -96,15 +101,14 @@ def _text_table(file: Location) -> Any:
     else:
         data = file.read()
     check_size(file, [len(data), _MEMORY_FOR_EACH_BYTE], "u1")
-    read = csv_file.read_table if name.endswith(_CSV_SUFFIXES) else json_rows.read_table
-    table = read(str(file), data)
+    is_csv = name.endswith(_CSV_SUFFIXES)
+    table = (csv_file if is_csv else json_rows).read_table(str(file), data)
     following = spellings.next_paths(table.column_names).values()
-    return pa.table(
-        {
-            label: cells if label in following else _with_nan(cells.combine_chunks())
-            for label, cells in zip(table.column_names, table.columns, strict=True)
-        }
-    )
+    filled = {}
+    for label, cells in zip(table.column_names, table.columns, strict=True):
+        cells = cells.fill_null("") if is_csv and cells.type == pa.string() else cells
+        filled[label] = cells if label in following else _with_nan(cells.combine_chunks())
+    return pa.table(filled), table
 
 
 def _with_nan(array: Any) -> Any:
@@ -167,16 +171,16 @@ def _parts(file: Location, stack: ExitStack, parsed: Parsed) -> tuple[list[str],
         parquet = ParquetTable(file, stack.enter_context(source))
         return parquet.schema.names, [_Part(len(parquet), partial(ParquetColumn, parquet))]
     if file.name.lower().endswith(TEXT_SUFFIXES + PLAIN_JSON):
-        table = parsed.table(file)
+        part = parsed.part(file)
+        return part.written.column_names, [part]
+    if file.is_local:
+        buffer = stack.enter_context(pa.memory_map(file.path)).read_buffer()
     else:
-        if file.is_local:
-            buffer = stack.enter_context(pa.memory_map(file.path)).read_buffer()
-        else:
-            buffer = pa.py_buffer(file.read())
-        has_footer = buffer[:6].to_pybytes() == b"ARROW1"
-        reader = pa.ipc.open_file(buffer) if has_footer else pa.ipc.open_stream(buffer)
-        table = reader.read_all()
-        table.validate(full=True)
+        buffer = pa.py_buffer(file.read())
+    has_footer = buffer[:6].to_pybytes() == b"ARROW1"
+    reader = pa.ipc.open_file(buffer) if has_footer else pa.ipc.open_stream(buffer)
+    table = reader.read_all()
+    table.validate(full=True)
     return table.column_names, [_Part.of(table)]
 
 
@@ -185,22 +189,28 @@ def _bundle(source: str, labels: list[str], parts: list[_Part]) -> Bundle:
         raise UnsupportedError(f"{source} has two columns of one name, or over {MAX_LABELS:,}")
     parts = [part for part in parts if part.length]
     firsts = np.cumsum([0, *(part.length for part in parts)])
-    kept = OpenFiles()
+    kept, is_text = OpenFiles(), all(part.written is not None for part in parts)
 
     def between(label: str, start: int, stop: int) -> Any:
-        """It keeps the last reader of each column, which the next episode shares."""
+        """Some rows of a column. The column's last reader is kept for the next episode."""
         pieces = []
         first_part = firsts.searchsorted(start, "right") - 1
         for at in range(first_part, firsts.searchsorted(stop)):
             column = kept.get(label, at, partial(parts[at].column, label))
             first = int(firsts[at])
             pieces += column(max(start - first, 0), min(stop - first, parts[at].length))
-        return pa.chunked_array(pieces).combine_chunks()
+        return _promoted(pieces) if is_text else pa.chunked_array(pieces).combine_chunks()
+
+    def written(label: str) -> Any:
+        # A shard that has no value in the column has no say in its type.
+        shards = (x for part in parts for x in part.written[label].chunks)
+        return _promoted([pa.nulls(len(x)) if x.null_count == len(x) else x for x in shards])
 
     bundle = Bundle()
     for label in labels if parts else ():
         if not label.startswith("__index_level_"):  # A DataFrame's index, which had no name.
-            bundle.columns |= _columns(source, label, int(firsts[-1]), partial(between, label))
+            read, unfilled = partial(between, label), partial(written, label) if is_text else None
+            bundle.columns |= _columns(source, label, int(firsts[-1]), read, unfilled)
             if zone := getattr(between(label, 0, 1).type, "tz", None):
                 bundle.attrs[f"{label.lstrip('_')}_time_zone"] = zone
     _join_elements(bundle)
@@ -209,19 +219,28 @@ def _bundle(source: str, labels: list[str], parts: list[_Part]) -> Bundle:
     return bundle
 
 
+def _promoted(arrays: list[Any]) -> Any:
+    """Joins pieces of text files. A missing cell makes floats of one file's integers."""
+    if len({array.type for array in arrays}) > 1:
+        tables = [pa.table({"": array}) for array in arrays]
+        arrays = pa.concat_tables(tables, promote_options="permissive")[""].chunks
+    return pa.chunked_array(arrays).combine_chunks()
+
+
 def _columns(
-    source: str, label: str, count: int, between: Callable[[int, int], Any]
+    source: str,
+    label: str,
+    count: int,
+    between: Callable[[int, int], Any],
+    written: Callable[[], Any] | None = None,
 ) -> dict[str, LazyRows]:
-    """One for each leaf of an Arrow column, whose first rows tell what it holds."""
+    """A column for each leaf of an Arrow column. The first rows give its shape and dtype.
+
+    `written` gives the whole column of a text file, before its missing cells were filled.
+    """
 
     def leaves(start: int, stop: int) -> dict[str, Any]:
-        array = between(start, stop)
-        if _is_picture(array.type):
-            return {label: array.field("bytes")}
-        return {
-            name: x
-            for name, _, x in arrow_tables.leaf_fields(label, pa.field("", array.type), array)
-        }
+        return _leaves(label, between(start, stop))
 
     heads = leaves(0, min(count, 64))
     last_leaves = lru_cache(int(len(heads) > 1))(leaves)  # A struct's members share one read.
@@ -236,24 +255,81 @@ def _columns(
         are_frames = isinstance(rows, list) and convention.are_frames(rows)
         return convention.frames(name, rows) if are_frames else rows
 
+    @cache
+    def unfilled(name: str) -> Any:
+        return written and _leaves(label, written()).get(name, pa.nulls(count))
+
+    def are_valid(name: str, start: int, stop: int) -> Any:
+        cells = unfilled(name)[start:stop] if written else last_leaves(start, stop)[name]
+        return cells.is_valid().to_numpy(zero_copy_only=False)
+
+    @cache
+    def gaps(name: str) -> PresentCells | None:
+        is_valid = flat.read_in_blocks(partial(are_valid, name), 0, count, size)
+        if len(at := np.flatnonzero(is_valid)) == count:
+            return None
+        whole: Any = written and _with_nan(_without_nulls(unfilled(name)))
+
+        def present(start: int, stop: int) -> Any:
+            if written:
+                return whole[start:stop]
+            return _without_nulls(leaves(int(at[start]), int(at[stop - 1]) + 1)[name])
+
+        rows = _columns(source, name, len(at), present)[name] if len(at) else None
+        return PresentCells(_positions(is_valid), rows)
+
     def inner(name: str, row: int) -> dict[str, LazyRows]:
         items = leaves(row, row + 1)[name].flatten()
-        return _columns(source, name, len(items), lambda start, stop: items[start:stop])
+
+        def own_items() -> Any:
+            cell = unfilled(name)[row]
+            return cell.values if cell.is_valid else pa.nulls(len(items), items.type)
+
+        return _columns(source, name, len(items), lambda a, b: items[a:b], written and own_items)
 
     columns = {}
-    size = flat.rows_in_block(sum(head.nbytes / max(len(head), 1) for head in heads.values()))
+    size = flat.rows_in_block(sum(map(bytes_per_row, heads.values())))
     for name, head in heads.items():
         shape, dtype, is_ragged = _form(head)
         read = partial(flat.read_in_blocks, partial(values, name), size=size)
         rows = LazyRows(f"{name!r} in {source}", (count, *shape), dtype, read)
         if shape:
             rows.inner, rows.is_ragged = partial(inner, name), is_ragged
+        rows.gaps = partial(gaps, name)
         columns[name] = rows
     return columns
 
 
+def _leaves(label: str, array: Any) -> dict[str, Any]:
+    if _is_picture(array.type):
+        return {label: array.flatten()[array.type.get_field_index("bytes")]}
+    fields = arrow_tables.leaf_fields(label, pa.field("", array.type), array)
+    return {name: cells for name, _, cells in fields}
+
+
+def bytes_per_row(rows: Any) -> float:
+    """The mean size of a row of an Arrow array or table."""
+    try:
+        size = rows.nbytes
+    except pa.ArrowTypeError:  # pyarrow 20 cannot measure views of text, such as Polars writes.
+        size = rows.get_total_buffer_size()
+    return float(size / max(len(rows), 1))
+
+
+def _without_nulls(array: Any) -> Any:
+    """As `drop_null`, which Arrow lacks for views of text and bytes, such as Polars writes."""
+    plain = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(
+        str(array.type)
+    )
+    return (array.cast(plain) if plain else array).drop_null()
+
+
+def _positions(is_present: Bools) -> Ints:
+    return np.where(is_present, is_present.cumsum() - 1, -1)
+
+
 def _is_picture(kind: Any) -> bool:
-    """As Hugging Face keeps an image."""
+    """Whether an Arrow type is Hugging Face's image."""
     return pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
 
 
@@ -289,17 +365,33 @@ def _join_elements(bundle: Bundle) -> None:
         if shape is None:
             shape, bundle.names[name] = (len(keys),), keys
         parts = list(elements.values())
-        dtype = np.result_type(*(part.dtype for part in parts))
-        whole_shape = (len(parts[0]), *shape)
-        joined = LazyRows(
-            parts[0].label, whole_shape, dtype, partial(_stacked, parts, shape, dtype)
-        )
+        joined = _joined(parts, shape)
+        joined.gaps = cache(partial(_joined_gaps, parts, shape))
         replacements |= dict.fromkeys(parts, (name, joined))
     bundle.columns = dict(replacements.get(rows, (x, rows)) for x, rows in bundle.columns.items())
 
 
+def _joined(parts: list[LazyRows], shape: tuple[int, ...]) -> LazyRows:
+    dtype = np.result_type(*(part.dtype for part in parts))
+    read = partial(_stacked, parts, shape, dtype)
+    return LazyRows(parts[0].label, (len(parts[0]), *shape), dtype, read)
+
+
+def _joined_gaps(parts: list[LazyRows], shape: tuple[int, ...]) -> PresentCells | None:
+    """A row is missing if all its elements are. Otherwise a missing element is NaN."""
+    found = [gaps for part in parts if (gaps := part.gaps())]
+    if len(found) < len(parts):
+        return None
+    positions = np.stack([gaps.positions for gaps in found])
+    if (positions == positions[0]).all():
+        present = [gaps.present for gaps in found if gaps.present]
+        return PresentCells(positions[0], _joined(present, shape) if present else None)
+    rows = np.where((positions >= 0).any(axis=0), np.arange(len(parts[0])), -1)
+    return PresentCells(rows, _joined(parts, shape))
+
+
 def _shape_of(keys: list[str]) -> tuple[int, ...] | None:
-    """If they are all the positions in an array, in order."""
+    """The shape of an array, if `keys` are all its positions in order."""
     if not re.fullmatch(r"[0-9]{1,5}(,[0-9]{1,5}){0,15}", keys[-1]):
         return None
     shape = tuple(int(position) + 1 for position in keys[-1].split(","))

@@ -1,7 +1,8 @@
 /* The compiled gather: reads, checks and decodes the chunks of a batch, straight into it.
  *
  * plan.c turns addresses into runs of rows and tasks, decode.c carries those out on some threads,
- * and only module.c knows of Python. take.c copies rows from columns that are decoded already.
+ * and only module.c knows of Python. take.c copies rows from columns that are decoded already,
+ * latest.c finds a signal's samples by their times, and sums.c draws by priorities.
  *
  * Nothing here explains a failure. A column that fails is only marked, and the Python gather then
  * reads it and names the cause.
@@ -16,7 +17,7 @@
 
 #define LARGE_BYTES (INT64_C(6) << 20)
 #define MAX_THREADS 8
-#define MAX_ROWS (INT64_C(1) << 22)
+#define MAX_ROWS INT32_MAX /* Of an array, which may hold a signal's samples. */
 #define MAX_CHUNK_BYTES (INT64_C(1) << 30)
 #define MAX_FILE_BYTES (INT64_C(1) << 48)
 #define CHECKSUM_BYTES 4
@@ -138,6 +139,49 @@ typedef struct {
     _Atomic int64_t next_place;
     atomic_bool has_failed;
 } Take;
+
+typedef union {
+    int64_t ticks;
+    uint64_t bits; /* For sums, which may wrap around. */
+    double seconds;
+} Time;
+
+/* Rising times that one window may read. A sample's row is its position plus `shift`. */
+typedef struct {
+    int64_t window, first, end, shift;
+} SampleSpan;
+
+/* A request for the latest sample at or before each origin plus each offset. */
+typedef struct {
+    const Time *times, *origins, *offsets;
+    const SampleSpan *spans;
+    int64_t num_times, num_windows, num_offsets, num_spans;
+    Time max_age;
+    bool is_float;
+    const uint8_t *values; /* The samples by row. Without them, `out` gets each row's number. */
+    int64_t num_values, row_bytes;
+    uint8_t *out; /* This and `present` have an element for each window and offset. */
+    bool *present;
+} Search;
+
+#define FAN_BITS 4
+#define FAN (1 << FAN_BITS)
+#define MAX_TOP 4096
+#define MAX_DEPTH 12
+
+/* A tree of sums, from the leaves up. Each level has a node for `FAN` nodes of the one before. */
+typedef struct {
+    double *levels[MAX_DEPTH];
+    int depth;
+    int64_t num_leaves;
+} Sums;
+
+/* sums.c */
+bool sums_set(const Sums *tree, const int64_t *slots, const double *weights, int64_t count);
+void sums_find(const Sums *tree, double *left, int64_t *slots, int64_t count);
+
+/* latest.c */
+bool search_latest(const Search *search);
 
 /* take.c */
 bool take_run(Take *take, int threads);

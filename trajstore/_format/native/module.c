@@ -408,6 +408,35 @@ static PyObject *take(PyObject *Py_UNUSED(module), PyObject *args)
     return is_ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *latest(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer times, spans, origins, offsets, max_age, values, out, present;
+    int is_float;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*y*pz*w*w*", &times, &spans, &origins, &offsets, &max_age,
+                          &is_float, &values, &out, &present))
+        return NULL;
+    Search search = {.times = times.buf, .num_times = times.len / 8,
+                     .origins = origins.buf, .num_windows = origins.len / 8,
+                     .offsets = offsets.buf, .num_offsets = offsets.len / 8,
+                     .spans = spans.buf, .num_spans = spans.len / sizeof(SampleSpan),
+                     .is_float = is_float, .values = values.buf, .out = out.buf,
+                     .row_bytes = present.len ? out.len / present.len : 8, .present = present.buf};
+    bool is_ok = max_age.len == 8 && search.num_offsets > 0 &&
+                 present.len / search.num_offsets == search.num_windows &&
+                 (values.buf ? search.row_bytes > 0 : search.row_bytes == 8);
+    if (is_ok) {
+        search.num_values = values.len / search.row_bytes;
+        memcpy(&search.max_age, max_age.buf, 8);
+        PyThreadState *thread = PyEval_SaveThread();
+        is_ok = search_latest(&search);
+        PyEval_RestoreThread(thread);
+    }
+    Py_buffer *views[] = {&times, &spans, &origins, &offsets, &max_age, &values, &out, &present};
+    for (size_t i = 0; i < sizeof views / sizeof *views; i++)
+        PyBuffer_Release(views[i]);
+    return is_ok || value_error("a span or an output does not fit") ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *read_ring(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int file;
@@ -438,13 +467,55 @@ static PyObject *read_ring(PyObject *Py_UNUSED(module), PyObject *args)
     return is_ok || value_error("each key must have a set and a row") ? Py_NewRef(Py_None) : NULL;
 }
 
+/* Sets or finds leaves. Both take the tree's levels, int64 slots, and a float64 for each slot. */
+static PyObject *use_sums(PyObject *args, bool sets)
+{
+    PyObject *levels;
+    Py_buffer slots, values, views[MAX_DEPTH] = {0};
+    if (!PyArg_ParseTuple(args, sets ? "O!y*y*" : "O!w*w*", &PyList_Type, &levels, &slots, &values))
+        return NULL;
+    Py_ssize_t depth = PyList_Size(levels);
+    Sums tree = {.depth = 0};
+    bool is_ok = depth > 0 && depth <= MAX_DEPTH && slots.len == values.len;
+    for (int i = 0; is_ok && i < depth; i++) {
+        is_ok = !PyObject_GetBuffer(PyList_GetItem(levels, i), &views[i], PyBUF_WRITABLE) &&
+                views[i].len >= 8 && views[i].len % 8 == 0 &&
+                (i == 0 || views[i].len * FAN == views[i - 1].len) &&
+                (i < depth - 1 || views[i].len <= 8 * MAX_TOP);
+        tree.levels[tree.depth++] = views[i].buf;
+    }
+    tree.num_leaves = views[0].len / 8;
+    if (is_ok && sets)
+        is_ok = sums_set(&tree, slots.buf, values.buf, slots.len / 8);
+    else if (is_ok)
+        sums_find(&tree, values.buf, slots.buf, slots.len / 8);
+    for (int i = 0; i < tree.depth; i++)
+        PyBuffer_Release(&views[i]);
+    PyBuffer_Release(&slots);
+    PyBuffer_Release(&values);
+    return is_ok || value_error("the slots do not fit the tree") ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *set_leaves(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return use_sums(args, true);
+}
+
+static PyObject *find_leaves(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return use_sums(args, false);
+}
+
 static PyMethodDef functions[] = {
     {"use_zstd", use_zstd, METH_VARARGS, NULL},
     {"dictionary", dictionary, METH_O, NULL},
     {"shard", shard, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"take", take, METH_VARARGS, NULL},
+    {"latest", latest, METH_VARARGS, NULL},
     {"read_ring", read_ring, METH_VARARGS, NULL},
+    {"set_leaves", set_leaves, METH_VARARGS, NULL},
+    {"find_leaves", find_leaves, METH_VARARGS, NULL},
     {0},
 };
 

@@ -1,0 +1,193 @@
+import json
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import trajstore
+from tests.app.viewer.stores import expect_message, expect_rows, expect_step, fetch
+
+TASKS = [["reach"] * 10 + ["lift"] * 10, ["pour"] * 20, ["pour"] * 20]
+
+
+def recorded(path, **options):
+    store = trajstore.open(path, "x", **options)
+    numbers = {"reach": 0, "lift": 1, "pour": 2}
+    store.extend(
+        trajstore.Episode(
+            {"action": np.arange(20.0), "task": x, "task_index": np.array([numbers[y] for y in x])},
+            attrs={"notes": ["a", "b"], "serial": "7", "score": 0.5, "seed": seed},
+        )
+        for seed, x in enumerate(TASKS)
+    )
+    return store
+
+
+def everything(store):
+    return [(x.id, list(x["task"]), x["task_index"].tolist(), x.attrs) for x in store.refresh()]
+
+
+@pytest.fixture
+def store(path):
+    return recorded(path)
+
+
+@pytest.fixture
+def address(store, path, serve, page):
+    """The viewer's address. `page` shows episode 0."""
+    address = serve(trajstore.open(path, "a"))
+    page.goto(f"{address}episode/0")
+    expect_step(page, 0)
+    return address
+
+
+def test_typed_words_are_text_and_an_attribute_keeps_its_type(page, address, store):
+    page.keyboard.type("anotes\n")
+    expect(page.locator("[name=value]")).to_have_value('["a", "b"]')
+    page.keyboard.type("first\n")
+    expect_message(page, '["first"]')
+    page.keyboard.type("agrab a box and lift it\n")
+    expect_message(page, "grab a box")
+    assert (len(store.refresh()), store.tags) == (3, {})
+    for key, value, status in [("serial", "8", 200), ("score", "1", 200), ("seed", "x", 400)]:
+        change = {"action": "set", "episode": 0, "key": key, "value": value}
+        assert fetch(f"{address}edit", change)[0] == status
+    assert fetch(f"{address}edit", change | {"value": ""})[0] == 400
+    attrs = {"notes": ["grab a box and lift it"], "serial": "8", "score": 1.0, "seed": 0}
+    assert json.dumps(dict(store.refresh()[0].attrs)) == json.dumps(attrs)
+    page.click("#remove")
+    expect_message(page, "Removed notes")
+    assert "notes" not in store.refresh()[0].attrs
+
+
+def test_no_stray_key_deletes(page, address, store):
+    for key in ("Space", "Enter"):
+        page.keyboard.press("x")
+        expect(page.locator("#remove-dialog")).to_be_visible()
+        page.keyboard.press(key)
+        expect(page.locator("#remove-dialog")).to_be_hidden()
+    page.keyboard.press("g")
+    expect_message(page, "good")
+    assert len(store.refresh()) == 3
+
+
+def test_a_key_right_after_a_dialog_closes_is_not_lost(page, address):
+    page.keyboard.press("x")
+    expect(page.locator("#remove-dialog")).to_be_visible()
+    page.evaluate("""() => {
+        document.activeElement.click();
+        const key = new KeyboardEvent("keydown", {key: "g", bubbles: true});
+        document.activeElement.dispatchEvent(key);
+    }""")
+    expect_message(page, "good")
+
+
+def test_late_replies_move_no_edit_to_the_step_or_episode_before(page, address, store):
+    held = []
+    page.route(lambda url: "/steps?" in url, lambda route: held.append(route))
+    page.locator("#cursor").fill("16")
+    page.keyboard.press("]")
+    expect_message(page, "steps 0 to 16")
+    page.keyboard.type("nx")
+    expect(page.locator("#remove-dialog h2")).to_have_text("Delete episode 1?")
+    page.keyboard.press("Escape")
+    expect(page.locator("#remove-dialog")).to_be_hidden()
+    page.keyboard.press("]")
+    expect(page.locator("#failures")).to_contain_text("nothing was cut")
+    assert [x.length for x in store.refresh()] == [17, 20, 20]
+    for route in held:
+        route.abort()
+
+
+def test_a_tab_undoes_only_its_own_edits_and_keeps_a_refused_undo(page, address, store):
+    def in_another_tab(**change):
+        assert fetch(f"{address}edit", {"tab": "other", **change})[0] == 200
+
+    page.keyboard.type("gg")
+    page.keyboard.press("b")
+    expect_message(page, "bad")
+    page.reload()
+    expect(page.locator("#undo")).to_be_enabled()
+    expect_step(page, 0)
+    in_another_tab(action="set", episode=0, key="verdict", value="unsure")
+    page.keyboard.type("zng")
+    expect_message(page, "in episode 1")
+    expect(page.locator("#failures")).to_contain_text("since changed verdict")
+    in_another_tab(action="undo")
+    in_another_tab(action="set", episode=2, key="verdict", value="bad")
+    page.keyboard.type("zz")
+    expect_message(page, 'Undone: Set verdict to "bad" in episode 0')
+    assert [x.attrs.get("verdict") for x in store.refresh()] == ["good", None, "bad"]
+    page.click("#dismiss")
+    expect(page.locator("#failures")).to_be_hidden()
+
+
+def curate_and_undo(page, address, store):
+    original = everything(store)
+    page.goto(f"{address}episode/0?step=15")
+    expect_step(page, 15)
+    page.keyboard.type("]e")
+    expect(page.locator("[name=value]")).to_have_value("reach")
+    page.keyboard.type("stack\n")
+    expect_message(page, 'Set task to "stack"')
+    expect(page.locator("#texts")).to_contain_text("stack")
+    assert everything(store)[0][1:3] == (["stack"] * 16, [3] * 16)
+
+    page.goto(f"{address}?search=seed>0")
+    for button, typed in [("#all-bad", "\n"), ("#all-task", "wipe\n")]:
+        page.click(button)
+        expect(page.locator("#set-dialog[open] h2")).to_have_text("Set in 2 episodes")
+        page.keyboard.type(typed)
+    expect_message(page, '"wipe" in 2 episodes')
+    found = [(x["task"][0], x.attrs.get("verdict")) for x in store.refresh()]
+    assert found == [("stack", None), ("wipe", "bad"), ("wipe", "bad")]
+    page.click("#all-delete")
+    page.click("#remove-dialog .danger")
+    expect_message(page, "Deleted 2 episodes")
+    assert len(store.refresh()) == 1
+
+    page.keyboard.type("zzzzz")
+    expect_message(page, "Undone: Trimmed")
+    expect_rows(page, [1, 2])
+    assert everything(store) == original
+    assert store.verify() == []
+
+
+def test_tasks_and_all_matches_are_edited_and_undone(page, address, store, path):
+    original = everything(store)
+    curate_and_undo(page, address, store)
+    store.vacuum()
+    assert everything(trajstore.open(path)) == original
+
+
+def test_a_store_in_a_bucket_is_edited(page, serve, bucket):
+    url, options = bucket
+    store = recorded(url, **options)
+    curate_and_undo(page, serve(trajstore.open(url, "a", **options)), store)
+
+
+def test_a_search_that_was_only_typed_is_not_acted_on(page, address, store):
+    original = everything(store)
+    page.goto(address)
+    page.fill("[name=search]", "reach")
+    page.click("#all-bad")
+    expect_message(page, "Press Enter in the search field")
+    assert everything(store) == original
+
+
+def test_a_never_opens_the_task_and_typed_text_stays_with_its_episode(page, address, store):
+    page.keyboard.type("estack\n")
+    expect_message(page, 'Set task to "stack"')
+    page.keyboard.type("a")
+    expect(page.locator("#attribute [name=key]")).to_have_value("")
+    page.locator("#attribute [name=key]").blur()
+    page.keyboard.type("eunsaved")
+    page.click("#next")
+    expect(page.locator("[name=value]")).to_have_value("pour")
+
+
+def test_a_new_value_has_the_type_that_other_episodes_have(address, store):
+    change = {"action": "set", "key": "success"}
+    assert fetch(f"{address}edit", change | {"episode": 0, "value": "true"})[0] == 200
+    assert fetch(f"{address}edit", change | {"episode": 2, "value": "flase"})[0] == 400
+    assert "success" not in store.refresh()[2].attrs

@@ -1,0 +1,91 @@
+// The edits of one episode. Each waits for the keys before it, so a verdict may follow N at once.
+
+import { askToRemove, edit, showFailure } from "./edits.js";
+import { bind, byId, root, tableQuery } from "./page.js";
+
+// `getPlayer()` gives the player of the episode that is shown, and `seek(step)` stops it at a step.
+export function bindCuration(getPlayer, seek) {
+  if (!byId("attribute")) return; // The viewer only reads.
+  const facts = () => getPlayer().facts;
+
+  // Trims at the cursor, even if its frame has yet to come. `ends(step)` gives what to keep.
+  function trim(ends) {
+    const player = getPlayer();
+    const { shown, wanted } = player;
+    if (shown !== null) seek(wanted);
+    edit(async () => {
+      if (shown === null || player !== getPlayer()) return showFailure("The episode was still loading, so nothing was cut.");
+      const { id, start, stop } = facts();
+      const kept = { start, stop, ...ends(wanted) };
+      const cut = stop - start - (kept.stop - kept.start);
+      const question = `Cut off ${cut} of the ${stop - start} steps of episode ${id}?`;
+      if (2 * cut > stop - start && !(await askToRemove(question, "Cut"))) return null;
+      return { action: "trim", episode: id, ...ends(wanted) };
+    });
+  }
+
+  async function askToDelete() {
+    const episode = facts().id;
+    return (await askToRemove(`Delete episode ${episode}?`, "Delete")) && { action: "delete", episode };
+  }
+
+  for (const value of ["good", "bad"]) {
+    bind(value, [value[0]], () => edit(() => ({ action: "set", episode: facts().id, key: "verdict", value })));
+  }
+  bind("begin", ["["], () => trim((step) => ({ start: step })));
+  bind("end", ["]"], () => trim((step) => ({ stop: step + 1 })));
+  bind("delete", ["x", "delete"], () => edit(askToDelete, () => facts().next ?? facts().previous ?? root + tableQuery()));
+  bindAttributeForm(facts);
+}
+
+function bindAttributeForm(facts) {
+  const form = byId("attribute");
+  const { key, value } = form.elements;
+  let lastSet = JSON.parse(sessionStorage.attribute ?? '["", ""]');
+  let typedIn = null; // The page of the episode for which a value was typed, and not yet saved.
+
+  // Shows the episode's value or, if it has none, the one that was last set. Typed text stays.
+  function fill() {
+    if (typedIn === location.pathname) return;
+    typedIn = null;
+    const texts = new Map([lastSet, ...JSON.parse(byId("editable").dataset.texts)]);
+    const text = texts.get(key.value.trim()) ?? "";
+    if (text === value.value) return;
+    value.value = text;
+    if (document.activeElement === value) value.select();
+  }
+
+  function open(name) {
+    key.value = name;
+    typedIn = null;
+    fill();
+    (name ? value : key).focus();
+    value.setSelectionRange(0, value.value.length);
+  }
+
+  function send(change) {
+    typedIn = null;
+    document.activeElement.blur(); // So that keys work as shortcuts again.
+    edit(() => ({ ...change, episode: facts().id }));
+  }
+
+  key.value = lastSet[0];
+  fill();
+  key.oninput = fill;
+  value.oninput = () => (typedIn = location.pathname);
+  key.onkeydown = (event) => {
+    if (event.key !== "Enter") return;
+    event.preventDefault();
+    open(key.value);
+  };
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    if (key.value !== "task") lastSet = [key.value.trim(), value.value];
+    sessionStorage.attribute = JSON.stringify(lastSet);
+    send({ action: "set", key: key.value, value: value.value });
+  };
+  document.addEventListener("updated", fill);
+  bind("remove", [], () => send({ action: "remove", key: key.value }));
+  bind("edit-task", ["e"], () => open("task"));
+  bind(null, ["a"], () => open(key.value === "task" ? lastSet[0] : key.value)); // Only E opens the task.
+}

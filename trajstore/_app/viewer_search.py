@@ -1,0 +1,194 @@
+"""The viewer's search: its syntax, and how it filters and sorts the table of episodes."""
+
+import json
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from trajstore._display import format_names
+from trajstore._read import quality
+from trajstore._read.episode_table import COMPUTED_COLUMNS
+from trajstore.errors import ArgumentError
+
+_MAX_SEARCH_LENGTH = 1000
+_TERM = re.compile(
+    r"""
+    (?: (?P<label> "[^"]+" | [^\s<>=!:"(]+ ) \s* (?P<sign> <=|>=|!=|==|<|>|=|: ) \s* )?
+    (?: "(?P<quoted> [^"]* )" | (?! ['\u2018\u201c] ) (?P<word> [^\s<>=!"()&|]+ ) )
+    (?: \s+ | $ )
+    """,
+    re.VERBOSE,
+)
+# A path begins at a root, or has a folder and a suffix, or has two folders and no space.
+_PATH = re.compile(r"([~.]*|\w+:)[/\\]|(?=.*[/\\]).*\.[a-z]\w{0,7}$|([^\s/\\]+[/\\]){2}\S*$")
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+@dataclass(frozen=True)
+class Query:
+    """The search, flag filter, order and page that a URL's query string asks for."""
+
+    search: str = ""
+    flag: str = ""
+    sort: str | None = None
+    """A column's label. None sorts by id."""
+    order: str = "rising"
+    page: int = 1
+
+    @classmethod
+    def parse(cls, args: Any) -> Self:
+        return cls(
+            search=args.get("search", ""),
+            flag=args.get("flag", ""),
+            sort=args.get("sort"),
+            order=args.get("order", "rising"),
+            page=max(1, args.get("page", 1, type=int)),
+        )
+
+    def args(self, **changes: Any) -> dict[str, Any]:
+        """The URL parameters of this query with `changes` applied. Defaults are left out."""
+        values, defaults = asdict(replace(self, **changes)), asdict(Query())
+        return {name: value for name, value in values.items() if value != defaults[name]}
+
+
+class _Term(NamedTuple):
+    label: str | None
+    sign: str | None
+    text: str
+
+
+def _parse_terms(search: str) -> Iterator[_Term]:
+    if len(search) > _MAX_SEARCH_LENGTH:
+        raise ArgumentError(f"A search has at most {_MAX_SEARCH_LENGTH:,} characters.")
+    rest = search.strip()
+    while rest:
+        match = _TERM.match(rest)
+        if match is None:
+            raise ArgumentError(
+                f"The search cannot be read from {rest!r} on. A term is a word, "
+                '"text in double quotes", name:word, or a comparison such as length>100.'
+            )
+        rest = rest[match.end() :]
+        label, text = match["label"], (match["word"] or match["quoted"]).lower()
+        is_bare = not label and match["word"]
+        if is_bare and text in ("or", "not"):
+            raise ArgumentError(
+                f"A search has no {text!r}: all terms must match. To find the word, quote it."
+            )
+        if not (is_bare and text == "and"):
+            yield _Term(label and label.strip('"'), match["sign"], text)
+
+
+class Searcher:
+    """Filters and sorts a table that has a row for each episode, indexed by id."""
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.table = table
+
+    def search(self, query: Query, flags: pd.DataFrame) -> pd.DataFrame:
+        """The matching rows, with the measures that `flags` has. Raises if `query` is wrong."""
+        table = self.table.assign(**{name: flags[name] for name in quality.NAMES})
+        is_kept = np.ones(len(table), bool)
+        if query.flag:
+            if query.flag not in flags.select_dtypes(bool):
+                raise ArgumentError(f"There is no flag {query.flag!r}.")
+            is_kept &= flags[query.flag].to_numpy(bool)
+        terms = list(_parse_terms(query.search))
+        for term, following in pairwise(terms):
+            _check_is_whole(table, term, following)
+        for label, sign, text in terms:
+            if label and sign:
+                matches = _compare(_column(table, label), sign, text)
+            else:
+                matches = self._texts.str.contains(text, regex=False)
+                matches |= table.index.astype(str) == text
+            is_kept &= matches.to_numpy(bool)
+        table, is_rising = table[is_kept], query.order == "rising"
+        if query.sort in table:
+            return table.sort_values(query.sort, ascending=is_rising, kind="stable", key=_sort_key)
+        return table if is_rising else table[::-1]
+
+    @cached_property
+    def _texts(self) -> pd.Series:
+        """Each episode's task and attributes, in lower case.
+
+        Paths are left out, since a folder is often named after a scene or another task.
+        """
+        texts = pd.Series("", self.table.index, dtype=str)
+        for label in self.table.columns.difference(list(COMPUTED_COLUMNS)):
+            values = _lower(self.table[label])
+            if label != "task" and self.table[label].dtype.kind == "O":
+                paths = [value for value in values.unique() if _PATH.match(value)]
+                values = values.mask(values.isin(paths), "")
+            texts += "\n" + values
+        return texts
+
+
+def _check_is_whole(table: pd.DataFrame, term: _Term, following: _Term) -> None:
+    """Raise if the word after a comparison looks like more of its value, as in task=pick up."""
+    if term.label and term.sign in ("=", "==", "!=") and not following.label:
+        beginning = f"{term.text} {following.text}"
+        if _lower(_column(table, term.label)).str.startswith(beginning).any():
+            raise ArgumentError(
+                f'Put a value of several words in quotes: {term.label}{term.sign}"{beginning} …"'
+            )
+
+
+def _column(table: pd.DataFrame, label: str) -> pd.Series:
+    if label in table:
+        return table[label]
+    label = label.lower()
+    if alike := [name for name in table if name.lower() == label]:
+        return table[alike[0]]
+    if label in ("episode", "id"):
+        return table.index.to_series()
+    if label == "verdict":  # The viewer's own attribute, which no episode has at first.
+        return pd.Series(None, table.index, dtype=object, name=label)
+    raise ArgumentError(f"There is no {label!r}. There are {format_names(['id', *table])}.")
+
+
+def _compare(column: pd.Series, sign: str, text: str) -> pd.Series:
+    if sign == ":":
+        return _lower(column).str.contains(text, regex=False)
+    number = pd.to_numeric(text, errors="coerce")
+    is_numeric = column.dtype.kind in "iuf"
+    if pd.isna(number) and (sign in _ORDERINGS or (is_numeric and text)):
+        raise ArgumentError(f"{column.name}{sign} needs a number, not {text!r}.")
+    if sign in _ORDERINGS:
+        numbers = pd.to_numeric(column, errors="coerce")
+        if column.notna().any() and numbers.isna().all():
+            raise ArgumentError(f"{sign} compares numbers, and {column.name!r} has none.")
+        return _ORDERINGS[sign](numbers, number).fillna(False)
+    if column.dtype.kind == "b" and text not in ("true", "false", ""):
+        raise ArgumentError(f"{column.name}{sign} needs true or false, not {text!r}.")
+    is_equal = _lower(column) == text
+    if is_numeric:
+        is_equal |= (column == number).fillna(False)
+    elif column.dtype == object:  # A list matches by any of its items.
+        items = column.explode()
+        is_equal |= (_lower(items) == text).groupby(level=0).any()
+    return ~is_equal if sign == "!=" else is_equal
+
+
+def _lower(column: pd.Series) -> pd.Series:
+    """Each value as text in lower case. A missing value becomes empty text."""
+    texts = [_plain_text(value).lower() for value in column.tolist()]
+    return pd.Series(texts, column.index, dtype=str).where(column.notna().to_numpy(), "")
+
+
+def _plain_text(value: Any) -> str:
+    if isinstance(value, list):
+        return "; ".join(map(_plain_text, value))
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
+
+
+def _sort_key(column: pd.Series) -> pd.Series:
+    """The sort key of a column. Values of mixed types are sorted by their text."""
+    return _lower(column).where(column.notna()) if column.dtype.kind == "O" else column
