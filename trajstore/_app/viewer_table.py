@@ -75,12 +75,13 @@ class Checker:
     def __init__(self) -> None:
         self.revision = 0
         """A counter that rises whenever the flags or the progress change."""
+        self.attributes = AttributeColumns()
+        """The parsed attributes, which the table of episodes shares."""
         self._lock = Lock()
         self._measurements: list[pd.DataFrame] = []
         self._columns: object = None
         """The stored columns that `_measurements` were measured on."""
         self._results: _CheckResults | None = None
-        self._attributes = AttributeColumns()
         self._task_groups: tuple[int, Array | None] = -1, None
         """The number of the latest state, and its `quality.task_groups`."""
         self._unchecked_notes: list[str] = []
@@ -136,7 +137,7 @@ class Checker:
         number, groups = self._task_groups
         if number != selection.state.number:
             try:
-                groups = quality.task_groups(selection, self._attributes)
+                groups = quality.task_groups(selection, self.attributes)
             except CorruptionError:  # The episode's page names the damage.
                 groups = None
             self._task_groups = selection.state.number, groups
@@ -245,7 +246,6 @@ class Listing:
 
     def __init__(self, checker: Checker) -> None:
         self._checker = checker
-        self._attributes = AttributeColumns()
         self._latest: tuple[int, Searcher] | None = None
         self._task_texts: tuple[tuple[str, int], Array] | None = None
         """The last result of `_first_tasks`, after the column's key and the episodes' digest."""
@@ -255,7 +255,7 @@ class Listing:
         number = selection.state.number
         with self._lock:
             if self._latest is None or self._latest[0] != number:
-                table = selection.table(self._attributes)
+                table = selection.table(self._checker.attributes)
                 column = selection.schema.get("task")
                 has_tasks = column is not None and kind_of(column).is_text
                 taken = [*quality.NAMES, "task"] if has_tasks else quality.NAMES

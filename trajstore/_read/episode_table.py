@@ -126,12 +126,23 @@ class AttributeColumns:
                 columns[key].values[kept_rows] = old.values[old_rows]
                 columns[key].traits[kept_rows] = traits
         new_rows = np.flatnonzero(~is_known)
-        for row, text in zip(new_rows.tolist(), attrs.texts(ids[new_rows]), strict=True):
-            for key, value in parse_attrs(ids[row], text).items() if text else ():
-                values, traits = columns[key]
-                values[row], traits[row] = value, _traits_of(value)
+        for key, (positions, values) in _parse_by_key(attrs, ids[new_rows]).items():
+            rows = new_rows[positions]
+            columns[key].values[rows] = np.fromiter(values, object, len(values))
+            columns[key].traits[rows] = list(map(_traits_of, values))
         self._known = attrs.revision, ids, columns
         return dict(columns)
+
+
+def _parse_by_key(attrs: Attributes, ids: Ints) -> dict[str, tuple[list[int], list[Any]]]:
+    """For each key: the positions in `ids` of the episodes that have it, and their values."""
+    found: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
+    for position, (episode, text) in enumerate(zip(ids.tolist(), attrs.texts(ids), strict=True)):
+        for key, value in parse_attrs(episode, text).items() if text else ():
+            positions, values = found[key]
+            positions.append(position)
+            values.append(value)
+    return found
 
 
 def _as_slice(rows: Ints) -> Ints | slice:
