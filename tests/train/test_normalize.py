@@ -158,6 +158,15 @@ def test_keys_come_back_as_they_were_given(store):
             normalize(misnamed)
 
 
+@pytest.mark.parametrize("key", ["state", "observation.state"])
+def test_a_misnamed_key_beside_a_right_one_is_refused(store, key):
+    store.append({"observation": {"state": [0.0, 2]}, "force": [0.0, 4]})
+    normalize, x = Normalize(store.stats()), np.array(3.0)
+    with pytest.raises(trajstore.MissingColumnError, match="give it as 'observation/state'"):
+        normalize({"force": x, key: x})
+    assert normalize({"observation/state": x, key: x}) == {"observation/state": 2, key: 3}
+
+
 def test_statistics_from_before_a_renaming_are_refused(store):
     store.append({"arm": {"joints": [0.0, 2]}, "action": [0.0, 4]})
     view, stale = store.renamed({"arm/joints": "state"}), Normalize(store.stats())

@@ -46,7 +46,8 @@ class Normalize:
     `_present`.
 
     Columns are found by name, and any other key is left unscaled. A mapping with none of the
-    columns is refused. A dataset also refuses a `Normalize` that knows a column only by its name
+    columns is refused, and so is one with `state` or `observation.state` in place of the column
+    `observation/state`. A dataset also refuses a `Normalize` that knows a column only by its name
     from before `View.renamed`.
 
     `stats[column]["normalize"]` decides whether a column is normalised, and you may set it. It is
@@ -103,7 +104,19 @@ class Normalize:
                 f"there is nothing to normalise in {format_names(sorted(names))}: give the values "
                 f"under the names of their columns, which are {format_names(sorted(expected))}"
             )
+        self._check_not_misnamed(names)
         return result
+
+    def _check_not_misnamed(self, names: set[str]) -> None:
+        """Raise if a key such as `state` stands in place of the column `observation/state`."""
+        for name in names - self._columns.keys() - self._unchanged:
+            ending = "/" + name.replace(".", "/")
+            for column in self._columns.keys() - names:
+                if f"/{column}".endswith(ending):
+                    raise MissingColumnError(
+                        f"Normalize has no statistics of {name!r}, so it would stay unscaled: "
+                        f"give it as {column!r}, or leave it out"
+                    )
 
     def _normalize_group(
         self, group: Mapping[Any, Any], prefix: str, presence: Mapping[str, Any], names: set[str]
