@@ -317,7 +317,8 @@ def import_dataset(
             give a recording at most 20 million steps. A steady rate becomes the metadata `fps`.
         optional: Columns, or paths above them, that some episodes lack, by their names in the
             store. In a table, a missing cell of such a column is an absent step, and the other
-            cells keep their type. A bag's topics are always optional.
+            cells keep their type. A copy under `next/` is optional with its column. A bag's topics
+            are always optional.
     """
     target = jobs.Target.of(dest, storage_options, encodings, workers)
     dataset = ImportSource(

@@ -15,7 +15,7 @@ from trajstore._columns.schema import MAX_DEPTH, Column, Schema, is_under
 from trajstore._columns.values import damage_in
 from trajstore._convert import convention, export
 from trajstore._convert.export import Notices, new_path
-from trajstore._display import progress_bar
+from trajstore._display import keyword, progress_bar
 from trajstore._read import step_table
 from trajstore._read.gaps import Fill, frame_cells
 from trajstore._read.selection import Selection, StepBlock, read_block, read_steps, rows_per_block
@@ -73,13 +73,15 @@ def to_rows(name: str, array: Any) -> Any:
     return convention.as_column(name, Column("json"), convention.to_json(cells))
 
 
-def from_pandas(frame: Any) -> Any:
+def from_pandas(frame: Any, may_have_gaps: bool) -> Any:
     """A DataFrame as an Arrow table. The levels of its index that have names become columns."""
-    deep = [
-        label for label, cells in frame.items() if len(cells) and _has_several_axes(cells.iloc[0])
-    ]
+    deep = [label for label, cells in frame.items() if _has_several_axes(cells)]
     shallow = frame.copy(deep=False)
     for label in deep:
+        if not may_have_gaps and frame[label].hasnans:
+            raise UnsupportedError(
+                f"some rows have no array in {label!r}: name it in {keyword('optional')}"
+            )
         shallow[label] = 0
     found = pa.Table.from_pandas(shallow)
     for label in deep:
@@ -88,20 +90,25 @@ def from_pandas(frame: Any) -> Any:
     return found
 
 
-def _has_several_axes(cell: Any) -> bool:
-    """Whether a cell is an array of several axes, such as an image. Arrow cannot convert those."""
+def _has_several_axes(cells: Any) -> bool:
+    """Whether a column holds arrays of several axes, such as images. Arrow cannot convert those."""
+    cell = next(iter(cells.dropna()), None) if cells.dtype == object else None
     is_array = hasattr(cell, "__array__") or hasattr(cell, "__array_interface__")
     return is_array and np.ndim(cell) > 1
 
 
 def _nested_lists(cells: Any) -> Any:
-    """Arrays that may differ in the length of their first axis, as nested lists."""
-    arrays = [np.asarray(cell) for cell in cells]
+    """Arrays that may differ in the length of their first axis, as nested lists with nulls."""
+    is_missing = cells.isna().to_numpy()
+    arrays = [np.asarray(cell) for cell in cells[~is_missing]]
     joined = np.concatenate(arrays)
     items = pa.array(joined.ravel())
     for size in reversed(joined.shape[1:]):
         items = pa.FixedSizeListArray.from_arrays(items, size)
-    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), items)
+    lengths = np.zeros(len(cells), np.int64)
+    lengths[~is_missing] = list(map(len, arrays))
+    offsets = np.append(0, lengths.cumsum())
+    return pa.LargeListArray.from_arrays(offsets, items, mask=pa.array(is_missing))
 
 
 def to_parquet(

@@ -74,7 +74,7 @@ def reader_for(
         raise ArgumentError(f"the format must be one of {format_names(FORMATS)}, not {format!r}")
     if column_names(source) is not None:
         _check_options(InMemory, choices, "a table")
-        return InMemory(_as_arrow(source), choices)
+        return InMemory(_as_arrow(source, choices), choices)
     if isinstance(source, str) and source.startswith("openx:"):
         location, found = _locate_openx(source, options), "rlds"
     else:
@@ -124,13 +124,15 @@ def _check_options(reader_class: type[Reader], choices: Choices, source: str) ->
             raise ArgumentError(f"{keyword(name)} means nothing in {source}")
 
 
-def _as_arrow(table: Any) -> Any:
+def _as_arrow(table: Any, choices: Choices) -> Any:
     try:
         return (
-            arrow_tables.from_pandas(table)
+            arrow_tables.from_pandas(table, may_have_gaps=bool(choices.optional))
             if is_a(table, "pandas", "DataFrame")
             else pa.table(table)
         )
+    except UnsupportedError:
+        raise
     except (pa.ArrowException, ValueError) as error:
         raise UnsupportedError(f"the table has a column that Arrow cannot hold: {error}") from None
 

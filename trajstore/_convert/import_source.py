@@ -113,7 +113,7 @@ class ImportSource:
             episode_by,
             _parse_rename(rename),
             _parse_clock(clock),
-            Encodings.parse(None, optional).optional,
+            _parse_optional(optional),
             most,
             fills=missing == "fill",
             skips=self.skips,
@@ -323,7 +323,7 @@ class ImportSource:
             with _advise_leaving_out(name):
                 loaded[name] = convert(name, leaf.load())
                 if leaf.load_next and is_apart:
-                    loaded[f"next/{name}"] = convert(name, (leaf.load_apart or leaf.load_next)())
+                    loaded[f"next/{name}"] = convert(name, leaf.load_next())
                 elif leaf.load_next and name not in self.next_values.without_final:
                     following[name] = leaf.load_next()
         return loaded, following
@@ -497,6 +497,12 @@ def _parse_ends(ends: Any) -> tuple[str | int, ...] | None:
         return ()
     each = [ends] if isinstance(ends, str | int | np.integer) else list(ends)
     return tuple(end if isinstance(end, str) else integer("ends", end, least=1) for end in each)
+
+
+def _parse_optional(optional: str | Iterable[str] | None) -> tuple[str, ...]:
+    """The paths that may be absent. A copy of a column's next values has the column's gaps."""
+    paths = Encodings.parse(None, optional).optional
+    return (*paths, *(f"next/{path}" for path in paths))
 
 
 def _parse_clock(clock: Any) -> str | float | None:

@@ -70,8 +70,6 @@ class Leaf:
     """Whether `load` gives one row more than there are steps."""
     load_next: Callable[[], Any] | None = None
     """Loads the column's next values, such as `next_obs`, if the source stores those too."""
-    load_apart: Callable[[], Any] | None = None
-    """Loads the next values as a column of their own, if `load_next` may give absent ones."""
     load_final: Callable[[], Any] | None = None
     """Loads the column's final value as one row, if the source stores that apart."""
     next_name: str = ""

@@ -5,6 +5,7 @@ import json
 
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -242,3 +243,31 @@ def test_only_some_shards_may_have_missing_cells(tmp_path, kind):
     store = trajstore.import_dataset(source, tmp_path / "a", optional="x")
     assert cells_of(store, "x") == [1, None, None, None, 2, 3]
     assert str(store.schema["x"]) == "optional int64"
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+@pytest.mark.parametrize("at", [0, 1])
+def test_a_data_frame_may_lack_some_of_its_images(tmp_path, gap, at):
+    images = [np.full((2, 4, 3), step, np.uint8) for step in range(3)]
+    expected = [image.tolist() for image in images]
+    images[at], expected[at] = gap, None
+    frame = pd.DataFrame({"done": [0, 0, 1], "action": range(3), "camera": images})
+    with pytest.raises(trajstore.UnsupportedError, match="^some rows have no array in 'camera'"):
+        trajstore.plan_import(frame)
+    store = trajstore.import_dataset(frame, tmp_path / "a", optional="camera")
+    assert cells_of(store, "camera") == expected
+    assert store.schema["camera"].dtype == "uint8"
+
+
+def test_a_copy_of_next_values_is_optional_with_its_column(tmp_path):
+    store = trajstore.open(tmp_path / "a", "x", optional="force")
+    store.append({"force": [1, None, 3], "action": range(3)}, final={"force": 4})
+    store.to_parquet(source := tmp_path / "steps.parquet")
+    back = trajstore.import_dataset(source, tmp_path / "b", optional="force")
+    assert cells_of(back, "next/force") == [None, 3, 4]
+
+
+def test_next_observations_that_stay_a_column_keep_their_gaps(tmp_path):
+    columns = {"done": [0, 0, 1], "action": range(3), "obs": [1, None, 3], "next_obs": [7, 8, None]}
+    store = trajstore.import_dataset(pa.table(columns), tmp_path / "a", optional="observation")
+    assert cells_of(store, "next/observation") == [7, 8, None]

@@ -138,7 +138,7 @@ class Named(Reader):
                 del leaves[name]
             elif leaf.next_name and self._has_values(pieces, leaf.next_name, files):
                 load = partial(self._load, pieces, leaf.next_name, True, files, False)
-                leaves[name] = replace(leaf, load_next=load, load_apart=leaf.load_next)
+                leaves[name] = replace(leaf, load_next=load)
 
         spelled = shares.store_names(list(bundle.columns))
         if self._division.done_flag:
