@@ -209,8 +209,10 @@ def _check_mergeable(selections: Sequence[Selection], declared: Encodings) -> No
         schema = selection.schema
         if unlike := [x for x in schema if _traits(schema[x]) != _traits(first_with[x].schema[x])]:
             ours, theirs = schema[min(unlike)], first_with[min(unlike)].schema[min(unlike)]
-            ages = f"a sample is read for {theirs.max_age} and {ours.max_age} seconds; "
-            refuse(selection, sorted(unlike), ages * (ours.max_age != theirs.max_age) + advice)
+            if ours.max_age != theirs.max_age:
+                ages = f"a sample is read for {theirs.max_age} and {ours.max_age} seconds"
+                advice = f"{ages}. Give both the same signals=, in map or in their imports"
+            refuse(selection, sorted(unlike), advice)
     for selection in selections:
         lacking = sorted(first_with.keys() - selection.schema.keys())
         if lacking := [name for name in lacking if not declared.is_optional(name)]:
@@ -254,6 +256,7 @@ def import_dataset(
     episode_by: str | int | None = None,
     rename: Mapping[str, str] | None = None,
     clock: str | float | None = None,
+    signals: Mapping[str, float | None] | None = None,
     optional: str | Iterable[str] | None = None,
 ) -> Store:
     """Make a store of a dataset in another format, and return it, open for reading.
@@ -315,6 +318,8 @@ def import_dataset(
         clock: For bags, what gives the steps: a topic, even an excluded one, or a rate in Hz. By
             default it is the camera with the most frames, or else the busiest topic. A rate may
             give a recording at most 20 million steps. A steady rate becomes the metadata `fps`.
+        signals: For bags, by topic: the seconds for which a step reads its latest sample, or None
+            to hold that for good. The plan shows the defaults.
         optional: Columns, or paths above them, that some episodes lack, by their names in the
             store. In a table, a missing cell of such a column is an absent step, and the other
             cells keep their type. A copy under `next/` is optional with its column. A bag's topics
@@ -334,6 +339,7 @@ def import_dataset(
         episode_by=episode_by,
         rename=rename,
         clock=clock,
+        signals=signals,
         optional=optional,
         encodings=target.encodings,
     )
@@ -367,6 +373,7 @@ def plan_import(
     episode_by: str | int | None = None,
     rename: Mapping[str, str] | None = None,
     clock: str | float | None = None,
+    signals: Mapping[str, float | None] | None = None,
     optional: str | Iterable[str] | None = None,
 ) -> ImportPlan:
     """What `import_dataset` would do with the same arguments. Nothing is written.
@@ -380,7 +387,7 @@ def plan_import(
     Args:
         source, format, split, columns, exclude, rename, encodings: As for `import_dataset`.
         max_episodes, missing, ends, episode_by, storage_options: As for `import_dataset`.
-        clock, optional: As for `import_dataset`.
+        clock, signals, optional: As for `import_dataset`.
     """
     dataset = ImportSource(
         source,
@@ -395,6 +402,7 @@ def plan_import(
         episode_by=episode_by,
         rename=rename,
         clock=clock,
+        signals=signals,
         optional=optional,
         encodings=Encodings.parse(encodings),
     )

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, reduce
 from operator import getitem
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -108,6 +109,8 @@ class Episode(ColumnGroup):
     """Whether its steps are consecutive steps of a stored episode."""
     _has_own_finals = True
     """Whether the user chose its final values. Otherwise they were carried over."""
+    _element_names: Mapping[str, list[str]] = MappingProxyType({})
+    """The names that its store or source gives to the elements of some columns, such as joints."""
 
     def __init__(
         self,
@@ -237,6 +240,7 @@ class Episode(ColumnGroup):
             steps |= {name: x for name, x in columns.items() if isinstance(x, Signal)}
         result = Episode(steps, finals, self.attrs, complete=self.complete)
         result._has_consecutive_steps = self._has_consecutive_steps
+        result._element_names = dict(self._element_names)
         return result
 
     def _rows_to_store(self, first: int, last: int) -> dict[str, Any]:
@@ -264,6 +268,7 @@ class Episode(ColumnGroup):
         keeps_a_column = len(replaced) < len(self._names)
         result._has_consecutive_steps = self._has_consecutive_steps and keeps_a_column
         result._has_own_finals = False
+        result._element_names = {n: x for n, x in self._element_names.items() if n not in replaced}
         return result
 
     def __repr__(self) -> str:

@@ -161,6 +161,15 @@ def _build_parser() -> ArgumentParser:
         help="what gives a bag's steps; by default its busiest camera",
     )
     option(
+        "--signals",
+        nargs="+",
+        action="extend",
+        type=_parse_age_limit,
+        default=[],
+        metavar="TOPIC=SECONDS",
+        help="how long a bag's latest sample is read; `none` holds it for good",
+    )
+    option(
         "--optional", nargs="+", action="extend", metavar="COLUMN", help="some episodes lack these"
     )
     option("--exclude", nargs="+", action="extend", default=[], metavar="COLUMN", help="not these")
@@ -226,6 +235,14 @@ def _version() -> str:
 
 def _int_or_text(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
+
+
+def _parse_age_limit(text: str) -> tuple[str, float | None]:
+    topic, _, seconds = text.rpartition("=")
+    limit = _rate_or_text(seconds.lower())
+    if not topic or (isinstance(limit, str) and limit != "none"):
+        raise ArgumentTypeError(f"expected TOPIC=SECONDS or TOPIC=none, not {text!r}")
+    return topic, None if isinstance(limit, str) else limit
 
 
 def _rate_or_text(text: str) -> float | str:

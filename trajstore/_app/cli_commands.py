@@ -313,7 +313,7 @@ def import_(args: Namespace) -> Report:
     options = {
         key: getattr(args, key) for key in [*keys, "exclude", "episode_by", "clock", "optional"]
     }
-    options |= {"rename": _renames(args), "encodings": encodings}
+    options |= {"rename": _renames(args), "signals": dict(args.signals), "encodings": encodings}
     if args.dry_run:
         plan = trajstore.plan_import(args.source, **options)
         return Report(asdict(plan), lambda: str(plan))

@@ -89,7 +89,9 @@ def clock_of(schema: Schema, reason: str = "is a signal") -> str:
     """The dtype of the column `time`. Raises a ValueError unless signals can follow it."""
     column = schema.get(CLOCK_COLUMN)
     if column is None:
-        raise ValueError(f"{reason}, so the steps need a column {CLOCK_COLUMN!r}")
+        raise ValueError(
+            f"{reason}, so the steps need a column {CLOCK_COLUMN!r}: add or select it too"
+        )
     if column.kind != "tensor" or column.shape or column.optional or column.dtype not in CLOCKS:
         raise ValueError(
             f"{reason}, so {CLOCK_COLUMN!r} must hold int64 nanoseconds, datetime64, "

@@ -92,7 +92,7 @@ def from_pandas(frame: Any, may_have_gaps: bool) -> Any:
 
 def _has_several_axes(cells: Any) -> bool:
     """Whether a column holds arrays of several axes, such as images. Arrow cannot convert those."""
-    cell = next(iter(cells.dropna()), None) if cells.dtype == object else None
+    cell: Any = next(iter(cells.dropna()), None) if cells.dtype == object else None
     is_array = hasattr(cell, "__array__") or hasattr(cell, "__array_interface__")
     return is_array and np.ndim(cell) > 1
 

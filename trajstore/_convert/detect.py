@@ -119,7 +119,7 @@ def format_of(reader: Reader) -> str:
 
 def _check_options(reader_class: type[Reader], choices: Choices, source: str) -> None:
     """Raise if the user gave an option that the format does not use."""
-    for name in ("split", "ends", "episode_by", "clock"):
+    for name in ("split", "ends", "episode_by", "clock", "signals"):
         if getattr(choices, name) is not None and name not in reader_class.options:
             raise ArgumentError(f"{keyword(name)} means nothing in {source}")
 

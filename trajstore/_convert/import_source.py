@@ -94,6 +94,7 @@ class ImportSource:
         episode_by: str | int | None,
         rename: Mapping[str, str] | None,
         clock: str | float | None,
+        signals: Mapping[str, float | None] | None,
         optional: str | Iterable[str] | None,
         encodings: Encodings | None = None,
     ) -> None:
@@ -113,6 +114,7 @@ class ImportSource:
             episode_by,
             _parse_rename(rename),
             _parse_clock(clock),
+            _parse_signals(signals),
             _parse_optional(optional),
             most,
             fills=missing == "fill",
@@ -503,6 +505,13 @@ def _parse_optional(optional: str | Iterable[str] | None) -> tuple[str, ...]:
     """The paths that may be absent. A copy of a column's next values has the column's gaps."""
     paths = Encodings.parse(None, optional).optional
     return (*paths, *(f"next/{path}" for path in paths))
+
+
+def _parse_signals(signals: Any) -> dict[str, float | None] | None:
+    """The age limits by topic, without the topics' leading slashes."""
+    if isinstance(signals, Mapping):
+        signals = {str(topic).strip("/"): seconds for topic, seconds in signals.items()}
+    return Encodings.parse(None, None, signals).signals or None
 
 
 def _parse_clock(clock: Any) -> str | float | None:

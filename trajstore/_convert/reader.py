@@ -47,6 +47,7 @@ class Choices:
     episode_by: str | int | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
     clock: str | float | None = None
+    signals: Mapping[str, float | None] | None = None
     optional: tuple[str, ...] = ()
     max_episodes: int | None = None
     """The import applies it. A reader that scans its files up front may stop after so many."""

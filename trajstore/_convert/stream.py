@@ -59,8 +59,10 @@ class Stream:
     def _numbered(self, order: Ints) -> Iterator[tuple[int, Episode]]:
         """The episodes in that order, each with its number in the source."""
         numbers, asked = tee(map(int, order))
+        names = self._source.metadata.get("names", {})
         for item, number in zip(self._source.items(asked), numbers, strict=True):
             for episode in item.episodes:
+                episode._element_names = names
                 yield number, episode
 
 
@@ -80,6 +82,7 @@ def stream(
     episode_by: str | int | None = None,
     rename: Mapping[str, str] | None = None,
     clock: str | float | None = None,
+    signals: Mapping[str, float | None] | None = None,
     optional: str | Iterable[str] | None = None,
 ) -> Stream:
     """The episodes that `import_dataset` would store, one at a time, with nothing saved.
@@ -91,7 +94,7 @@ def stream(
     Args:
         source, format, split, columns, exclude, rename: As for `import_dataset`.
         max_episodes, missing, ends, episode_by, storage_options: As for `import_dataset`.
-        clock, optional: As for `import_dataset`.
+        clock, signals, optional: As for `import_dataset`.
         shuffle: Give each loop another random order. Sharded formats, such as RLDS and LeRobot v3,
             are shuffled by shard, and then within a buffer of 256 MiB.
         seed: For `shuffle`.
@@ -109,6 +112,7 @@ def stream(
         episode_by=episode_by,
         rename=rename,
         clock=clock,
+        signals=signals,
         optional=optional,
     )
     if dataset.skips:

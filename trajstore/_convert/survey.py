@@ -3,12 +3,12 @@
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from trajstore._columns.schema import Column
+from trajstore._columns.schema import Column, is_under
 from trajstore._convert import fitting
 from trajstore._convert.import_plan import ImportPlan
 from trajstore._convert.import_source import ImportSource, Preview
 from trajstore._convert.reader import EmptyEpisodeError, OpenFiles
-from trajstore._display import format_count
+from trajstore._display import format_count, keyword
 from trajstore.errors import ArgumentError, CorruptionError, MissingFileError, SchemaError
 
 _FIRST_EPISODES = 5
@@ -140,6 +140,7 @@ class _Survey:
             rest = format_count(reader.count - source.count, "episode")
             left_out[f"the last {rest}"] = "not asked for"
         decisions = [*reader.decisions, *(next_values.decisions if next_values else ())]
+        decisions += self._check_optional(chosen)
         source.told.update(description.notices)
         return ImportPlan(
             source=repr(reader.location),
@@ -153,6 +154,17 @@ class _Survey:
             decisions=[*decisions, *description.notices],
             topics=reader.topics,
         )
+
+    def _check_optional(self, chosen: _Variant) -> list[str]:
+        """A sentence on the `optional` paths that match no column. A source's name is refused."""
+        asked = [x for x in self._source.encodings.optional if not x.startswith("next/")]
+        unmatched = [x for x in asked if not any(is_under(name, x) for name in chosen.schema)]
+        for name, origin in chosen.description.origins.items():
+            if name in chosen.schema and (path := origin.partition(", ")[0]) in unmatched:
+                raise ArgumentError(
+                    f"{keyword('optional')} takes names in the store, where {path!r} is {name!r}"
+                )
+        return [f"No value was found for the optional {path!r}." for path in unmatched]
 
 
 def _with_all_optional(variants: list[_Variant]) -> list[_Variant]:

@@ -17,6 +17,7 @@ from trajstore._columns.pyav import Converter, import_av
 from trajstore._columns.schema import Column
 from trajstore._columns.values import StoredValues
 from trajstore._columns.video import DECODERS, MAX_SIDE, VideoStream, frames_of
+from trajstore._convert import h264
 from trajstore._convert.reader import check_size, read_errors
 from trajstore._storage.location import Location
 from trajstore.errors import SchemaError
@@ -28,9 +29,6 @@ _CONTAINERS = "mov,mp4,matroska,webm,avi"
 MAX_KEPT_GROUP = 32
 """The most frames between keyframes in a copied video. A random read decodes half as many."""
 
-_SLICE, _IDR = 1, 5  # Types of H.264's NAL units.
-_B_SLICES = (1, 6)
-_HEAD_BYTES = 2  # Enough for the type of a unit, and that of its slice.
 _EMPTY_FRAME_BYTES = 8  # MPEG-4 can say "no frame here" in a packet as small as that.
 
 
@@ -272,7 +270,7 @@ class PacketIndex:
             return bool(packet.size > _EMPTY_FRAME_BYTES)
         if self.stream.codec == "h264" and packet.is_keyframe:
             # Containers also mark frames from which a decoder only recovers gradually.
-            return any(unit[0] & 31 == _IDR for unit in _unit_heads(self.stream.setup, packet))
+            return any(map(h264.is_idr, h264.unit_heads(self.stream.setup, bytes(packet))))
         return True
 
     def _may_reorder(self, packet: Any) -> bool:
@@ -283,33 +281,4 @@ class PacketIndex:
         """
         if not self._allows_reordering or self.stream.codec != "h264":
             return self._allows_reordering
-        units = _unit_heads(self.stream.setup, packet)
-        return any(map(is_b_slice, units))
-
-
-def _unit_heads(setup: bytes, packet: Any) -> Iterator[bytes]:
-    """The first bytes of an H.264 packet's NAL units, which follow their sizes or start codes."""
-    data = bytes(packet)
-    if setup[:1] != b"\x01":
-        yield from (unit[:_HEAD_BYTES] for unit in data.split(b"\0\0\1")[1:] if unit)
-        return
-    width, at = (setup[4] & 3) + 1, 0
-    while at + width < len(data):
-        yield data[at + width : at + width + _HEAD_BYTES]
-        at += width + int.from_bytes(data[at : at + width])
-
-
-def is_b_slice(unit: bytes) -> bool:
-    """Whether the first two bytes of an H.264 NAL unit are those of a B-frame's first slice."""
-    return bool(unit) and unit[0] & 31 == _SLICE and _slice_type(unit) in _B_SLICES
-
-
-def _slice_type(unit: bytes) -> int | None:
-    """The type of a frame's first H.264 slice. None for a later slice, or a damaged one."""
-    # After the unit's own byte come two Exp-Golomb numbers. The first is the slice's position,
-    # and "1" is 0. The second is its type: n zeros, and then n + 1 bits that hold the type plus 1.
-    bits = f"{int.from_bytes(unit[1:]):08b}"
-    zeros = bits.find("1", 1) - 1
-    if bits[0] != "1" or zeros < 0:
-        return None
-    return int(bits[1 : 2 * zeros + 2], 2) - 1
+        return any(map(h264.is_b_slice, h264.unit_heads(self.stream.setup, bytes(packet))))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trajstore._columns.cells import to_json
@@ -83,21 +83,21 @@ def check_element_order(
 
     Each source is its name for the message, and its `element_names`.
     """
-    seen: dict[str, list[list[str]]] = {}
+    seen: dict[str, dict[tuple[str, ...], str]] = {}  # By column: each order, and its first source.
     for source, named in sources:
         for name, labels in named.items():
-            if labels in seen.setdefault(name, []):
+            if tuple(labels) in seen.setdefault(name, {}):
                 continue
-            for earlier in seen[name]:
+            for earlier, other in seen[name].items():
                 if (label := _misplaced(labels, earlier)) is not None:
                     raise SchemaError(
-                        f"{source} has {label!r} at {name}[{labels.index(label)}], and an earlier "
-                        f"source at {name}[{earlier.index(label)}]: {advice}"
+                        f"{source} has {label!r} at {name}[{labels.index(label)}], and {other} "
+                        f"at {name}[{earlier.index(label)}]: {advice}"
                     )
-            seen[name].append(labels)
+            seen[name][tuple(labels)] = source
 
 
-def _misplaced(labels: list[str], earlier: list[str]) -> str | None:
+def _misplaced(labels: Sequence[str], earlier: Sequence[str]) -> str | None:
     """A label that both have, at different positions. If widths differ, only the order counts."""
     shared = set(labels) & set(earlier)
     if len(labels) != len(earlier):

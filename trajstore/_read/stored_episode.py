@@ -44,7 +44,7 @@ class StoredEpisode(Episode):
     ) -> None:
         self._source, self._state = selection.source, selection.state
         self._selected_schema, self._read_ahead = selection.schema, ahead
-        self._sizes = selection.sizes
+        self._sizes, self._element_names = selection.sizes, selection.names
         self._id, self._start, self._stop, self._complete = extent
         self._frame_owner = object() if traces_frames else None
         """Identifies the frames of this episode. Using `self` would make a reference cycle."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from trajstore._format.metadata import check_element_order, element_names
 from trajstore._write import packing
 from trajstore._write.packing import CheckedEpisode
 from trajstore._write.transaction import Transaction
@@ -18,6 +19,7 @@ def append(transaction: Transaction, episode: Episode, upkeep: Callable[[], None
     def run() -> int:
         checked = transaction.prepare(episode)
         packing.check_trusted(transaction.validator.schema, episode)
+        _check_element_order(transaction, episode)
         transaction.add(checked)
         transaction.commit()
         upkeep()
@@ -51,6 +53,7 @@ def extend(
             episode = given if isinstance(given, Episode) else Episode(given)
             try:
                 result = check(episode)
+                _check_element_order(first, episode)
             except (SchemaError, ArgumentTypeError) as error:
                 raise with_prefix(f"episode {position} of those given", error) from None
             packing.check_trusted(first.validator.schema, episode)
@@ -96,3 +99,15 @@ def extend(
         return " ".join(notes)
 
     return run_with_note(run, note)
+
+
+def _check_element_order(transaction: Transaction, episode: Episode) -> None:
+    """Refuse an episode from a store or source that has, say, the joints in another order."""
+    if episode._element_names:
+        metadata = transaction.source.log.state.settings.metadata
+        own = element_names(metadata, transaction.validator.schema)
+        check_element_order(
+            [("the store", own), ("the episode", episode._element_names)],
+            "replace that column, as in episode | {name: reordered}. Bags that are imported in "
+            "one call get one order",
+        )

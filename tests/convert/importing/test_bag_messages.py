@@ -21,7 +21,7 @@ from tests.convert.importing.bag_files import (
     picture,
     write_mcap,
 )
-from trajstore._convert import import_source
+from trajstore._convert import h264, import_source
 from trajstore._convert.bags import containers
 
 
@@ -246,12 +246,12 @@ def test_frames_that_change_their_size_are_refused_by_name(tmp_path):
         imported(tmp_path, [ROS2.image(at(n), picture(n, 8 + n)) for n in range(2)])
 
 
-def packets(encoder, count, b_frames):
+def packets(encoder, count, b_frames, more=""):
     """The packets of a video with a keyframe every 10 frames, and its decoded frames."""
     context = av.CodecContext.create(encoder, "w")
     context.width, context.height, context.pix_fmt = 64, 64, "yuv420p"
     context.time_base = Fraction(1, 10)
-    settings = f"keyint=10:min-keyint=10:scenecut=0:bframes={b_frames}:b-adapt=0:open-gop=0"
+    settings = f"keyint=10:min-keyint=10:scenecut=0:bframes={b_frames}:b-adapt=0:open-gop=0{more}"
     context.options = {f"{encoder[3:]}-params": settings + ":log-level=0" * (encoder == "libx265")}
     encoded = []
     for number in range(count):
@@ -294,6 +294,49 @@ def test_a_damaged_packet_is_refused_by_name(tmp_path, b_frames):
     given[10] = given[10][:-12]
     with pytest.raises(trajstore.CorruptionError, match="video of 't' is damaged.*exclude"):
         imported(tmp_path, [ROS2.video(at(n), x) for n, x in enumerate(given)])
+
+
+@pytest.mark.parametrize("more", ["", ":cabac=0:8x8dct=0", ":slices=2"])
+@pytest.mark.parametrize("b_frames", [0, 2])
+@pytest.mark.parametrize("lost", [40, 44, 57])
+def test_frames_that_need_a_lost_packet_are_left_out(tmp_path, monkeypatch, more, b_frames, lost):
+    monkeypatch.setattr(containers, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(import_source, "PART_BYTES", 700)
+    encoded, frames = packets("libx264", 90, b_frames, f":keyint=40:b-pyramid=none{more}")
+    messages = [("/t", at(n), ROS2.video(at(x.pts), bytes(x))) for n, x in enumerate(encoded)]
+    messages = [(topic, time, x) for topic, time, x in messages if time != at(lost)]
+    path = ROS2.write_mcap(tmp_path / "a.mcap", messages, use_chunking=False)
+    store = trajstore.import_dataset(path, tmp_path / "store")
+
+    is_needed = not b_frames or lost != 57  # No other frame refers to that B-frame.
+    kept = sorted(x.pts for x in encoded[:lost] + encoded[80 if is_needed else lost + 1 :])
+    np.testing.assert_array_equal(store[0].signal("t").values, frames[kept])
+    np.testing.assert_array_equal(store[0]["t"], frames[kept])
+    why = "they depend on a packet that the recording lacks"
+    left_out = {f"{79 - lost} of the messages of /t": why}
+    assert store.metadata["import"]["left_out"] == (left_out if is_needed else {})
+
+
+def test_frame_numbers_are_found_after_scaling_lists():
+    def unit(head, *fields):
+        """An integer field is an Exp-Golomb number, and text is bits."""
+        coded = (
+            x if type(x) is str else f"{x + 1:0{2 * (x + 1).bit_length() - 1}b}" for x in fields
+        )
+        return head + int("".join(coded).ljust(96, "1"), 2).to_bytes(12)
+
+    short, whole = ("1", 3, 20), ("1", *[0] * 16)  # 8 + 2 - 10 is 0, which ends a list.
+    sequence = unit(b"\x67\x64\0\x1f", 0, 1, 0, 0, "01", *short, *whole, "0" * 6, 2)
+    losses = h264.LossDetector()
+    slices = [unit(b"\x65", 0, 7, 0, "000000")]
+    slices += [unit(b"\x41", 0, 5, 0, f"{number % 64:06b}") for number in [*range(1, 70), 71]]
+    assert [losses.follows_loss(sequence, x) for x in slices] == [False] * 70 + [True]
+
+
+def test_a_lost_packet_of_h265_is_refused(tmp_path):
+    given = [bytes(packet) for packet in packets("libx265", 25, 0)[0]]
+    with pytest.raises(trajstore.CorruptionError, match="video of 't' is damaged"):
+        imported(tmp_path, [ROS2.video(at(n), x, "h265") for n, x in enumerate(given) if n != 14])
 
 
 def test_parameter_sets_may_come_once_in_a_message_of_their_own(tmp_path):

@@ -1,8 +1,11 @@
+import re
+
 import numpy as np
 import pytest
 
 import trajstore
 from tests.convert.importing.bag_files import MS, ROS2, START, picture, write_mcap
+from trajstore._app.cli import main
 
 TYPES = ROS2.store.types
 
@@ -85,3 +88,65 @@ def test_a_null_in_json_is_no_sample(tmp_path):
     [episode] = trajstore.import_dataset(tmp_path / "a.mcap", tmp_path / "store")
     assert episode["t/b"].tolist() == [1.0, 1.0]
     assert len(episode.signal("t/b").times) == 1
+
+
+def test_a_topic_may_be_given_its_own_age_limit(tmp_path):
+    ends = [("/said", START + x * MS, ROS2.text("go")) for x in (0, 4900)]
+    path = ROS2.write_mcap(
+        tmp_path / "a.mcap", [ends[0], *joint("arm", range(0, 200, 20)), ends[1]]
+    )
+    signals = {"/js": None, "said": 0.5}
+    store = trajstore.import_dataset(path, tmp_path / "a", clock=10, signals=signals)
+    assert store[0].present("js/position").all()
+    assert np.flatnonzero(store[0].present("said/data")).tolist() == [*range(6), 49]
+    assert store.metadata["import"]["topics"]["/js"]["max_age"] is None
+
+    options = ["--clock", "10", "--signals", "/js=none", "/said=0.5"]
+    assert main(["import", str(path), str(tmp_path / "b"), *options]) == 0
+    assert trajstore.open(tmp_path / "b").schema == store.schema
+    with pytest.raises(trajstore.ArgumentError, match="names 'sj', but the topics are"):
+        trajstore.plan_import(path, signals={"/sj": None})
+
+
+@pytest.mark.parametrize(
+    ("said", "silence"),
+    [(range(10), "4.0"), ([*range(10), *range(29, 50)], "2.0"), (range(45), "")],
+)
+def test_the_plan_tells_of_a_clock_that_falls_silent(tmp_path, said, silence):
+    clock = [("/said", START + x * 100 * MS, ROS2.text("go")) for x in said]
+    messages = sorted([*clock, *joint("arm", range(0, 4901, 10))], key=lambda x: x[1])
+    plan = trajstore.plan_import(ROS2.write_mcap(tmp_path / "a.mcap", messages), clock="/said")
+    assert re.findall("/said is silent for (.*) s of a.mcap", str(plan)) == [silence] * bool(
+        silence
+    )
+
+
+def test_joints_without_names_keep_their_order(tmp_path):
+    none, times = np.empty(0), [START + x * 100 * MS for x in range(3)]
+    state = TYPES["sensor_msgs/msg/JointState"]
+    messages = [("/js", x, state(header(x), [], np.array([1.0, 2]), none, none)) for x in times]
+    store = trajstore.import_dataset(ROS2.write_mcap(tmp_path / "a.mcap", messages), tmp_path / "a")
+    assert store[0]["js/position"].tolist() == [[1, 2]] * 3
+
+
+def test_joints_in_another_order_are_not_appended(tmp_path):
+    def bag(name, positions):
+        return ROS2.write_mcap(tmp_path / name, [("/js", START, ROS2.joints(START, positions))])
+
+    monday, tuesday = bag("a.mcap", {"hip": 1, "knee": 2}), bag("b.mcap", {"knee": 2, "hip": 1})
+    store = trajstore.open(trajstore.import_dataset(monday, tmp_path / "a").path, "a")
+    other = trajstore.import_dataset(tuesday, tmp_path / "b")
+    for add, given in [
+        (store.extend, trajstore.stream(tuesday)),
+        (store.extend, other),
+        (store.append, other[0][:1]),
+        (store.append, other[0] | {"time": other[0]["time"]}),
+    ]:
+        with pytest.raises(
+            trajstore.SchemaError, match=r"'knee' at js/position\[0\], and the store"
+        ):
+            add(given)
+    times, values = (signal := other[0].signal("js/position")).times, signal.values[:, ::-1]
+    store.append(other[0] | {"js/position": trajstore.Signal(times, values)})
+    store.extend(trajstore.stream(monday))
+    assert [episode["js/position"].tolist() for episode in store] == [[[1, 2]]] * 3

@@ -271,3 +271,20 @@ def test_next_observations_that_stay_a_column_keep_their_gaps(tmp_path):
     columns = {"done": [0, 0, 1], "action": range(3), "obs": [1, None, 3], "next_obs": [7, 8, None]}
     store = trajstore.import_dataset(pa.table(columns), tmp_path / "a", optional="observation")
     assert cells_of(store, "next/observation") == [7, 8, None]
+
+
+@pytest.mark.parametrize("actions", [[None, 1.0, 2.0], [0.0, 1.0, None]])
+def test_an_optional_action_may_be_absent_at_every_episode_s_edge(tmp_path, actions):
+    steps = {"episode": [0] * 3 + [1] * 3, "obs": range(6), "reward": [0.0, 0, 1] * 2}
+    table = pa.table(steps | {"actions": actions * 2})
+    store = trajstore.import_dataset(table, tmp_path / "a", optional="action")
+    assert cells_of(store, "action") == actions * 2
+    assert cells_of(store, "reward") == steps["reward"]
+
+
+def test_an_optional_name_that_matches_no_column_is_not_passed_over():
+    table = pa.table({"done": [0, 1], "action": [0, 1], "obs": [1, None]})
+    with pytest.raises(trajstore.ArgumentError, match="where 'obs' is 'observation'"):
+        trajstore.plan_import(table, optional="obs")
+    plan = trajstore.plan_import(table, optional=["observation", "wrsit"])
+    assert plan.decisions[1:] == ["No value was found for the optional 'wrsit'."]

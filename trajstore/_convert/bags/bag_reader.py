@@ -5,7 +5,7 @@ then chooses the steps. That makes the plan. `parts.py` reads the messages again
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -38,10 +38,11 @@ from trajstore._storage.location import Location
 from trajstore.errors import ArgumentError, MissingFileError, SchemaError
 
 _RATE_TOLERANCE = 0.02
+_LEAST_SILENCE = 1.0  # Seconds. Topics often begin and end that far apart.
 
 
 class Bags(Reader):
-    options = ("clock", "episode_by")
+    options = ("clock", "signals", "episode_by")
     has_topics = True
     ends = "where each recording does"
 
@@ -52,6 +53,11 @@ class Bags(Reader):
         scanner = Scanner(lambda path: path == self.choices.clock or self._wants(path))
         self._recordings = self._scan(scanner)
         self._topics = scanner.topics
+        if unknown := (choices.signals or {}).keys() - scanner.declared.keys():
+            raise ArgumentError(
+                f"{keyword('signals')} names {format_names(sorted(unknown))}, but the topics are "
+                f"{format_names(scanner.declared.values())}"
+            )
         readable = [recording for recording in self._recordings if not recording.error]
         found = [timing.take_times(recording) for recording in readable]
         self._uses_headers = self._believes_headers(readable, found)
@@ -101,7 +107,8 @@ class Bags(Reader):
         self.count = len(recordings) + sum(x.files[0].path not in scanned for x in listed)
         if joined := [x.location.name for x in recordings if len(x.files) > 1]:
             self.decisions.append(
-                f"These are each split over several files: {format_names(joined)}."
+                f"These are each split over several files: {format_names(joined)}. "
+                f"{keyword('episode_by', 'file')} keeps numbered files apart."
             )
         if cut := [x.location.name for x in recordings if not x.is_complete and not x.error]:
             self.decisions.append(f"These were cut off, and are incomplete: {format_names(cut)}.")
@@ -123,8 +130,8 @@ class Bags(Reader):
             self.decisions.append(f"Times are those at which messages were logged, as {why}.")
             return False
         self.decisions.append(
-            "Times are the header stamps, which rise and keep within a second of one offset from "
-            "the log's time." + " Topics without a header have the log's time." * bool(bare)
+            "Times are the header stamps. They rise, and all topics lag the log's time equally, to "
+            "within a second." + " Topics without a header have the log's time." * bool(bare)
         )
         return True
 
@@ -185,6 +192,19 @@ class Bags(Reader):
         kind += " that all recordings have" * any(x.keys() != times[0].keys() for x in times)
         why = "" if self.choices.clock else f", the {kind}. {keyword('clock')} can choose otherwise"
         self.decisions.insert(0, f"There is a step at each time of {names[clock]}{why}.")
+        self._note_silence(names[clock], zip(recordings, times, strict=True))
+
+    def _note_silence(self, clock: str, pairs: Iterable[tuple[Recording, dict[str, Ints]]]) -> None:
+        """Tell if the topic that gives the steps stops for long while the others go on."""
+        stepped = [(x, times) for x, times in pairs if len(x.steps)]
+        seconds, where = max(
+            (timing.longest_silence(x.steps, times), x.location.name) for x, times in stepped
+        )
+        if seconds > max(max_age_for([x.steps for x, _ in stepped]), _LEAST_SILENCE):
+            self.decisions.append(
+                f"{clock} is silent for {seconds:,.1f} s of {where}, so that time has no steps. "
+                f"A rate as {keyword('clock')} would cover it."
+            )
 
     def _choose_columns(
         self, taken: list[tuple[Recording, dict[str, Ints]]], stamped: set[str]
@@ -208,6 +228,8 @@ class Bags(Reader):
             elif timing.is_sensor(topic, path in stamped, measured):
                 measured["max_age"] = max_age_for([times for times, _ in pairs])
             max_ages, topic.sensors = topic.max_ages(), []
+            if path in (asked := self.choices.signals or {}):
+                max_ages, measured["max_age"] = {}, asked[path]
             if not topic.columns:
                 self.left_out[path] = "all its fields are empty"
                 continue

@@ -12,7 +12,7 @@ from trajstore._convert.bags.messages import Decoded
 from trajstore._convert.bags.topics import ColumnConverter, ColumnValues, Topic, rows_by_value
 from trajstore._display import format_names
 
-_QUANTITIES = ("position", "velocity", "effort")
+QUANTITIES = ("position", "velocity", "effort")
 _LATE_NS = 10**9
 
 
@@ -25,7 +25,7 @@ class JointStates(Topic):
     def __init__(self, name: str, type_name: str) -> None:
         super().__init__(name, type_name)
         # By quantity, joint and file: the time of the first value.
-        self._firsts: dict[str, dict[str, dict[int, int]]] = {x: {} for x in _QUANTITIES}
+        self._firsts: dict[str, dict[str, dict[int, int]]] = {x: {} for x in QUANTITIES}
         self._sets: dict[str, set[frozenset[str]]] = defaultdict(set)
 
     def learn(self, decoded: Decoded, times: Ints, file: int) -> None:
@@ -100,7 +100,7 @@ class JointStates(Topic):
                     yield ColumnValues(key, rows, values[:, at].astype(np.float64))
 
     def converter(self, key: str, name: str) -> ColumnConverter:
-        return (_LatestOfEach if key in _QUANTITIES else ColumnConverter)(name, self.columns[key])
+        return (_LatestOfEach if key in QUANTITIES else ColumnConverter)(name, self.columns[key])
 
 
 def _reports(decoded: Decoded) -> Iterator[tuple[str, Sequence[str], Ints, Array]]:
@@ -108,7 +108,7 @@ def _reports(decoded: Decoded) -> Iterator[tuple[str, Sequence[str], Ints, Array
     for group in decoded.groups:
         names = group.fields["name"]
         by_joints = rows_by_value(*names.T) if names.shape[1] else {}
-        for quantity in _QUANTITIES:
+        for quantity in QUANTITIES:
             values = group.fields.get(quantity)
             if values is None or not values.size:
                 continue

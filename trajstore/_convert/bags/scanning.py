@@ -12,7 +12,7 @@ from trajstore._columns.malformed import MalformedError
 from trajstore._convert.bags.containers import Block, Channel, Container
 from trajstore._convert.bags.decoders import decoder_for
 from trajstore._convert.bags.image_topics import Pictures
-from trajstore._convert.bags.joint_states import JointStates
+from trajstore._convert.bags.joint_states import QUANTITIES, JointStates
 from trajstore._convert.bags.messages import Decoded
 from trajstore._convert.bags.topics import Topic, Transforms
 from trajstore._convert.bags.video_topics import Packets, codec_in
@@ -148,7 +148,8 @@ def _class_for(channel: Channel, decoded: Decoded) -> type[Topic]:
     if name in ("CompressedImage", "CompressedVideo") and "format" in fields:
         return Pictures
     if is_ros and name == "JointState" and np.ndim(fields.get("name", 0)) == 1:
-        return JointStates
+        has_values = any(np.size(fields.get(quantity, ())) for quantity in QUANTITIES)
+        return Topic if has_values and not len(fields["name"]) else JointStates
     if is_ros and name.lower() == "tfmessage" and fields.keys() >= set(Transforms.FIELDS):
         return Transforms
     return Topic

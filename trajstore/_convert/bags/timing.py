@@ -107,6 +107,12 @@ def steps_at_rate(times: Mapping[str, Ints], rate: float, source: object) -> Int
     return steps
 
 
+def longest_silence(steps: Ints, times: Mapping[str, Ints]) -> float:
+    """The most seconds of a recording that pass without a step."""
+    first, last = min(x[0] for x in times.values()), max(x[-1] for x in times.values())
+    return int(np.diff(steps, prepend=first, append=last).max()) / SECOND
+
+
 def measure(recordings: Sequence[tuple[Ints, Ints]]) -> dict[str, Any]:
     """A topic's line in the plan, from the times of its samples and steps in each recording."""
     intervals = np.concatenate([np.diff(times) for times, _ in recordings])

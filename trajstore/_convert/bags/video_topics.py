@@ -14,10 +14,11 @@ from trajstore._columns.pyav import Converter, import_av
 from trajstore._columns.schema import Column
 from trajstore._columns.values import StoredValues
 from trajstore._columns.video import MAX_GROUP, MAX_SIDE, Frame, PacketGroup, VideoStream
+from trajstore._convert import h264
 from trajstore._convert.bags.image_topics import Camera, payload
 from trajstore._convert.bags.messages import Decoded, boxed
 from trajstore._convert.bags.topics import ColumnConverter, ColumnValues
-from trajstore._convert.video_files import MAX_KEPT_GROUP, is_b_slice
+from trajstore._convert.video_files import MAX_KEPT_GROUP
 from trajstore._display import keyword
 from trajstore.errors import CorruptionError
 
@@ -26,6 +27,7 @@ _CODECS = {"h264": re.compile(r"[hx]\.?264|avc"), "hevc": re.compile(r"[hx]\.?26
 _SLICES = {"h264": range(1, 6), "hevc": range(32)}
 _KEY_SLICES = {"h264": range(5, 6), "hevc": range(16, 22)}
 _PARAMETER_SETS = {"h264": range(7, 9), "hevc": range(32, 35)}
+_H264_SEQUENCE = 7
 _MAX_DELAY = 17  # The most packets that a decoder takes before it gives the frame of the first.
 
 
@@ -38,11 +40,16 @@ def codec_in(fields: dict[str, Any]) -> str | None:
 class _Packet(NamedTuple):
     data: bytes
     codec: str
-    has_frame: bool
+    first_slice: bytes
+    """The beginning of that unit. It is empty if the packet has no frame."""
     is_keyframe: bool
-    is_bidirectional: bool
     parameters: dict[int, bytes]
     """Its parameter sets, by their type."""
+
+    def follows_loss(self, losses: h264.LossDetector, parameters: dict[int, bytes]) -> bool:
+        """Whether its frame needs a lost packet. In H.265, the decoder refuses such a frame."""
+        sequence = parameters.get(_H264_SEQUENCE, b"").removeprefix(b"\0" + _START)
+        return self.codec == "h264" and losses.follows_loss(sequence, self.first_slice)
 
 
 def _packets(decoded: Decoded) -> Iterator[tuple[int, _Packet]]:
@@ -57,19 +64,14 @@ def _packets(decoded: Decoded) -> Iterator[tuple[int, _Packet]]:
         while at < len(data):
             kind = data[at] & 31 if codec == "h264" else data[at] >> 1 & 63
             if kind in _SLICES[codec]:
-                first_slice = data[at : at + 2]
+                first_slice = data[at : at + h264.HEAD_BYTES]
                 break
             if (end := data.find(_START, at)) < 0:
                 end = len(data)
             if kind in _PARAMETER_SETS[codec]:
                 parameters[kind] = parameters.get(kind, b"") + b"\0" + _START + data[at:end]
             at = end + len(_START)
-        is_bidirectional = codec == "h264" and is_b_slice(first_slice)
-        is_keyframe = kind in _KEY_SLICES[codec]
-        yield (
-            row,
-            _Packet(data, codec, bool(first_slice), is_keyframe, is_bidirectional, parameters),
-        )
+        yield row, _Packet(data, codec, first_slice, kind in _KEY_SLICES[codec], parameters)
 
 
 def _setup(parameters: dict[int, bytes]) -> bytes:
@@ -103,6 +105,7 @@ class Packets(Camera):
         super().__init__(name, type_name)
         self._streams: dict[bytes, VideoStream | None] = {}
         self._parameters: dict[int, bytes] = {}
+        self._losses = h264.LossDetector()
         self._is_reordered = False
         self._longest_group = self._group = 0
 
@@ -110,10 +113,13 @@ class Packets(Camera):
         keyframes = []
         for row, packet in _packets(decoded):
             self._parameters |= packet.parameters
-            if not packet.has_frame:
+            if not packet.first_slice:
                 decoded.unusable[row] = ""
                 continue
-            self._is_reordered |= packet.is_bidirectional
+            if packet.follows_loss(self._losses, self._parameters):
+                decoded.unusable[row] = "they depend on a packet that the recording lacks"
+                continue
+            self._is_reordered |= packet.codec == "h264" and h264.is_b_slice(packet.first_slice)
             self._group = 1 if packet.is_keyframe else self._group + 1
             self._longest_group = max(self._longest_group, self._group)
             if packet.is_keyframe and (stream := self._probe(packet)):
@@ -163,7 +169,7 @@ class Packets(Camera):
 
 
 class _PacketReader(ColumnConverter):
-    """Follows the parameter sets, and passes over all that comes before the first keyframe."""
+    """Follows the parameter sets. At the start, and after a loss, it waits for a keyframe."""
 
     keeps_file_order = True
 
@@ -172,12 +178,15 @@ class _PacketReader(ColumnConverter):
         self._streams = streams
         self._parameters: dict[int, bytes] = {}
         self._stream: VideoStream | None = None
+        self._losses = h264.LossDetector()
 
     def _gives_frame(self, packet: _Packet) -> bool:
         self._parameters |= packet.parameters
         if packet.is_keyframe:
             self._stream = self._streams.get(_setup(self._parameters)) or self._stream
-        return packet.has_frame and self._stream is not None
+        if not packet.first_slice or self._stream is None:
+            return False
+        return not packet.follows_loss(self._losses, self._parameters)
 
     def _damage(self, error: object) -> CorruptionError:
         return CorruptionError(
@@ -239,14 +248,22 @@ class _Recoder(_PacketReader):
 
     def _feed(self, packet: _Packet | None) -> None:
         if packet is None:
-            self._frames += _decode(self._context, None)
-            if len(self._frames) < sum(self._fed):
-                raise MalformedError("some of its packets give no frame")
+            self._drain()
             return
         self._fed.append(self._gives_frame(packet))
         if self._fed[-1] and self._stream:
             self._context = self._context or _open_decoder(self._stream.codec, self._stream.setup)
             self._frames += _decode(self._context, packet.data)
+        elif packet.first_slice:  # The next keyframe may lie beyond the lookahead.
+            self._drain()
+
+    def _drain(self) -> None:
+        """Take the frames that the decoder still holds, and close it."""
+        if self._context is not None:
+            self._frames += _decode(self._context, None)
+            self._context = None
+        if len(self._frames) < sum(self._fed):
+            raise MalformedError("some of its packets give no frame")
 
     def _pixels(self, frame: Any) -> Array:
         if frame.is_corrupt or (frame.height, frame.width) != self.column.shape[:2]:

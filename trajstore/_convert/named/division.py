@@ -285,6 +285,8 @@ class Division:
             shifts = dict.fromkeys(("action", "reward"), spare_rows.BUT_FIRST)
         elif self.columns.has_finals or not has_steps.any():
             return {}
+        elif spellings.all_named("action", shares.optional_among(names, self._choices)[0]):
+            return {}  # The user has said that a step may lack its action.
         elif not (shifts := spare_rows.shifts(blank_edges, "step_type" in names)):
             if not self._are_ends_given and self._may_be_late(blank_edges):
                 [action, *_] = spellings.all_named("action", names)
@@ -298,8 +300,10 @@ class Division:
                 )
             return {}
         edge = "first" if shifts["action"] == spare_rows.BUT_FIRST else "last"
-        note = "so its last observation is the final one"
-        self._decisions[f"The {edge} row of each episode has no action, {note}."] = None
+        moved = [role for role, rows in shifts.items() if rows == spare_rows.BUT_FIRST]
+        note = f" Each {' and '.join(moved)} moves back a row." if moved else ""
+        note += " The last observation becomes the final one."
+        self._decisions[f"The {edge} row of each episode has no action.{note}"] = None
         if lone := int((~has_steps).sum()):
             self.left_out[format_count(lone, "episode")] = "they have an observation, but no step"
         self.heads, self.lengths = self.heads[has_steps], self.lengths[has_steps] - 1
