@@ -289,8 +289,8 @@ class View:
     ) -> "pa.RecordBatchReader":
         """The table of `to_pandas` as a stream, which needs little memory whatever its size.
 
-        A batch has about 16 MB. Its first columns are `episode` and `step`. If the store has a
-        column of such a name, they are `_episode` or `_step`.
+        The stream can be read once. A batch has about 16 MB. Its first columns are `episode` and
+        `step`. If the store has a column of such a name, they are `_episode` or `_step`.
 
         - A tensor of over 128 elements is a list. The list has a fixed size unless the column is
           optional.
@@ -307,10 +307,12 @@ class View:
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         """A new stream of `to_arrow()`, so that DuckDB, polars and pyarrow take a view as a table.
 
+        In this stream float16 is float32, which DuckDB can read.
+
         Args:
             requested_schema: As Arrow's PyCapsule interface defines it.
         """
-        return self.to_arrow().__arrow_c_stream__(requested_schema)
+        return step_table.without_half_floats(self.to_arrow()).__arrow_c_stream__(requested_schema)
 
     # New stores, and exports.
 

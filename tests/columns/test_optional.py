@@ -167,5 +167,5 @@ def test_merge_refuses_joints_in_another_order(tmp_path):
     for store, joints in zip(stores, (["hip", "knee"], ["knee", "hip"]), strict=True):
         store.append({"angle": [[1.0, 2.0]]})
         store.set_metadata({"names": {"angle": joints}})
-    with pytest.raises(trajstore.SchemaError, match=r"'knee' at angle\[0\], and an earlier"):
+    with pytest.raises(trajstore.SchemaError, match=r"'knee' at angle\[0\], and .*a at angle\[1\]"):
         trajstore.merge(stores, tmp_path / "both")

@@ -5,6 +5,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
+import trajstore
 from tests.episodes import code, filled
 from tests.optional import needs
 from trajstore._read import selection, step_table
@@ -122,6 +123,18 @@ def test_duckdb_and_polars_query_a_store_again_and_again(store):
         assert polars.DataFrame(view).columns == pa.table(view).column_names
         store.append({"reward": [4.0], "task": ["c"]})
     assert polars.DataFrame(store.filter(ids=[])).shape == (0, 4)
+
+
+@needs("duckdb")
+def test_duckdb_reads_half_floats(tmp_path):
+    import duckdb
+
+    store, half = trajstore.open(tmp_path / "a", "x", optional="gaps"), np.full(200, 0.5, "f2")
+    store.append(
+        {"one": half[:2], "wide": [half, half], "gaps": [None, half], "list": [half[:1], half[:2]]}
+    )
+    query = "SELECT one, wide[1], gaps[1], list FROM store"
+    assert duckdb.sql(query).fetchall() == [(0.5, 0.5, None, [0.5]), (0.5, 0.5, 0.5, [0.5, 0.5])]
 
 
 def test_the_table_of_steps_repeats_attributes(store, tmp_path, caplog):

@@ -180,6 +180,20 @@ def step_stream(
     return pa.RecordBatchReader.from_batches(empty.schema, batches)
 
 
+def without_half_floats(reader: Any) -> Any:
+    """A `RecordBatchReader` with float32 for float16, since DuckDB refuses a table that has one."""
+
+    def widened(kind: Any) -> Any:
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(widened(kind.value_type), kind.list_size)
+        if pa.types.is_large_list(kind):
+            return pa.large_list(widened(kind.value_type))
+        return pa.float32() if kind == pa.float16() else kind
+
+    schema = pa.schema([field.with_type(widened(field.type)) for field in reader.schema])
+    return reader if schema == reader.schema else reader.cast(schema)
+
+
 def arrow_labels(selection: Selection, schema: Schema) -> list[str]:
     """The labels of some columns in an Arrow table. Raises unless Arrow can hold them."""
     for name, column in schema.items():
