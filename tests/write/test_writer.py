@@ -304,3 +304,16 @@ def test_forking_while_a_writer_is_busy_is_safe(store):
             [batch] = DataLoader(SliceDataset(store, 1), 9, num_workers=1, **options)
             assert batch["x"][:, 0].tolist() == batch["_start"].tolist()
     assert list(store[0]["x"]) == list(range(6))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_next_that_cuts_every_episode_is_told_of_once(store, caplog, dtype):
+    with store.writer() as writer:
+        for step in range(100):
+            following = np.array((step + 1) / 7, dtype)
+            writer.add({"x": step / 7}, done=False, next={"x": following})
+            if step == 50:
+                writer.flush()
+    assert (
+        caplog.text.count("'x' differs from the next=") == (len(store) > 1) == (dtype == "float32")
+    )

@@ -1,5 +1,6 @@
 """Commits a writer's buffered steps from a background thread."""
 
+import logging
 import math
 import os
 import threading
@@ -14,10 +15,12 @@ from uuid import uuid4
 import numpy as np
 import pyarrow as pa
 
+from trajstore._arrays import Ints
 from trajstore._columns.kinds import kind_of
 from trajstore._columns.schema import Schema
 from trajstore._columns.signals import CLOCK_COLUMN
 from trajstore._columns.validator import Validator
+from trajstore._display import format_names
 from trajstore._format.entry import Entry
 from trajstore._format.header import writer_name
 from trajstore._format.state import State
@@ -35,6 +38,9 @@ KEEPS_ITS_STEPS = "The writer keeps the steps that it has; flush() tries again."
 
 _MAX_FULLNESS = 1.5  # `add` blocks at this fullness. The room above 1 absorbs one slow commit.
 _POLL_SECONDS = 0.1
+_MANY_CUTS = 16
+
+logger = logging.getLogger("trajstore")
 
 
 class WriterChanges(NamedTuple):
@@ -120,6 +126,7 @@ class Flusher:
         self._transaction: Transaction | None = None
         self._rows: SegmentRows | None = None
         self._alignment = Alignment()
+        self._has_warned = False
         # By its number: each running episode's id, committed steps and attributes.
         self._ids: dict[int, int] = {}
         self._written: dict[int, int] = {}
@@ -404,9 +411,24 @@ class Flusher:
         self._rows, self._alignment = rows, alignment.since(buffer.current)
         alignment.warn_of_dropped_samples(self._alignment)
         if rows is not None:
+            self._warn_of_single_steps(rows, buffer.current)
             transaction.add_rows(rows)
         if rows is not None or self._ids.keys() - set(buffer.current.tolist()):
             self._transaction = transaction
+
+    def _warn_of_single_steps(self, rows: SegmentRows, running: Ints) -> None:
+        """Tell, once, if `next` keeps differing from the following step, which cuts an episode."""
+        if self._has_warned or not rows.finals or len(rows.length) < _MANY_CUTS:
+            return
+        is_cut = (rows.step + rows.length == 1) & ~rows.done & ~np.isin(rows.episode, running)
+        if is_cut.sum() >= max(_MANY_CUTS, rows.length.sum() / 2):
+            self._has_warned = True
+            logger.warning(
+                "In %s, most steps are episodes of their own, since %s differs from the next= of "
+                "the step before. Give both the very same values, in one dtype.",
+                self._source.storage.url,
+                format_names(rows.finals),
+            )
 
     def _continued_ids(self, state: State) -> dict[int, int]:
         """By number, the episodes whose next steps keep their id. Any other gets a new one.
