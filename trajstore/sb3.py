@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from trajstore._columns.schema import flatten, nest
 from trajstore._display import format_names
 from trajstore._storage.location import PathLike
 from trajstore._train.n_step import NStep
+from trajstore._train.replay import state_for_copy
 from trajstore.errors import (
     ArgumentError,
     SchemaError,
@@ -65,7 +67,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     `save_replay_buffer` tags the store, and saves a reference to that version. The first use after
     `load_replay_buffer` restores the version, which drops the later steps. It also closes any other
-    model's buffer on that store in this process.
+    model's buffer on that store in this process. A model with a new `path` gets a copy of that
+    version there, and the saved store stays as it is.
 
     Args:
         buffer_size: The store's capacity, in steps of all environments together.
@@ -307,7 +310,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         checkpoint = self._checkpoint or self._buffer.state_dict(self._keep_saves)
         state = vars(self) | {"_path": self._store.path, "_checkpoint": checkpoint}
-        state["_saved"] = _Mark(self._store._selection.state.store)
+        state["_saved"] = _Mark(_store_id(self._store))
         return {name: state[name] for name in state.keys() - {"_store", "_buffer"}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -318,11 +321,26 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise StoreNotFoundError(
                 f"a saved buffer only refers to its store, and {error}"
             ) from None
-        if found._selection.state.store != state["_saved"].store:
+        if _store_id(found) != state["_saved"].store:
             raise StoreNotFoundError(f"the saved buffer's store at {self._path} has been replaced")
         model = _calling_model(OffPolicyAlgorithm.load_replay_buffer)
-        if model and model.replay_buffer_class is type(self):  # So that `save` names this store.
-            model.replay_buffer_kwargs = model.replay_buffer_kwargs | {"path": self._path}
+        if model and model.replay_buffer_class is type(self):
+            self._branch(found, model.replay_buffer_kwargs["path"])
+
+    def _branch(self, saved: Store, path: PathLike) -> None:
+        """Copy the saved steps to a model's own `path`, unless that is the `saved` store."""
+        with suppress(StoreNotFoundError):
+            if _store_id(own := _api.open(path)) == _store_id(saved):
+                return
+            raise StoreExistsError(
+                f"the saved buffer's steps are in {saved.path}, and this model has another store, "
+                f"{own.path}. Give the model that path to go on there, or a new one for a copy"
+            )
+        checkpoint = self._checkpoint or {}
+        own = _api.open(_api.open(saved.path, at=checkpoint["tag"]).copy(path).path, "a")
+        for name in own.tags:  # They would keep the other run's older steps on disk.
+            own.untag(name)
+        self._path, self._checkpoint = own.path, state_for_copy(checkpoint, own)
 
 
 class _Mark(NamedTuple):
@@ -340,6 +358,10 @@ def _calling_model(method: Callable[..., Any]) -> OffPolicyAlgorithm | None:
     while frame and frame.f_code is not method.__code__:
         frame = frame.f_back
     return frame.f_locals["self"] if frame else None
+
+
+def _store_id(store: Store) -> str:
+    return store._selection.state.store
 
 
 def _is_in_use(store: Store) -> bool:

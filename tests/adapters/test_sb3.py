@@ -1,4 +1,5 @@
 import gc
+import io
 import pickle
 from copy import deepcopy
 
@@ -178,14 +179,30 @@ def test_buffer_size_keeps_the_newest_steps_and_reset_deletes_them(path, no_sync
     buffer.close()
 
 
-def test_a_model_is_saved_with_the_store_of_the_buffer_that_it_loaded(path, tmp_path, no_sync):
-    first = made(SAC, envs(), path).learn(8)
-    first.save_replay_buffer(tmp_path / "buffer")
-    second = made(SAC, envs(), tmp_path / "other")
+def test_a_model_with_a_new_path_goes_on_with_a_copy_of_a_saved_buffer(path, tmp_path, no_sync):
+    first = made(SAC, envs(count=2), path, buffer_size=16).learn(8)
+    first.save_replay_buffer(tmp_path / "older")
+    first.learn(18, reset_num_timesteps=False).save_replay_buffer(tmp_path / "buffer")
+    expected = first.replay_buffer.sample(100)
+    first.learn(4, reset_num_timesteps=False).replay_buffer.flush()
+    before = trajstore.open(path).to_pandas()
+
+    second = made(SAC, envs(count=2), tmp_path / "other")
     second.load_replay_buffer(tmp_path / "buffer")
+    torch.testing.assert_close(second.replay_buffer.sample(100), expected, rtol=0, atol=0)
+    assert len(second.replay_buffer.store.tags) == 1
     second.learn(4).save(tmp_path / "model")
+    second.save_replay_buffer(tmp_path / "branch")
     second.replay_buffer.close()
-    assert SAC.load(tmp_path / "model", envs()).replay_buffer.size() == 12
+    assert trajstore.open(path).to_pandas().equals(before)
+    resumed = SAC.load(tmp_path / "model", envs(count=2))
+    resumed.load_replay_buffer(tmp_path / "branch")
+    assert resumed.replay_buffer.size() == 8
+    assert resumed.replay_buffer.store.path == str(tmp_path / "other")
+
+    with pytest.raises(FileExistsError, match="this model has another store"):
+        resumed.load_replay_buffer(io.BytesIO((tmp_path / "buffer.pkl").read_bytes()))
+    first.learn(4, reset_num_timesteps=False).replay_buffer.close()
 
 
 def test_a_saved_model_and_buffer_go_on_with_the_store(path, tmp_path, no_sync):

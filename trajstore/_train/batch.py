@@ -155,7 +155,7 @@ class BatchLayout:
                     advice = "Shift it by one step in a transform instead"
                 raise ArgumentError(
                     f"next= needs the value that follows each episode's last step, but {name!r} "
-                    f"was stored without final=. {advice}"
+                    f"was stored without final=, or a writer's next=. {advice}"
                 )
             path = f"next/{name}"
             if path in taken or any(group in schema for group in ancestors(path)):

@@ -56,8 +56,9 @@ class ReplayBuffer(BufferMember):
         length, next, offsets, pad, stride, n_step, transform: As for `SliceDataset`. A running
             episode ends at its newest step, so the newest n-step returns cover fewer steps.
         across_episodes: Let slices continue into the same environment's next episodes. `_is_first`,
-            `[B, length]`, marks where each episode begins. Steps that the buffer found in its store
-            continue into the store's next episode.
+            `[B, length]`, marks each episode's first step, or the oldest that is not evicted. Steps
+            that the buffer found in its store continue into the store's next episode, which may be
+            of another environment.
         priorities: A `Priorities`, to draw by the priorities that `update` sets.
         scratch: Names and initial values of extra arrays for each step, such as a recurrent state.
             Batches include them, and `write` sets them. They are kept in a temporary file that may
@@ -110,9 +111,9 @@ class ReplayBuffer(BufferMember):
         # A buffer that is opened again does not repeat the draws of its first run.
         self._generator = generator_for(integer("seed", seed) % 2**128, store.num_steps)
         self._masses = None if priorities is None else KeyMasses(priorities)
-        self._tag_prefix = f"replay-{uuid4().hex[:8]}-"
+        self._tag_prefix = _new_tag_prefix()
         self._layout: tuple[Any, Any, BatchLayout] | None = None
-        """With the state and the writer's columns that it is for."""
+        """The latest layout, after the store's state and the writer's columns that it fits."""
         self._contents, self._writer = self._open(first_key=0)
         len(self)  # The store's steps get their keys now.
 
@@ -324,7 +325,7 @@ class ReplayBuffer(BufferMember):
         """Set `scratch` at the steps of some slices. Padding and evicted slices are ignored.
 
         A value belongs to its step, so every slice that contains the step shows it. If one call has
-        a step twice, the value that is later in its slice wins.
+        a step in several slices, the value at the highest position within its slice wins.
 
         Args:
             keys: A batch's `_key`, `[B]`.
@@ -383,8 +384,8 @@ class ReplayBuffer(BufferMember):
         after they are evicted. `torch.load(weights_only=True)` can load the checkpoint.
 
         Args:
-            keep: Keep only this many of the buffer's newest tags. Older checkpoints then cannot be
-                loaded. By default all tags stay.
+            keep: Keep only this many of the run's newest tags. Older checkpoints then cannot be
+                loaded. A buffer that loads no state begins a new run. By default all tags stay.
         """
         kept = math.inf if keep is None else integer("keep", keep, least=1)
         contents, store = self._intact_contents(), self._store
@@ -453,7 +454,20 @@ class ReplayBuffer(BufferMember):
         }
 
 
+def _new_tag_prefix() -> str:
+    return f"replay-{uuid4().hex[:8]}-"
+
+
+def state_for_copy(state: Mapping[str, Any], copy: Store) -> dict[str, Any]:
+    """A buffer's `state_dict`, for a `copy` of the version that it tagged. This tags the copy."""
+    prefix, newest = _new_tag_prefix(), copy._selection.state
+    copy.tag(tag := f"{prefix}{newest.number}")
+    identity = state["identity"] | {"the store": newest.store}
+    return {**state, "tag": tag, "tag_prefix": prefix, "identity": identity}
+
+
 def _check_were_keys(index: ReplayIndex, keys: Ints) -> None:
     if len(keys) and keys.view(np.uint64).max() >= index.next_key:  # So negative ones are huge.
         key = keys[(keys < 0) | (keys >= index.next_key)][0]
-        raise OutOfRangeError(f"no slice has ever had the key {key}: give a batch's '_key'")
+        advice = "give a batch's '_key'" + ", without a Mixture's rows from datasets" * (key == -1)
+        raise OutOfRangeError(f"no slice has ever had the key {key}: {advice}")

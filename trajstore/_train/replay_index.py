@@ -29,7 +29,7 @@ _EPISODE_COLUMNS = (
     "stop",
     "complete",
     "last_number",  # The number of its last step.
-    "next_start",  # The start of its next slice. With `across_episodes`, it stays the first start.
+    "next_start",  # The start of its next slice; with `across_episodes`, that of its first.
     "origin",  # Step s has the place `origin + s`, for s from `low` to `limit`.
     "low",  # Before `first` if slices start in padding.
     "limit",  # The step at which its range of places is full.

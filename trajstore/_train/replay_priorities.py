@@ -73,7 +73,7 @@ class KeyMasses:
             keys = (leaves - self._begin) % size + self._begin
             if index.num_slices == self._end - self._begin or (is_live := index.has(keys)).all():
                 return keys, (least / masses) ** self.beta
-            tree.set(leaves[~is_live], 0.0)  # Slices that were lost out of turn are found so.
+            tree.set(leaves[~is_live], 0.0)  # The tree learns of these lost slices only now.
 
     def update(self, index: ReplayIndex, keys: Ints, priorities: Any) -> None:
         """Set the priorities of `keys`, which were all given out. Lost ones are ignored."""

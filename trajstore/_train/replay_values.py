@@ -156,7 +156,8 @@ class ReplayValues:
             return
         needs_store = ~np.concatenate(are_held, axis=1).all(axis=1)
         if needs_store.any():
-            # The other slices get the steps of one of these for now, which are decoded only once.
+            # A slice that is wholly in memory repeats a stored slice's request, which costs no
+            # decoding. The loop below overwrites it.
             rows = np.where(needs_store, np.arange(len(slots)), needs_store.argmax())
             in_store = [np.minimum(wanted, last)[rows] for wanted in steps]
             self._gather_stored(ids[rows], in_store, outs, more)
@@ -201,7 +202,7 @@ class ReplayValues:
     def _gather_stored(
         self, ids: Ints, steps: Sequence[Ints], outs: list[Columns], more: dict[str, Any]
     ) -> None:
-        """Read from the store, in whose steps a column that it has yet to gain is absent."""
+        """Read from the store. A column that only uncommitted steps have reads as absent."""
         outs = [dict(out) for out in outs]
         for name in self.schema.keys() - self.state.schema.keys():
             for out in outs:
