@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajstore._arrays import integer
+from trajstore._arrays import integer, run_starts
 from trajstore._columns.kinds import kind_of
 from trajstore._format.attributes import parse_attrs
 from trajstore._format.header import MAX_NUMBER
@@ -49,12 +49,16 @@ class Editor:
         self._by_tab: dict[str, deque[Edit]] = defaultdict(lambda: deque(maxlen=_MAX_UNDOS))
 
     def texts_to_edit(self, episode: Episode) -> list[tuple[str, str]]:
-        """Each attribute, and the task of the first step, as a user would type it."""
-        values = dict(episode.attrs)
+        """Each attribute as a user would type it."""
+        return [(key, x if isinstance(x, str) else _json(x)) for key, x in episode.attrs.items()]
+
+    def tasks_to_edit(self, episode: Episode) -> list[tuple[int, str]]:
+        """The first step and the text of each run of one task. An absent task is empty text."""
         if self._has_task_column():
             with suppress(CorruptionError):  # The player names the damage.
-                values[TASK] = episode[TASK][0] or ""
-        return [(key, x if isinstance(x, str) else _json(x)) for key, x in values.items()]
+                tasks = episode[TASK]
+                return [(episode.start + at, tasks[at]) for at in run_starts(tasks).tolist()]
+        return []
 
     def apply(self, change: dict[str, Any]) -> dict[str, Any]:
         """Make the edit that `change["action"]` names.
@@ -111,7 +115,7 @@ class Editor:
         if not text:
             raise ArgumentError(f"{key} needs a value. To remove an attribute, click Remove")
         if key == TASK and self._has_task_column():
-            return self._set_task(episodes, text)
+            return self._set_task(episodes, text, change.get("old"))
         old = self._attribute(episodes, key)
         usual = None if all(old.values()) else self._value_nearby(episodes[0], key)
         new = {x: {key: _parse_like(old[x].get(key, usual), key, text)} for x in episodes}
@@ -130,11 +134,16 @@ class Editor:
         values = (parse_attrs(x, texts[x] or "{}").get(key) for x in nearest_first)
         return next((value for value in values if value is not None), None)
 
-    def _set_task(self, episodes: list[int], text: str) -> Edit:
+    def _set_task(self, episodes: list[int], text: str, old: str | None) -> Edit:
+        """Replace the task `old` where the episodes have it. None means each one's only task."""
         before = self._source.log.state
-        self._store.set_values({episode: {TASK: text} for episode in episodes})
+        values = {x: new for x in episodes if (new := _with_task(self._store[x], text, old))}
+        if not values:
+            raise ConflictError(f"no step of {_named(episodes)} has the task {_json(old)}")
+        self._store.set_values(values)
         undo = partial(edits.undo_set_values, self._source, before, self._store._selection.state)
-        return Edit(f"Set task to {_json(text)} in {_named(episodes)}", episodes, undo)
+        changed, replaced = list(values), f", where it was {_json(old)}" if old else ""
+        return Edit(f"Set task to {_json(text)} in {_named(changed)}{replaced}", changed, undo)
 
     def _remove(self, change: dict[str, Any]) -> Edit:
         episodes, key = self._episodes(change), _key(change)
@@ -193,6 +202,27 @@ class Editor:
         name = str(change.get("name", "")).strip()
         self._store.tag(name)
         return Edit(f"Tagged this version as {name}", [], partial(self._store.untag, name))
+
+
+def _with_task(episode: Episode, text: str, old: str | None) -> Any:
+    """What `set_values` takes to put `text` in place of `old`. None if no step has that task."""
+    tasks = set(episode[TASK])  # An absent task reads as empty text.
+    if old is None:
+        if len(tasks - {""}) > 1:
+            raise ArgumentError(
+                f"episode {episode.id} has several tasks. Press E at a step that has the one to "
+                'replace, or name that one in "Set task…"'
+            )
+        return {TASK: text}
+    if old not in tasks:
+        return None
+
+    def replaced(task: str | None) -> str | None:
+        return text if (task or "") == old else task
+
+    final = {TASK: replaced(episode.final[TASK])} if TASK in episode.final else {}
+    steps = np.where(episode.present(TASK), episode[TASK], np.array(None))
+    return Episode({TASK: list(map(replaced, steps))}, final)
 
 
 def _key(change: dict[str, Any]) -> str:

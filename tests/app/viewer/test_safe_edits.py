@@ -127,11 +127,11 @@ def curate_and_undo(page, address, store):
     page.goto(f"{address}episode/0?step=15")
     expect_step(page, 15)
     page.keyboard.type("]e")
-    expect(page.locator("[name=value]")).to_have_value("reach")
+    expect(page.locator("[name=value]")).to_have_value("lift")
     page.keyboard.type("stack\n")
     expect_message(page, 'Set task to "stack"')
     expect(page.locator("#texts")).to_contain_text("stack")
-    assert everything(store)[0][1:3] == (["stack"] * 16, [3] * 16)
+    assert everything(store)[0][1:3] == (["reach"] * 10 + ["stack"] * 6, [0] * 10 + [3] * 6)
 
     page.goto(f"{address}?search=seed>0")
     for button, typed in [("#all-bad", "\n"), ("#all-task", "wipe\n")]:
@@ -140,7 +140,7 @@ def curate_and_undo(page, address, store):
         page.keyboard.type(typed)
     expect_message(page, '"wipe" in 2 episodes')
     found = [(x["task"][0], x.attrs.get("verdict")) for x in store.refresh()]
-    assert found == [("stack", None), ("wipe", "bad"), ("wipe", "bad")]
+    assert found == [("reach", None), ("wipe", "bad"), ("wipe", "bad")]
     page.click("#all-delete")
     page.click("#remove-dialog .danger")
     expect_message(page, "Deleted 2 episodes")
@@ -191,3 +191,33 @@ def test_a_new_value_has_the_type_that_other_episodes_have(address, store):
     assert fetch(f"{address}edit", change | {"episode": 0, "value": "true"})[0] == 200
     assert fetch(f"{address}edit", change | {"episode": 2, "value": "flase"})[0] == 400
     assert "success" not in store.refresh()[2].attrs
+
+
+def test_the_task_of_all_matches_wipes_no_other_task(page, address, store):
+    original = everything(store)
+    page.goto(address)
+    for old, outcome in [("", "episode 0 has several tasks"), ("lif", 'has the task "lif"')]:
+        page.click("#all-task")
+        expect(page.locator("#set-dialog[open] h2")).to_have_text("Set in 3 episodes")
+        page.keyboard.type("raise")
+        page.fill("[name=old]", old)
+        page.keyboard.press("Enter")
+        expect(page.locator("#failures")).to_contain_text(outcome)
+    assert everything(store) == original
+    page.click("#all-task")
+    page.fill("[name=old]", "lift")
+    page.fill("[name=value]", "raise")
+    page.keyboard.press("Enter")
+    expect_message(page, 'Set task to "raise" in episode 0, where it was "lift"')
+    assert [x[1] for x in everything(store)] == [["reach"] * 10 + ["raise"] * 10, *TASKS[1:]]
+
+
+def test_gaps_and_the_final_task_change_only_if_they_are_replaced(serve, path):
+    store = trajstore.open(path, "x", optional=["task"])
+    store.append(trajstore.Episode({"n": np.arange(3), "task": ["a", None, "b"]}, {"task": "b"}))
+    address = serve(trajstore.open(path, "a"))
+    for old, tasks in [("a", ["A", "", "b", "b"]), ("b", ["A", "", "B", "B"]), ("", "A_BB")]:
+        change = {"action": "set", "episode": 0, "key": "task", "value": old.upper() or "_"}
+        assert fetch(f"{address}edit", change | {"old": old})[0] == 200
+        assert [*store.refresh()[0]["task"], store[0].final["task"]] == list(tasks)
+        assert store[0].present("task").tolist() == [True, old == "", True]

@@ -35,21 +35,24 @@ export function bindCuration(getPlayer, seek) {
   bind("begin", ["["], () => trim((step) => ({ start: step })));
   bind("end", ["]"], () => trim((step) => ({ stop: step + 1 })));
   bind("delete", ["x", "delete"], () => edit(askToDelete, () => facts().next ?? facts().previous ?? root + tableQuery()));
-  bindAttributeForm(facts);
+  bindAttributeForm(getPlayer, seek);
 }
 
-function bindAttributeForm(facts) {
+function bindAttributeForm(getPlayer, seek) {
   const form = byId("attribute");
   const { key, value } = form.elements;
   let lastSet = JSON.parse(sessionStorage.attribute ?? '["", ""]');
   let typedIn = null; // The page of the episode for which a value was typed, and not yet saved.
+  let shownTask; // The task that the field was filled with. An edit replaces no other.
 
   // Shows the episode's value or, if it has none, the one that was last set. Typed text stays.
   function fill() {
     if (typedIn === location.pathname) return;
     typedIn = null;
-    const texts = new Map([lastSet, ...JSON.parse(byId("editable").dataset.texts)]);
-    const text = texts.get(key.value.trim()) ?? "";
+    const name = key.value.trim();
+    const { texts, tasks } = byId("editable").dataset;
+    shownTask = name === "task" ? JSON.parse(tasks).findLast(([first]) => first <= getPlayer().wanted)?.[1] : undefined;
+    const text = shownTask ?? new Map([lastSet, ...JSON.parse(texts)]).get(name) ?? "";
     if (text === value.value) return;
     value.value = text;
     if (document.activeElement === value) value.select();
@@ -66,7 +69,7 @@ function bindAttributeForm(facts) {
   function send(change) {
     typedIn = null;
     document.activeElement.blur(); // So that keys work as shortcuts again.
-    edit(() => ({ ...change, episode: facts().id }));
+    edit(() => ({ ...change, episode: getPlayer().facts.id }));
   }
 
   key.value = lastSet[0];
@@ -82,10 +85,13 @@ function bindAttributeForm(facts) {
     event.preventDefault();
     if (key.value !== "task") lastSet = [key.value.trim(), value.value];
     sessionStorage.attribute = JSON.stringify(lastSet);
-    send({ action: "set", key: key.value, value: value.value });
+    send({ action: "set", key: key.value, value: value.value, old: shownTask });
   };
   document.addEventListener("updated", fill);
   bind("remove", [], () => send({ action: "remove", key: key.value }));
-  bind("edit-task", ["e"], () => open("task"));
+  bind("edit-task", ["e"], () => {
+    seek(getPlayer().wanted); // Playing on could bring another task on screen.
+    open("task");
+  });
   bind(null, ["a"], () => open(key.value === "task" ? lastSet[0] : key.value)); // Only E opens the task.
 }

@@ -88,7 +88,8 @@ function setInMatches(key, value) {
     dialog.querySelector("h2").textContent = `Set in ${count}`;
     const fields = dialog.querySelector("form").elements;
     [fields.key.defaultValue, fields.value.defaultValue] = [key, value];
-    return (await showDialog(dialog)) && { action: "set", episodes, key: fields.key.value, value: fields.value.value };
+    fields.old.hidden = key !== "task";
+    return (await showDialog(dialog)) && { action: "set", episodes, key: fields.key.value, value: fields.value.value, old: fields.old.value || null };
   });
 }
 
