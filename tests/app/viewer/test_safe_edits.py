@@ -1,4 +1,5 @@
 import json
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -221,3 +222,56 @@ def test_gaps_and_the_final_task_change_only_if_they_are_replaced(serve, path):
         assert fetch(f"{address}edit", change | {"old": old})[0] == 200
         assert [*store.refresh()[0]["task"], store[0].final["task"]] == list(tasks)
         assert store[0].present("task").tolist() == [True, old == "", True]
+
+
+@contextmanager
+def late_reply(page, pattern):
+    """Holds back the next request for an address that matches, until the block ends."""
+    held = []
+    page.route(pattern, lambda route: held.append(route), times=1)
+    yield
+    while not held:
+        page.wait_for_timeout(10)
+    held[0].continue_()
+
+
+@pytest.mark.parametrize(("keys", "name"), [("e", "task"), ("aserial\n", "serial")])
+def test_text_that_is_typed_while_the_next_episode_comes_is_saved_whole(
+    page, address, store, keys, name
+):
+    with late_reply(page, "**/episode/1"):
+        page.keyboard.type(f"n{keys}")
+        expect(page.locator("[name=value]")).to_have_value("")
+        page.keyboard.type("pic")
+    expect(page.locator("h1")).to_have_text("Episode 1")
+    page.keyboard.type("k up\n")
+    expect_message(page, f'Set {name} to "pick up" in episode 1')
+
+
+@pytest.mark.parametrize("keys", ["e", "aseed\n"])
+def test_no_value_is_carried_into_the_next_episode(page, address, store, keys):
+    original = everything(store)
+    page.keyboard.type(keys)
+    page.keyboard.press("Escape")
+    with late_reply(page, "**/episode/1"):
+        page.keyboard.type(f"n{keys[0]}\n")
+    expect(page.locator("#failures")).to_contain_text("nothing was saved")
+    expect(page.locator("[name=value]")).to_have_value("pour" if keys == "e" else "1")
+    assert everything(store) == original
+
+
+def test_text_that_is_typed_while_the_matches_come_is_saved_whole(page, address):
+    page.goto(f"{address}?search=seed>0")
+    with late_reply(page, "**/matches?*"):
+        page.click("#all-task")
+        page.keyboard.type("pick up the")
+    expect(page.locator("#set-dialog h2")).to_have_text("Set in 2 episodes")
+    page.keyboard.type(" cup\n")
+    expect_message(page, '"pick up the cup" in 2 episodes')
+
+
+def test_typed_text_outlasts_a_verdict(page, address):
+    page.keyboard.type("eunsaved")
+    page.click("#good")
+    expect_message(page, "good")
+    expect(page.locator("[name=value]")).to_have_value("unsaved")

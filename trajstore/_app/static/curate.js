@@ -1,7 +1,7 @@
 // The edits of one episode. Each waits for the keys before it, so a verdict may follow N at once.
 
 import { askToRemove, edit, showFailure } from "./edits.js";
-import { bind, byId, root, tableQuery } from "./page.js";
+import { bind, byId, isBusy, root, tableQuery } from "./page.js";
 
 // `getPlayer()` gives the player of the episode that is shown, and `seek(step)` stops it at a step.
 export function bindCuration(getPlayer, seek) {
@@ -42,14 +42,14 @@ function bindAttributeForm(getPlayer, seek) {
   const form = byId("attribute");
   const { key, value } = form.elements;
   let lastSet = JSON.parse(sessionStorage.attribute ?? '["", ""]');
-  let typedIn = null; // The page of the episode for which a value was typed, and not yet saved.
+  let isTyped = false; // Whether the value was typed, and is not yet saved.
   let shownTask; // The task that the field was filled with. An edit replaces no other.
 
   // Shows the episode's value or, if it has none, the one that was last set. Typed text stays.
+  // While a command runs, the field is empty, since the page may still have another episode's values.
   function fill() {
-    if (typedIn === location.pathname) return;
-    typedIn = null;
-    const name = key.value.trim();
+    if (isTyped) return;
+    const name = isBusy() ? null : key.value.trim();
     const { texts, tasks } = byId("editable").dataset;
     shownTask = name === "task" ? JSON.parse(tasks).findLast(([first]) => first <= getPlayer().wanted)?.[1] : undefined;
     const text = shownTask ?? new Map([lastSet, ...JSON.parse(texts)]).get(name) ?? "";
@@ -60,22 +60,21 @@ function bindAttributeForm(getPlayer, seek) {
 
   function open(name) {
     key.value = name;
-    typedIn = null;
+    isTyped = false;
     fill();
     (name ? value : key).focus();
     value.setSelectionRange(0, value.value.length);
   }
 
   function send(change) {
-    typedIn = null;
-    document.activeElement.blur(); // So that keys work as shortcuts again.
+    isTyped = false;
     edit(() => ({ ...change, episode: getPlayer().facts.id }));
   }
 
   key.value = lastSet[0];
   fill();
   key.oninput = fill;
-  value.oninput = () => (typedIn = location.pathname);
+  value.oninput = () => (isTyped = true);
   key.onkeydown = (event) => {
     if (event.key !== "Enter") return;
     event.preventDefault();
@@ -83,11 +82,17 @@ function bindAttributeForm(getPlayer, seek) {
   };
   form.onsubmit = (event) => {
     event.preventDefault();
+    document.activeElement.blur(); // So that keys work as shortcuts again.
+    if (!isTyped && isBusy()) return showFailure(`The value of ${key.value} was still loading, so nothing was saved.`);
     if (key.value !== "task") lastSet = [key.value.trim(), value.value];
     sessionStorage.attribute = JSON.stringify(lastSet);
     send({ action: "set", key: key.value, value: value.value, old: shownTask });
   };
   document.addEventListener("updated", fill);
+  document.addEventListener("command", ({ detail }) => {
+    if (detail.mayMove) isTyped = false; // Text that is typed from now on is for the next episode.
+    fill();
+  });
   bind("remove", [], () => send({ action: "remove", key: key.value }));
   bind("edit-task", ["e"], () => {
     seek(getPlayer().wanted); // Playing on could bring another task on screen.

@@ -31,7 +31,7 @@ export function showFailure(text) {
 
 // Queues an edit. `build()` gives the change when its turn comes, or null for none.
 // `nextAddress(result)` may name a page to go to afterwards.
-export function edit(build, nextAddress = () => null) {
+export function edit(build, nextAddress = null) {
   return enqueue(async () => {
     const change = await build();
     if (!change) return;
@@ -43,17 +43,17 @@ export function edit(build, nextAddress = () => null) {
     if (!result) return;
     tab.undo = result.undo;
     showTab();
-    await update(nextAddress(result), result.message);
-  });
+    await update(nextAddress?.(result), result.message);
+  }, nextAddress !== null);
 }
 
-// Resolves to the dialog's form if the user agrees, and else to null.
+// Resolves to the values of the dialog's fields if the user agrees, and else to null.
 function showDialog(dialog) {
   dialog.returnValue = "";
   dialog.querySelector("form").reset();
   dialog.showModal();
   return new Promise((resolve) => {
-    dialog.onclose = () => resolve(dialog.returnValue ? dialog.querySelector("form") : null);
+    dialog.onclose = () => resolve(dialog.returnValue ? Object.fromEntries(new FormData(dialog.querySelector("form"))) : null);
   });
 }
 
@@ -81,15 +81,23 @@ async function findMatches() {
   return { episodes, count: `${episodes.length.toLocaleString("en")} episode${episodes.length === 1 ? "" : "s"}` };
 }
 
+// The dialog opens before the matches are known, so that it gets all that the user types.
 function setInMatches(key, value) {
+  const dialog = byId("set-dialog");
+  const heading = dialog.querySelector("h2");
+  const fields = dialog.querySelector("form").elements;
+  heading.textContent = "Set in all matches";
+  [fields.key.defaultValue, fields.value.defaultValue] = [key, value];
+  fields.old.hidden = key !== "task";
+  const answer = showDialog(dialog);
   edit(async () => {
-    const { episodes, count } = await findMatches();
-    const dialog = byId("set-dialog");
-    dialog.querySelector("h2").textContent = `Set in ${count}`;
-    const fields = dialog.querySelector("form").elements;
-    [fields.key.defaultValue, fields.value.defaultValue] = [key, value];
-    fields.old.hidden = key !== "task";
-    return (await showDialog(dialog)) && { action: "set", episodes, key: fields.key.value, value: fields.value.value, old: fields.old.value || null };
+    const { episodes, count } = await findMatches().catch((error) => {
+      heading.textContent = error.message;
+      throw error;
+    });
+    heading.textContent = `Set in ${count}`;
+    const typed = await answer;
+    return typed && { action: "set", episodes, ...typed, old: typed.old || null };
   });
 }
 
@@ -108,7 +116,6 @@ bind("dismiss", [], () => {
   showTab();
 });
 bind("tag", ["t"], async () => {
-  const form = await showDialog(byId("tag-dialog"));
-  const name = form?.elements.name.value;
-  if (form) edit(() => ({ action: "tag", name }));
+  const typed = await showDialog(byId("tag-dialog"));
+  if (typed) edit(() => ({ action: "tag", ...typed }));
 });

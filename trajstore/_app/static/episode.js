@@ -135,7 +135,7 @@ bind(null, ["end"], () => seek(facts.stop - 1));
 bind(null, ["+", "="], () => changeSpeed(1));
 bind(null, ["-"], () => changeSpeed(-1));
 for (const side of ["previous", "next"]) {
-  bind(side, [side[0]], () => enqueue(() => facts[side] && update(facts[side])));
+  bind(side, [side[0]], () => enqueue(() => facts[side] && update(facts[side]), true));
 }
 byId("speed").onchange = () => changeSpeed(0);
 byId("cursor").oninput = ({ target }) => seek(Number(target.value));

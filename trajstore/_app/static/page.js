@@ -49,11 +49,25 @@ export function showMessage(text, isError = false) {
 
 let queue = Promise.resolve();
 let isLeaving = false;
+let commands = 0;
 
 // Runs edits, updates and navigation one after another, so that quick key presses act in order.
-export function enqueue(work) {
+function runInTurn(work) {
   queue = queue.then(() => isLeaving || work()).catch((error) => showMessage(error.message, true));
   return queue;
+}
+
+// Whether a command of the user has yet to finish, so that the page may show outdated values.
+export const isBusy = () => commands > 0;
+
+// Queues a command of the user. The document gets a "command" event now, and another when it ends.
+// `mayMove` says that the command may lead to another episode.
+export async function enqueue(work, mayMove = false) {
+  commands += 1;
+  document.dispatchEvent(new CustomEvent("command", { detail: { mayMove } }));
+  await runInTurn(work);
+  commands -= 1;
+  document.dispatchEvent(new CustomEvent("command", { detail: { mayMove: false } }));
 }
 
 function leave(address, message) {
@@ -135,7 +149,7 @@ export function watch(drawn, updated) {
   const catchUp = async () => {
     const { stamp } = await fetchJson("status");
     byId("connection").hidden = true;
-    if (stamp !== document.body.dataset.stamp) await enqueue(() => isPressed || update());
+    if (stamp !== document.body.dataset.stamp) await runInTurn(() => isPressed || update());
     if (!wasCutOff) return;
     wasCutOff = false;
     document.dispatchEvent(new Event("reconnected"));
