@@ -61,22 +61,26 @@ def test_typed_words_are_text_and_an_attribute_keeps_its_type(page, address, sto
     assert "notes" not in store.refresh()[0].attrs
 
 
-def test_no_stray_key_deletes(page, address, store):
-    for key in ("Space", "Enter"):
-        page.keyboard.press("x")
-        expect(page.locator("#remove-dialog")).to_be_visible()
-        page.keyboard.press(key)
-        expect(page.locator("#remove-dialog")).to_be_hidden()
-    page.keyboard.press("g")
-    expect_message(page, "good")
-    assert len(store.refresh()) == 3
+def test_a_sentence_after_x_changes_nothing(page, address, store):
+    original, sentence = everything(store), "too bad, gripper slips\n"
+    with late_reply(page, "**/episode/1"):
+        page.keyboard.type(f"nx{sentence}")
+    expect(page.locator("#remove-dialog")).to_be_visible()
+    page.keyboard.type(sentence)
+    page.click("#remove-dialog p")
+    page.keyboard.type(sentence)
+    expect(page.locator("#remove-dialog")).to_be_visible()
+    page.keyboard.press("Escape")
+    page.keyboard.press("n")
+    expect(page.locator("h1")).to_have_text("Episode 2")
+    assert (everything(store), store.tags) == (original, {})
 
 
 def test_a_key_right_after_a_dialog_closes_is_not_lost(page, address):
     page.keyboard.press("x")
     expect(page.locator("#remove-dialog")).to_be_visible()
     page.evaluate("""() => {
-        document.activeElement.click();
+        document.querySelector("#remove-dialog button").click();
         const key = new KeyboardEvent("keydown", {key: "g", bubbles: true});
         document.activeElement.dispatchEvent(key);
     }""")

@@ -1,7 +1,7 @@
 // The edits of one episode. Each waits for the keys before it, so a verdict may follow N at once.
 
 import { askToRemove, edit, showFailure } from "./edits.js";
-import { bind, byId, isBusy, root, tableQuery } from "./page.js";
+import { bind, byId, holdKeys, isBusy, root, tableQuery } from "./page.js";
 
 // `getPlayer()` gives the player of the episode that is shown, and `seek(step)` stops it at a step.
 export function bindCuration(getPlayer, seek) {
@@ -34,7 +34,10 @@ export function bindCuration(getPlayer, seek) {
   }
   bind("begin", ["["], () => trim((step) => ({ start: step })));
   bind("end", ["]"], () => trim((step) => ({ stop: step + 1 })));
-  bind("delete", ["x", "delete"], () => edit(askToDelete, () => facts().next ?? facts().previous ?? root + tableQuery()));
+  bind("delete", ["x", "delete"], () => {
+    holdKeys(); // The dialog may open late, and the keys after X are meant for it.
+    edit(askToDelete, () => facts().next ?? facts().previous ?? root + tableQuery());
+  });
   bindAttributeForm(getPlayer, seek);
 }
 

@@ -57,7 +57,7 @@ function showDialog(dialog) {
   });
 }
 
-// Whether the user agrees to lose steps. Cancel has the focus, so no stray key agrees.
+// Whether the user agrees to lose steps. No button has the focus, so no stray key closes the dialog.
 export async function askToRemove(question, verb) {
   const dialog = byId("remove-dialog");
   dialog.querySelector("h2").textContent = question;

@@ -105,6 +105,13 @@ export async function update(address = null, message = "") {
 
 const byKey = new Map();
 const byButton = new Map();
+let keyHolds = 0;
+
+// Ignores shortcuts until the commands that are queued so far have finished.
+export function holdKeys() {
+  keyHolds += 1;
+  queue.then(() => (keyHolds -= 1));
+}
 
 // Runs `action` for the `keys`, and for a click on the button `id`. Binds nothing if the page lacks
 // that button. With a null `id`, binds only the keys.
@@ -124,13 +131,14 @@ document.addEventListener("click", (event) => {
 document.addEventListener("keydown", (event) => {
   // A dialog that has just closed keeps the focus until the next frame is drawn.
   const isHidden = event.target.matches("dialog:not([open]) *");
-  const isTyping = !isHidden && event.target.matches("input:not([type=range], [type=checkbox]), dialog *");
+  const isTyping = !isHidden && event.target.matches("input:not([type=range], [type=checkbox])");
+  const isAsking = keyHolds > 0 || document.querySelector("dialog[open]");
   if (isTyping && event.key === "Escape") event.target.blur();
   // Many keyboards need Alt, or Ctrl and Alt, for a bracket.
   const isCommand = event.metaKey || ((event.ctrlKey || event.altKey) && !"[]".includes(event.key));
   const action = byKey.get(event.key.toLowerCase());
   const isPressing = event.key === " " && event.target.matches("button, summary, select, [type=checkbox]");
-  if (!action || isTyping || isCommand || isPressing) return;
+  if (!action || isTyping || isAsking || isCommand || isPressing) return;
   event.preventDefault();
   if (!event.repeat || event.key.startsWith("Arrow")) action(event); // A held key edits once.
 });
