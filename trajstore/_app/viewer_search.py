@@ -1,6 +1,7 @@
 """The viewer's search: its syntax, and how it filters and sorts the table of episodes."""
 
 import json
+import math
 import operator
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from trajstore._display import format_names
+from trajstore._display import format_float, format_names
 from trajstore._read import quality
 from trajstore._read.episode_table import COMPUTED_COLUMNS
 from trajstore.errors import ArgumentError
@@ -20,14 +21,21 @@ from trajstore.errors import ArgumentError
 _MAX_SEARCH_LENGTH = 1000
 _TERM = re.compile(
     r"""
-    (?: (?P<label> "[^"]+" | [^\s<>=!:"(]+ ) \s* (?P<sign> <=|>=|!=|==|<|>|=|: ) \s* )?
-    (?: "(?P<quoted> [^"]* )" | (?! ['\u2018\u201c] ) (?P<word> [^\s<>=!"()&|]+ ) )
+    (?: (?P<label> "[^"]+" | [^\s<>=≤≥≠!:"(]+ ) \s* (?P<sign> <=|>=|!=|==|[<>=≤≥≠:] ) \s* )?
+    (?: "(?P<quoted> [^"]* )" | (?! ['\u2018\u201c] ) (?P<word> [^\s<>=≤≥≠!"()&|]+ ) )
     (?: \s+ | $ )
     """,
     re.VERBOSE,
 )
-# A path begins at a root, or has a folder and a suffix, or has two folders and no space.
-_PATH = re.compile(r"([~.]*|\w+:)[/\\]|(?=.*[/\\]).*\.[a-z]\w{0,7}$|([^\s/\\]+[/\\]){2}\S*$")
+_PATH = re.compile(
+    r"""
+    ([~.]*|\w+:) [/\\]                       # It begins at a root,
+    | (?=.*[/\\]) .* \.[a-z]\w{0,7} $        # or has a folder and a suffix,
+    | (?=.*[\d_]) ([^\s/\\]+[/\\]){2} \S* $  # or has two folders, and a digit or an underscore.
+    """,
+    re.VERBOSE,
+)
+_SIGNS = {"≤": "<=", "≥": ">=", "≠": "!="}
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -82,8 +90,12 @@ def _parse_terms(search: str) -> Iterator[_Term]:
             raise ArgumentError(
                 f"A search has no {text!r}: all terms must match. To find the word, quote it."
             )
+        if is_bare and text.startswith("-"):
+            raise ArgumentError(
+                f"A minus sign excludes nothing: use name!=value. To find {text!r}, quote it."
+            )
         if not (is_bare and text == "and"):
-            yield _Term(label and label.strip('"'), match["sign"], text)
+            yield _Term(label and label.strip('"'), _SIGNS.get(match["sign"], match["sign"]), text)
 
 
 class Searcher:
@@ -145,13 +157,13 @@ def _column(table: pd.DataFrame, label: str) -> pd.Series:
     if label in table:
         return table[label]
     label = label.lower()
-    if alike := [name for name in table if name.lower() == label]:
+    if label != "episode" and (alike := [name for name in table if name.lower() == label]):
         return table[alike[0]]
     if label in ("episode", "id"):
         return table.index.to_series()
     if label == "verdict":  # The viewer's own attribute, which no episode has at first.
         return pd.Series(None, table.index, dtype=object, name=label)
-    raise ArgumentError(f"There is no {label!r}. There are {format_names(['id', *table])}.")
+    raise ArgumentError(f"There is no {label!r}. There are {format_names(['episode', *table])}.")
 
 
 def _compare(column: pd.Series, sign: str, text: str) -> pd.Series:
@@ -165,16 +177,30 @@ def _compare(column: pd.Series, sign: str, text: str) -> pd.Series:
         numbers = pd.to_numeric(column, errors="coerce")
         if column.notna().any() and numbers.isna().all():
             raise ArgumentError(f"{sign} compares numbers, and {column.name!r} has none.")
+        if numbers.dtype.kind == "f":
+            numbers = numbers.mask(_equals_number(numbers, number), number)
         return _ORDERINGS[sign](numbers, number).fillna(False)
     if column.dtype.kind == "b" and text not in ("true", "false", ""):
         raise ArgumentError(f"{column.name}{sign} needs true or false, not {text!r}.")
     is_equal = _lower(column) == text
     if is_numeric:
-        is_equal |= (column == number).fillna(False)
+        is_equal |= _equals_number(column, number)
     elif column.dtype == object:  # A list matches by any of its items.
         items = column.explode()
-        is_equal |= (_lower(items) == text).groupby(level=0).any()
+        is_number = _equals_number(items, {"true": 1, "false": 0}.get(text, number))
+        is_equal |= ((_lower(items) == text) | is_number).groupby(level=0).any()
     return ~is_equal if sign == "!=" else is_equal
+
+
+def _equals_number(column: pd.Series, number: float) -> pd.Series:
+    """Which values equal `number`, or are floats that the table shows as it. True equals 1."""
+
+    def equals(value: Any) -> bool:
+        if isinstance(value, float) and math.isclose(value, number, rel_tol=1e-5):
+            return number in (value, float(format_float(value)))
+        return isinstance(value, int) and value == number
+
+    return pd.Series(list(map(equals, column.tolist())), column.index, bool)
 
 
 def _lower(column: pd.Series) -> pd.Series:

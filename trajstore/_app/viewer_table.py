@@ -258,7 +258,7 @@ class Listing:
                 table = selection.table(self._checker.attributes)
                 column = selection.schema.get("task")
                 has_tasks = column is not None and kind_of(column).is_text
-                taken = [*quality.NAMES, "task"] if has_tasks else quality.NAMES
+                taken = ["episode", *quality.NAMES, *["task"] * has_tasks]
                 table.columns = [attribute_label(label, table.columns, taken) for label in table]
                 if has_tasks:
                     with suppress(CorruptionError):  # The episode's page names the damage.

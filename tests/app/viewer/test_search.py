@@ -1,10 +1,11 @@
+import json
 from urllib.parse import urlencode
 
 import numpy as np
 from playwright.sync_api import expect
 
 import trajstore
-from tests.app.viewer.stores import expect_rows, with_faults
+from tests.app.viewer.stores import expect_rows, fetch, with_faults
 
 
 def search(page, address, text):
@@ -51,3 +52,38 @@ def test_the_tasks_of_real_episodes_are_found(page, serve, samples, path):
     for text, count in {"sink": 11, '"put carrot"': 8, "file_path:sink": 25}.items():
         search(page, address, text)
         expect(page.locator(".episodes tbody tr")).to_have_count(count)
+
+
+def matches(address, text):
+    """The ids that a search finds, or its mistake."""
+    reply = json.loads(fetch(f"{address}matches?{urlencode({'search': text})}")[1])
+    return reply.get("episodes", reply.get("error"))
+
+
+def test_values_match_as_the_table_shows_them(serve, store):
+    notes = ["pick/place/stack", "runs/stack/7", "-pick", "≥5"]
+    for id, success in enumerate([True, False, 1, 0]):
+        attrs = {"lr": np.float32([0.1, 0.7, 0.10001, 1][id]), "success": success}
+        attrs |= {"note": notes[id], "rates": [np.float32(id / 10)], "seed": 2**60 + id}
+        store.append({"action": np.arange(3.0 + id)}, attrs=attrs | {"id": 3 - id, "episode": 9})
+    address = serve(store)
+    for text, ids in {
+        "lr=0.1": [0],
+        "lr!=0.1": [1, 2, 3],
+        "lr>0.1 lr<0.7": [2],
+        "lr>=0.7": [1, 3],
+        "rates=0.1": [1],
+        f"seed={2**60 + 1}": [1],
+        "stack": [0],
+        "success!=true": [1, 3],
+        "success=0": [1, 3],
+        "length≥5": [2, 3],
+        "length ≤ 4 length≠3": [1],
+        '"-pick" lr>-1': [2],
+        '"≥5"': [3],
+        "id=0": [3],
+        "episode=0 attrs.episode=9": [0],
+    }.items():
+        assert matches(address, text) == ids, text
+    assert "A minus sign excludes nothing" in matches(address, "-pick")
+    assert "cannot be read" in matches(address, "≥5")
