@@ -4,7 +4,8 @@ import json
 import math
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -16,7 +17,7 @@ import pandas as pd
 from trajstore._display import format_float, format_names
 from trajstore._read import quality
 from trajstore._read.episode_table import COMPUTED_COLUMNS
-from trajstore.errors import ArgumentError
+from trajstore.errors import ArgumentError, CorruptionError
 
 _MAX_SEARCH_LENGTH = 1000
 _TERM = re.compile(
@@ -99,20 +100,26 @@ def _parse_terms(search: str) -> Iterator[_Term]:
 
 
 class Searcher:
-    """Filters and sorts a table that has a row for each episode, indexed by id."""
+    """Filters and sorts a table that has a row for each episode, indexed by id.
 
-    def __init__(self, table: pd.DataFrame) -> None:
-        self.table = table
+    `read_tasks` gives the column `task` with all of each episode's tasks. It is slow, so it is
+    called only for a search that looks at tasks.
+    """
+
+    def __init__(self, table: pd.DataFrame, read_tasks: Callable[[], pd.Series] | None) -> None:
+        self.table, self._read_tasks = table, read_tasks
 
     def search(self, query: Query, flags: pd.DataFrame) -> pd.DataFrame:
         """The matching rows, with the measures that `flags` has. Raises if `query` is wrong."""
-        table = self.table.assign(**{name: flags[name] for name in quality.NAMES})
+        terms = list(_parse_terms(query.search))
+        needs_tasks = any(not term.label or term.label.lower() == "task" for term in terms)
+        table = self._with_all_tasks if needs_tasks else self.table
+        table = table.assign(**{name: flags[name] for name in quality.NAMES})
         is_kept = np.ones(len(table), bool)
         if query.flag:
             if query.flag not in flags.select_dtypes(bool):
                 raise ArgumentError(f"There is no flag {query.flag!r}.")
             is_kept &= flags[query.flag].to_numpy(bool)
-        terms = list(_parse_terms(query.search))
         for term, following in pairwise(terms):
             _check_is_whole(table, term, following)
         for label, sign, text in terms:
@@ -128,14 +135,21 @@ class Searcher:
         return table if is_rising else table[::-1]
 
     @cached_property
+    def _with_all_tasks(self) -> pd.DataFrame:
+        if self._read_tasks:
+            with suppress(CorruptionError):  # The episode's page names the damage.
+                return self.table.assign(task=self._read_tasks())
+        return self.table
+
+    @cached_property
     def _texts(self) -> pd.Series:
-        """Each episode's task and attributes, in lower case.
+        """Each episode's tasks and attributes, in lower case.
 
         Paths are left out, since a folder is often named after a scene or another task.
         """
         texts = pd.Series("", self.table.index, dtype=str)
         for label in self.table.columns.difference(list(COMPUTED_COLUMNS)):
-            values = _lower(self.table[label])
+            values = _lower(self._with_all_tasks[label])
             if label != "task" and self.table[label].dtype.kind == "O":
                 paths = [value for value in values.unique() if _PATH.match(value)]
                 values = values.mask(values.isin(paths), "")

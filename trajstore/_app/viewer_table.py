@@ -5,19 +5,20 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from trajstore._app.viewer_search import Query, Searcher
-from trajstore._arrays import Array
+from trajstore._arrays import Array, run_starts
 from trajstore._columns.kinds import kind_of
 from trajstore._format.table import Table
 from trajstore._read import quality
 from trajstore._read.episode_table import AttributeColumns, attribute_label
 from trajstore._read.quality import Measurer
-from trajstore._read.selection import Selection, digest_of
+from trajstore._read.selection import Selection, digest_of, read_blocks
 from trajstore._system import Lock
 from trajstore.errors import ArgumentError, CorruptionError, MissingEpisodeError
 
@@ -48,6 +49,7 @@ _MEASURE_OF_FLAG = {
 _FIRST_LABELS = ("task", "length", "total_reward", "verdict")
 _MAX_COLUMNS = 24
 _COMPARED_ROWS = 1000
+_TASK_BLOCK_STEPS = 1 << 16
 _BINS = 30
 _AUTO_CHECK_BYTES = 4 << 30
 """A store on a disk is checked unasked if the check decodes no more than this."""
@@ -249,6 +251,8 @@ class Listing:
         self._latest: tuple[int, Searcher] | None = None
         self._task_texts: tuple[tuple[str, int], Array] | None = None
         """The last result of `_first_tasks`, after the column's key and the episodes' digest."""
+        self._task_lists: dict[tuple[str, int, int, int], list[str]] = {}
+        """The tasks that `_all_tasks` last gave, by the column's key, id, start and stop."""
         self._lock = Lock()
 
     def _searcher(self, selection: Selection) -> Searcher:
@@ -263,7 +267,8 @@ class Listing:
                 if has_tasks:
                     with suppress(CorruptionError):  # The episode's page names the damage.
                         table = table.assign(task=self._first_tasks(selection))
-                self._latest = number, Searcher(table)
+                read_tasks = partial(self._all_tasks, selection) if has_tasks else None
+                self._latest = number, Searcher(table, read_tasks)
             return self._latest[1]
 
     def _first_tasks(self, selection: Selection) -> Array:
@@ -275,6 +280,18 @@ class Listing:
             rows = selection.source.read_spans(state, schema, ids, starts, starts + 1)
             self._task_texts = version, rows["task"]
         return self._task_texts[1]
+
+    def _all_tasks(self, selection: Selection) -> pd.Series:
+        """Each episode's task, or a list if it has several. It reads only changed episodes."""
+        episodes, key, known = selection.episodes, selection.state.key_of("task"), self._task_lists
+        extents = np.stack([episodes.id, episodes.start, episodes.stop], axis=1).tolist()
+        keys = [(key, episode, start, stop) for episode, start, stop in extents]
+        found = _read_tasks(
+            selection, episodes.rows(np.array([x not in known for x in keys], bool))
+        )
+        lists = self._task_lists = {x: known[x] if x in known else found[x[1]] for x in keys}
+        cells = [tasks[0] if len(tasks) == 1 else tasks for tasks in lists.values()]
+        return pd.Series(cells, episodes.id, object)
 
     def page(self, selection: Selection, query: Query) -> Page:
         searcher = self._searcher(selection)
@@ -329,6 +346,19 @@ class Listing:
         at = int((ids == episode).argmax())
         positions = {"previous": at - 1, "next": at + 1}
         return {side: int(ids[row]) for side, row in positions.items() if 0 <= row < len(ids)}
+
+
+def _read_tasks(selection: Selection, episodes: Table) -> dict[int, list[str]]:
+    """By id, the different tasks of each of `episodes`, in the order of its steps."""
+    found: dict[int, dict[str, None]] = {episode: {} for episode in episodes.id.tolist()}
+    schema = {"task": selection.schema["task"]}
+    chosen = replace(selection, kept=episodes, filters=(quality.keep_all,))
+    for block in read_blocks(chosen, schema, _TASK_BLOCK_STEPS):
+        tasks = block.columns["task"]
+        starts = run_starts(block.episode, tasks)
+        for episode, task in zip(block.episode[starts].tolist(), tasks[starts], strict=True):
+            found[episode][task] = None
+    return {episode: list(filter(None, tasks)) for episode, tasks in found.items()}
 
 
 def _labels_to_show(table: pd.DataFrame) -> list[str]:

@@ -253,7 +253,7 @@ class Measurer:
             name: _Motion(episodes, spread, self._noises[name], self._continuous.get(name))
             for name, spread in self._spreads.items()
         }
-        chosen = replace(self._selection, kept=episodes, filters=(_keep_all,))
+        chosen = replace(self._selection, kept=episodes, filters=(keep_all,))
         schema = self._numbers | self._floats
         size = rows_per_block(8 * sum(math.prod(x.shape) for x in schema.values()))
         with np.errstate(all="ignore"):
@@ -444,7 +444,7 @@ def is_camera(column: Column) -> bool:
     return not is_cloud and sorted(column.shape)[-2] >= 4
 
 
-def _keep_all(episodes: Table, _: object) -> Array:
+def keep_all(episodes: Table, _: object) -> Array:
     return np.ones(len(episodes), bool)
 
 

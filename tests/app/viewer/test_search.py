@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 
 import trajstore
 from tests.app.viewer.stores import expect_rows, fetch, with_faults
+from trajstore._app import viewer_table
 
 
 def search(page, address, text):
@@ -87,3 +88,31 @@ def test_values_match_as_the_table_shows_them(serve, store):
         assert matches(address, text) == ids, text
     assert "A minus sign excludes nothing" in matches(address, "-pick")
     assert "cannot be read" in matches(address, "≥5")
+
+
+def test_any_task_of_an_episode_is_found(page, serve, path, monkeypatch):
+    store = trajstore.open(path, "x", optional=["task"])
+    for tasks in (["open", "pick cupp", "open"], ["open"] * 3, [None, None, "wipe"], [None] * 3):
+        store.append({"action": np.arange(3.0), "task": tasks})
+    address, read, read_tasks = serve(store), [], viewer_table._read_tasks
+
+    def count_reads(selection, episodes):
+        read.extend(episodes.id.tolist())
+        return read_tasks(selection, episodes)
+
+    monkeypatch.setattr(viewer_table, "_read_tasks", count_reads)
+    search(page, address, "length>1")
+    expect_rows(page, range(4))
+    assert read == []
+    search(page, address, "cupp")
+    expect_rows(page, [0])
+    expect(page.locator("#row-0")).to_contain_text("open; pick cupp")
+    for text, ids in {'task="pick cupp"': [0], "task!=open": [2, 3], 'task=""': [3]}.items():
+        assert matches(address, text) == ids, text
+    store.append({"action": np.arange(3.0), "task": ["wipe", "wipe", "cupp"]})
+    expect_rows(page, [0, 4])
+    assert read.count(0) == 1
+    store.trim({0: (2, None)})
+    expect_rows(page, [4])
+    store.set_values({1: {"task": ["open", "open", "cupp"]}})
+    expect_rows(page, [1, 4])
