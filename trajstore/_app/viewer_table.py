@@ -32,7 +32,7 @@ PAGE_ROWS = 40
 FLAGS = {
     "damaged": Flag("damaged", "Some of its data cannot be read."),
     "has_nan": Flag("NaN", "A number in it is NaN or infinite."),
-    "frozen_camera": Flag("frozen camera", "A camera shows one picture for a quarter of it."),
+    "frozen_camera": Flag("frozen camera", "A camera is frozen or black for a quarter of it."),
     "action_jump": Flag("jump in actions", "An action changes far more in one step than usual."),
     "little_movement": Flag("little movement", "It moves less than a fifth of what is usual."),
     "idle_beginning": Flag("idle beginning", "Nothing moves in its first tenth, or longer."),

@@ -274,8 +274,9 @@ class Measurer:
             idle = by_column(x.moves_at for x in moving).min(axis=1) - begins
             movement = by_column(x.distance / x.span for x in moving).mean(axis=1)
             jumps = by_column(np.where(x.span > 0, x.largest_jump, np.nan) for x in actions)
-            # A camera rightly shows nothing new while the robot waits.
+            # A camera rightly shows nothing new while the robot waits. A few steps are no wait.
             waits = np.minimum(idle.fillna(0).to_numpy(), lengths - 1).astype(np.int64)
+            waits[waits <= np.minimum(_LEAST_IDLE_STEPS, lengths / 10)] = 0
             frozen = by_column(self._frozen_steps(x, episodes, waits) for x in self._cameras)
             measures = {
                 "movement": movement,
@@ -305,7 +306,10 @@ class Measurer:
         return np.concatenate([self._longest_runs(camera, episodes.id[x], steps[x]) for x in parts])
 
     def _longest_runs(self, camera: str, ids: Ints, steps: Ints) -> Floats:
-        """The longest run of one picture is found among `steps`, and then its ends between them."""
+        """The longest run of one picture is found among `steps`, and then its ends between them.
+
+        Black stretches count as one run. Their ends are not looked for, so their sum is too low.
+        """
         column, rows = self._selection.schema[camera], np.arange(len(ids))
         tolerance = self._tolerances[camera]
         frames, present = self._read(camera, ids, steps)
@@ -335,6 +339,9 @@ class Measurer:
             return np.asarray(inside)
 
         runs = end_of_run(last, 1) - end_of_run(first, -1) + 1
+        is_black = present & (np.abs(cells).max(axis=2) <= tolerance)
+        black_steps = (np.diff(steps) * (is_black[:, 1:] & is_black[:, :-1])).sum(axis=1)
+        runs = np.maximum(runs, black_steps)
         return np.where(is_checked, runs * (runs >= _LEAST_FROZEN_FRAMES), np.nan)
 
 

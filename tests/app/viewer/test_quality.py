@@ -145,3 +145,16 @@ def test_an_optional_video_is_checked_as_a_required_one(tmp_path):
     required = with_faults(tmp_path / "required", **options)
     optional = with_faults(tmp_path / "optional", optional=["observation/camera"], **options)
     pd.testing.assert_frame_equal(optional.quality(), required.quality())
+
+
+def test_black_stretches_add_up_and_a_freeze_counts_from_the_first_step(store):
+    cameras = np.random.default_rng(0).integers(256, size=(4, 100, 16, 16, 3), dtype=np.uint8)
+    stretches = np.r_[10:30, 50:70, 80:100]
+    cameras[0, stretches] = 0
+    cameras[1, :25] = cameras[1, 0]
+    cameras[2, stretches] = cameras[2, [10, 50, 80]].repeat(20, axis=0)  # Three pauses.
+    cameras[3, np.r_[0:10, 50:60]] = 0
+    store.extend({"action": np.cos(np.arange(100) / 10), "camera": x} for x in cameras)
+    table = store.quality()
+    assert table.frozen_camera.tolist() == [True, True, False, False]
+    assert table.frozen_share[1] == 0.25
