@@ -35,7 +35,7 @@ def test_a_search_lists_the_right_episodes_or_names_its_mistake(page, serve, sto
     search(page, address, "task:sink")
     store.set_values({2: {"task": "wipe the sink"}})
     expect_rows(page, [0, 2])
-    expect(page.locator("#progress")).to_contain_text("frozen camera in 3 episodes")
+    expect(page.locator("#progress")).to_contain_text("the “frozen camera” check of 3 episodes")
 
 
 def test_measures_are_sorted_and_flags_are_counted_within_the_search(page, serve, path):

@@ -2,8 +2,9 @@
 
 import { bind, byId, element, enqueue, fetchJson, root, tableQuery, Unreachable, update } from "./page.js";
 
-// This tab's name, its next undo and its failed edits. They are in the storage only between two
-// pages, since a duplicate of the tab gets a copy of the storage, and must not share the undos.
+// This tab's name, its next undo and its failed edits. `tab` is saved to sessionStorage when a page
+// is left, and the next page removes it from there. A browser copies sessionStorage into a duplicated
+// tab, which would otherwise get this tab's name and undo its edits.
 let tab = { name: String(Math.random()), undo: null, failures: [] };
 
 function takeTab() {
