@@ -235,13 +235,13 @@ class View:
         | `largest_jump` | The largest change of float actions, without switches such as a gripper |
         | `action_change` | The mean change of the same actions |
         | `nans` | The number of NaN and infinite values, also in depth and in final values |
-        | `frozen_share` | A camera's longest freeze after `idle_steps`, as a share of all steps |
+        | `frozen_share` | A camera's longest freeze, or all its black frames, as a share of steps |
 
         | flag | is raised if |
         |---|---|
         | `unusual_length` | The log of the length is 3.5 robust deviations from its task's median |
         | `little_movement` | Nothing moves, or `movement` is under a fifth of the median |
-        | `action_jump` | `largest_jump` is over 8 times `action_change`, and 3 times its median |
+        | `action_jump` | `largest_jump` is 8 times `action_change`, and 3 times the view's median |
         | `has_nan` | `nans` is not zero |
         | `frozen_camera` | `frozen_share` is a quarter or more |
         | `idle_beginning` | Movement begins after at least 10 steps and a tenth of the episode |
@@ -253,12 +253,16 @@ class View:
           deviations, in a sample of up to 64 episodes.
         - Outside actions, a sensor's noise is no movement, and neither is an element that rises
           steadily like a clock.
-        - Absent values are left out. A change across a gap is shared among the gap's steps.
+        - Absent values are left out. If two values are 5 steps apart, a fifth of their difference
+          counts as the change of one step.
         - Lengths are compared among 3 or more complete episodes of one task. An unusual length
           differs from their median by a factor of at least 1.42.
         - A freeze lasts at least 3 steps. One that is under a fifth of the episode can be missed.
           Frames count as equal within a few grey levels, so a still scene looks frozen too.
-        - A camera that is all zeros in over three quarters of the episodes counts as absent there.
+          A freeze during an idle beginning does not count. Black stretches are measured between
+          the 16 frames, so their sum is too low.
+        - Some datasets fill a missing camera with zeros. If one of several cameras begins so in
+          over three quarters of the episodes, it is not checked in those where it stays so.
         """
         from trajstore._read.quality import quality
 

@@ -219,8 +219,8 @@ def view(args: Namespace) -> Report:
 
     The table of episodes:
     - It has up to 24 columns, and then the measures of `quality()`. An attribute
-      that has a measure's name, or that of the column `task`, starts with `attrs.`.
-    - The column `task` is listed and searched by each episode's first step.
+      named as a measure, `episode` or the column `task` starts with `attrs.`.
+    - The table lists each episode's first task. A search looks in all its tasks.
     - A search ignores case. A bare word matches the task, the id, or an attribute
       that is not a file's path. `name=value` matches any item of a list.
     - Episodes that arrive later are measured against a new sample, so their flags
@@ -246,7 +246,7 @@ def view(args: Namespace) -> Report:
     - Absent values are marked. Damage blanks only the frames and lines it hits.
 
     Edits:
-    - A new task replaces the text column `task` at all of the episode's steps.
+    - A new task replaces the one on screen, at the steps that have it in `task`.
       Other columns, such as `language_instruction`, stay as they are.
     - An attribute keeps the type that it has in the episode, or else in the nearest
       of 1,000 episodes on each side. Plain text for a list of texts becomes its
