@@ -91,7 +91,10 @@ def as_numbers(value: Any, depth: int = 0) -> Numbers | None:
 
 def _from_array_like(value: Any, depth: int) -> Numbers | None:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError("is a masked array: fill it, or declare the column with optional=[name]")
+        raise ValueError(
+            "is a masked array: fill it, or declare the column with optional=[name]. In a Signal, "
+            "leave the masked samples out"
+        )
     array = np.asarray(value)
     if array.dtype.kind == "O" and array.ndim > 0:
         numbers = as_numbers(array.tolist(), depth + 1)

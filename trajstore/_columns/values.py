@@ -227,8 +227,6 @@ def _store_sparse(name: str, column: Column, value: Any, axes: int, trusted: boo
             if signal is not None and len(
                 times := signals.stored_times(signal.times, column.clock)
             ):
-                if np.ma.is_masked(signal.values):
-                    raise ValueError("has masked samples: leave them and their times out")
                 samples = SampleRun(stored(signal.values), times)
                 if len(samples.values) != len(times):
                     raise ValueError(f"has {len(times):,} times for {len(samples.values):,} values")

@@ -335,8 +335,10 @@ def test_frame_numbers_are_found_after_scaling_lists():
 
 def test_a_lost_packet_of_h265_is_refused(tmp_path):
     given = [bytes(packet) for packet in packets("libx265", 25, 0)[0]]
-    with pytest.raises(trajstore.CorruptionError, match="video of 't' is damaged"):
-        imported(tmp_path, [ROS2.video(at(n), x, "h265") for n, x in enumerate(given) if n != 14])
+    messages = [("/t", at(n), ROS2.video(at(n), x, "h265")) for n, x in enumerate(given) if n != 14]
+    path = ROS2.write_mcap(tmp_path / "a.mcap", messages)
+    with pytest.raises(trajstore.Error, match="video of 't' is damaged|/t has 1 gap in its H.265"):
+        trajstore.import_dataset(path, tmp_path / "store")
 
 
 def test_parameter_sets_may_come_once_in_a_message_of_their_own(tmp_path):

@@ -221,6 +221,7 @@ class Bags(Reader):
                 rate = round(rate) if abs(rate - round(rate)) <= _RATE_TOLERANCE * rate else rate
             if not self._wants(path):
                 continue
+            topic.check_gaps(measured["gaps"])
             topic.sensors = topic.reports.take_sensors(files, self._uses_headers)
             topic.decide(files, keeps_stamps=not self._uses_headers)
             if topic.sensors:

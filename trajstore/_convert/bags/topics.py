@@ -111,6 +111,9 @@ class Topic:
                 if key in self._vectors and column.kind == "tensor" and len(column.shape) == 1:
                     self.element_names[key] = list(AXES[: column.shape[0]])
 
+    def check_gaps(self, count: int) -> None:
+        """Raise if the gaps between its messages may spoil the others unnoticed."""
+
     def max_ages(self) -> dict[str, float]:
         """By column, the seconds after which it is absent, if it comes from the `sensors`."""
         return {key: sensor.max_age for sensor in self.sensors for key in sensor.keys}

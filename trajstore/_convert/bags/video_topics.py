@@ -19,8 +19,8 @@ from trajstore._convert.bags.image_topics import Camera, payload
 from trajstore._convert.bags.messages import Decoded, boxed
 from trajstore._convert.bags.topics import ColumnConverter, ColumnValues
 from trajstore._convert.video_files import MAX_KEPT_GROUP
-from trajstore._display import keyword
-from trajstore.errors import CorruptionError
+from trajstore._display import format_count, keyword
+from trajstore.errors import CorruptionError, UnsupportedError
 
 _START = b"\0\0\1"
 _CODECS = {"h264": re.compile(r"[hx]\.?264|avc"), "hevc": re.compile(r"[hx]\.?265|hevc")}
@@ -28,6 +28,7 @@ _SLICES = {"h264": range(1, 6), "hevc": range(32)}
 _KEY_SLICES = {"h264": range(5, 6), "hevc": range(16, 22)}
 _PARAMETER_SETS = {"h264": range(7, 9), "hevc": range(32, 35)}
 _H264_SEQUENCE = 7
+_FFMPEG_8 = (62,)  # The version of its libavcodec.
 _MAX_DELAY = 17  # The most packets that a decoder takes before it gives the frame of the first.
 
 
@@ -47,7 +48,7 @@ class _Packet(NamedTuple):
     """Its parameter sets, by their type."""
 
     def follows_loss(self, losses: h264.LossDetector, parameters: dict[int, bytes]) -> bool:
-        """Whether its frame needs a lost packet. In H.265, the decoder refuses such a frame."""
+        """Whether its frame needs a lost packet. In H.265, FFmpeg 8 gives no such frame."""
         sequence = parameters.get(_H264_SEQUENCE, b"").removeprefix(b"\0" + _START)
         return self.codec == "h264" and losses.follows_loss(sequence, self.first_slice)
 
@@ -158,6 +159,15 @@ class Packets(Camera):
             )
         elif self._longest_group > MAX_KEPT_GROUP:
             self.notes.append(f"{self.name} keeps its packets. Random reads are slow, as {apart}.")
+
+    def check_gaps(self, count: int) -> None:
+        is_hevc = any(stream and stream.codec == "hevc" for stream in self._streams.values())
+        if count and is_hevc and import_av("bags").library_versions["libavcodec"] < _FFMPEG_8:
+            raise UnsupportedError(
+                f"{self.name} has {format_count(count, 'gap')} in its H.265, and this FFmpeg would "
+                "make up the frames that follow a lost packet. Import it with PyAV 16 or newer, or "
+                f"leave it out with {keyword('exclude', self.name)}"
+            )
 
     def column_values(self, decoded: Decoded) -> Iterator[ColumnValues]:
         if found := dict(_packets(decoded)):
