@@ -12,9 +12,11 @@ only copies. SB3's buffer has `optimize_memory_usage` and is timed at 50,000 ste
 size that its array would have at a million.
 
 The prioritized rows use 3-step returns, as does cpprb with its `Nstep`. TorchRL's time is a lower
-bound: it draws single steps uniformly, and updates nothing.
+bound: it draws single steps. Where its compiled extension does not load, as beside torch 2.13, it
+has no priorities either, and is marked "uniform".
 """
 
+import importlib
 import itertools
 import logging
 import shutil
@@ -68,7 +70,8 @@ def run(folder: Path) -> None:
     ]
     table("Uniform replay", ["work", "trajstore", "SB3's buffer", "ratio"], rows)
     rows = [prioritized(folder, steps) for steps in (10_000, MILLION)]
-    header = ["`add`, `sample(256)` and `update`", "trajstore", "cpprb", "TorchRL, uniform"]
+    torchrl = "TorchRL" if torchrl_has_priorities() else "TorchRL, uniform"
+    header = ["`add`, `sample(256)` and `update`", "trajstore", "cpprb", torchrl]
     table("Prioritized 3-step replay", header, rows)
 
 
@@ -128,7 +131,7 @@ def prioritized(folder: Path, steps: int) -> Row:
     rounds = {
         "ours": our_rainbow(store, errors),
         "cpprb": cpprb_rainbow(episodes, steps, errors),
-        "TorchRL": torchrl_uniform(episodes, steps),
+        "TorchRL": torchrl_rainbow(episodes, steps, errors),
     }
 
     def measure(one_round: Callable[..., None]) -> Callable[[], float]:
@@ -182,10 +185,18 @@ def cpprb_rainbow(episodes: list[data.Columns], steps: int, errors: Any) -> Call
     return one_round
 
 
-def torchrl_uniform(episodes: list[data.Columns], steps: int) -> Callable[..., None]:
-    """A lower bound: uniform draws of single steps, with no returns and no priorities to update."""
+def torchrl_has_priorities() -> bool:
+    try:
+        importlib.import_module("torchrl._torchrl")
+    except ImportError:
+        return False
+    return True
+
+
+def torchrl_rainbow(episodes: list[data.Columns], steps: int, errors: Any) -> Callable[..., None]:
+    """A lower bound: single steps, with no returns."""
     from tensordict import TensorDict
-    from torchrl.data import LazyTensorStorage
+    from torchrl.data import LazyTensorStorage, PrioritizedSampler
     from torchrl.data import ReplayBuffer as TorchRLBuffer
 
     def transition(size: list[int], *values: Any) -> TensorDict:
@@ -193,7 +204,9 @@ def torchrl_uniform(episodes: list[data.Columns], steps: int) -> Callable[..., N
         return TensorDict(dict(zip(names, map(torch.as_tensor, values), strict=True)), size)
 
     logging.getLogger("torchrl").setLevel(logging.WARNING)  # It would print between the tables.
-    buffer = TorchRLBuffer(storage=LazyTensorStorage(steps))
+    sampler = PrioritizedSampler(steps, 0.6, 0.4) if torchrl_has_priorities() else None
+    buffer = TorchRLBuffer(storage=LazyTensorStorage(steps), sampler=sampler)
+    priorities = torch.from_numpy(errors)
     names = "observation", "observation", "action", "reward", "terminated"
     block = transition([len(episodes[0]["reward"])], *(episodes[0][name] for name in names))
     for _ in range(steps // len(block) + 1):
@@ -201,7 +214,10 @@ def torchrl_uniform(episodes: list[data.Columns], steps: int) -> Callable[..., N
 
     def one_round(*values: Any) -> None:
         buffer.add(transition([], *values))
-        buffer.sample(256)
+        if sampler is None:
+            buffer.sample(256)
+        else:
+            buffer.update_priority(buffer.sample(256, return_info=True)[1]["index"], priorities)
 
     return one_round
 
