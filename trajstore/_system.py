@@ -9,6 +9,7 @@ import _thread
 import os
 import sys
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,7 @@ THREADS = min(_cores or 1, 8)
 """The most threads for work that needs the CPU."""
 REQUESTS = 64
 """The most requests to a server that one call has under way at a time."""
+_THREAD_END_SECONDS = 10
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -128,6 +130,19 @@ def start_thread(thread: threading.Thread) -> None:
     _thread.start_new_thread(launch, ())
     if error := outcome.get():
         raise error
+
+
+def wait_for_threads(prefix: str) -> None:
+    """Wait, for a few seconds at most, until the threads whose names begin so have ended.
+
+    This is for a generator's cleanup, which the garbage collector can run on any thread, under any
+    lock. There `Thread.join` could deadlock, since it takes a lock that a starting thread holds.
+    """
+    deadline, own = time.monotonic() + _THREAD_END_SECONDS, threading.get_ident()
+    while time.monotonic() < deadline and not sys.is_finalizing():
+        if not any(x.name.startswith(prefix) and x.ident != own for x in threading.enumerate()):
+            return
+        time.sleep(0.0002)
 
 
 def in_parallel(

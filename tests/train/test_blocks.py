@@ -1,5 +1,6 @@
 """The order "blocks"."""
 
+import gc
 import os
 import threading
 from collections import Counter
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import trajstore
 from tests.columns.frames import drawn
-from tests.episodes import assert_same, code, episode, filled, segment_files
+from tests.episodes import assert_same, code, episode, filled, segment_files, wait_until
 from trajstore._read.source import Source
 from trajstore.torch import EpisodeDataset, Mixture, SliceDataset, SliceLoader, SliceSampler
 
@@ -202,6 +203,21 @@ def test_no_thread_or_file_outlives_a_loop(long_store):
         pass
     assert threading.active_count() == threads
     assert len(os.listdir("/proc/self/fd")) == files
+
+
+@pytest.mark.parametrize("options", [SMALL, {}])
+def test_an_epoch_can_be_collected_while_a_thread_starts(long_store, monkeypatch, options):
+    monkeypatch.setattr("trajstore._train.loader._MIN_PREFETCH_SECONDS", -1)
+    monkeypatch.setattr("trajstore._system._THREAD_END_SECONDS", 0.2)
+    threads = threading.active_count()
+    cycle = [iter(SliceLoader(SliceDataset(long_store, 8), 64, **options))]
+    cycle.append(cycle)
+    assert len(list(zip(range(10), cycle[0], strict=False))) == 10
+    # Before Python 3.13, a thread that starts holds this lock, and `join` takes it.
+    with getattr(threading, "_shutdown_locks_lock", threading.Lock()):
+        del cycle
+        gc.collect()
+    wait_until(lambda: threading.active_count() <= threads)
 
 
 def test_damage_is_named_by_the_batch_that_meets_it(path):

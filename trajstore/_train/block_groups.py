@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
+from uuid import uuid4
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from trajstore._format.state import State
 from trajstore._read.arena import take_rows
 from trajstore._read.memory_file import FileAddress, MemoryFile, whole_pages
 from trajstore._read.source import Options, Source, allocate
-from trajstore._system import Lock, on_threads, start_thread
+from trajstore._system import Lock, on_threads, start_thread, wait_for_threads
 from trajstore.errors import Error
 
 Read = Callable[[Ints, list[Ints], list[dict[str, Array]]], None]
@@ -185,15 +186,15 @@ class BlockGroup:
         with self._lock:
             if self._thread is None and not self._is_stopped:
                 work = partial(self._load, read, threads, in_background=True)
-                self._thread = threading.Thread(target=work, name="trajstore-blocks")
+                self._thread = threading.Thread(target=work, name=f"trajstore-blocks-{uuid4().hex}")
                 start_thread(self._thread)
 
     def stop(self) -> None:
         """End the loading in the background. A batch that needs the rest can still `load` it."""
         with self._lock:
             self._is_stopped = True
-        if self._thread is not None and self._thread.is_alive():
-            self._thread.join()
+        if self._thread is not None:
+            wait_for_threads(self._thread.name)
 
     def take(
         self, ids: Ints, steps: Ints, outs: dict[str, Array], places: Ints | None, threads: int

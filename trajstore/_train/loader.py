@@ -7,13 +7,14 @@ from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 
 from trajstore._arrays import integer
 from trajstore._format.decoding_slots import use_decoding_slots
 from trajstore._read.source import Allocate
-from trajstore._system import THREADS
+from trajstore._system import THREADS, wait_for_threads
 from trajstore._train.datasets import BatchDataset
 from trajstore._train.framework import NUMPY
 from trajstore._train.sampler import SliceSampler
@@ -220,7 +221,8 @@ class SliceLoader:
         waits = self._waits_for_server()
         threads = _MAX_BATCHES_AHEAD if waits else THREADS
         slots = threading.Semaphore(THREADS) if waits else None
-        pool = ThreadPoolExecutor(threads, "trajstore-loader", use_decoding_slots, (slots,))
+        name = f"trajstore-loader-{uuid4().hex}"
+        pool = ThreadPoolExecutor(threads, name, use_decoding_slots, (slots,))
         try:
             for position, request in enumerate(requests):
                 empty = self._transfer.reserve() if self._dataset._needs_no_finish else np.empty
@@ -233,7 +235,8 @@ class SliceLoader:
                     yield from drain(self._batches_ahead(request) if waits else THREADS + 1)
             yield from drain(0)
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=False, cancel_futures=True)
+            wait_for_threads(name)
 
     def _waits_for_server(self) -> bool:
         """Whether each batch makes requests of its own. For blocks, `BlockOrder` makes them."""
