@@ -469,5 +469,5 @@ def state_for_copy(state: Mapping[str, Any], copy: Store) -> dict[str, Any]:
 def _check_were_keys(index: ReplayIndex, keys: Ints) -> None:
     if len(keys) and keys.view(np.uint64).max() >= index.next_key:  # So negative ones are huge.
         key = keys[(keys < 0) | (keys >= index.next_key)][0]
-        advice = "give a batch's '_key'" + ", without a Mixture's rows from datasets" * (key == -1)
+        advice = "leave out a Mixture's rows of datasets" if key == -1 else "give a batch's '_key'"
         raise OutOfRangeError(f"no slice has ever had the key {key}: {advice}")
