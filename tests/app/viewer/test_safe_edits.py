@@ -63,7 +63,7 @@ def test_typed_words_are_text_and_an_attribute_keeps_its_type(page, address, sto
 
 def test_a_sentence_after_x_changes_nothing(page, address, store):
     original, sentence = everything(store), "too bad, gripper slips\n"
-    with late_reply(page, "**/episode/1"):
+    with late_reply(page, "/episode/1$"):
         page.keyboard.type(f"nx{sentence}")
     expect(page.locator("#remove-dialog")).to_be_visible()
     page.keyboard.type(sentence)
@@ -230,20 +230,32 @@ def test_gaps_and_the_final_task_change_only_if_they_are_replaced(serve, path):
 
 @contextmanager
 def late_reply(page, pattern):
-    """Holds back the next request for an address that matches, until the block ends."""
-    held = []
-    page.route(pattern, lambda route: held.append(route), times=1)
+    """Holds back the next request for an address that matches, until the block ends.
+
+    It wraps `fetch`, since a request that comes right after `page.route` can pass it by.
+    """
+    hold = """(pattern) => {
+        const real = window.fetch;
+        window.release = null;
+        window.fetch = (address, options) => {
+            if (!new RegExp(pattern).test(address)) return real(address, options);
+            window.fetch = real;
+            const released = new Promise((resolve) => (window.release = resolve));
+            return released.then(() => real(address, options));
+        };
+    }"""
+    page.evaluate(hold, pattern)
     yield
-    while not held:
+    while not page.evaluate("() => Boolean(window.release)"):
         page.wait_for_timeout(10)
-    held[0].continue_()
+    page.evaluate("() => window.release()")
 
 
 @pytest.mark.parametrize(("keys", "name"), [("e", "task"), ("aserial\n", "serial")])
 def test_text_that_is_typed_while_the_next_episode_comes_is_saved_whole(
     page, address, store, keys, name
 ):
-    with late_reply(page, "**/episode/1"):
+    with late_reply(page, "/episode/1$"):
         page.keyboard.type(f"n{keys}")
         expect(page.locator("[name=value]")).to_have_value("")
         page.keyboard.type("pic")
@@ -257,7 +269,7 @@ def test_no_value_is_carried_into_the_next_episode(page, address, store, keys):
     original = everything(store)
     page.keyboard.type(keys)
     page.keyboard.press("Escape")
-    with late_reply(page, "**/episode/1"):
+    with late_reply(page, "/episode/1$"):
         page.keyboard.type(f"n{keys[0]}\n")
     expect(page.locator("#failures")).to_contain_text("nothing was saved")
     expect(page.locator("[name=value]")).to_have_value("pour" if keys == "e" else "1")
@@ -266,7 +278,7 @@ def test_no_value_is_carried_into_the_next_episode(page, address, store, keys):
 
 def test_text_that_is_typed_while_the_matches_come_is_saved_whole(page, address):
     page.goto(f"{address}?search=seed>0")
-    with late_reply(page, "**/matches?*"):
+    with late_reply(page, "/matches"):
         page.click("#all-task")
         page.keyboard.type("pick up the")
     expect(page.locator("#set-dialog h2")).to_have_text("Set in 2 episodes")
